@@ -1,0 +1,1 @@
+"""Find where two configurations of a language model diverge."""

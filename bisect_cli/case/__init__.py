@@ -1,0 +1,1 @@
+"""Sides, settings and requests: what the user asked for, checked, before any engine starts."""

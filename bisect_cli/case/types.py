@@ -1,0 +1,58 @@
+"""A checked case: the only form in which the user's wishes go further."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+DEFAULT_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Side:
+    """An engine's settings, or a recorded trace."""
+
+    name: str  # "a" or "b"
+    # Flat (`env.NAME` is one key), typed, paths absolute, `engine` always there. Empty for a trace.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    trace: Path | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One request, as the user counts them. Exactly one of the first four fields is set."""
+
+    text: str | None = None
+    messages: tuple[Mapping[str, Any], ...] | None = None  # --chat turns a text into one user message
+    token_ids: tuple[int, ...] | None = None
+    length: int | None = None  # --prompt-length: a natural prompt of this many tokens
+    batch: str | None = None
+    series: str | None = None
+
+
+@dataclass(frozen=True)
+class Options:
+    steps: int | None = None  # None: as a trace has it, else DEFAULT_STEPS
+    threshold: float | None = None  # None: auto
+    atol: float | None = None
+    rtol: float | None = None
+    max_kl: float | None = None  # None: the measured default
+    referee: str | None = None
+    ignore: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    rows: str | tuple[int, ...] = "auto"  # --rows auto|all|5,100-120: prompt positions to check in full
+    timeout: float | None = None  # for each call to a side
+    cache: bool = True
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    """With equal settings on both sides, `b` is checked against its own cache-free pass, which is `a`."""
+
+    a: Side
+    b: Side
+    prompts: tuple[Prompt, ...] = ()  # none: a trace's own, else a built-in one
+    options: Options = Options()

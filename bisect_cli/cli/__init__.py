@@ -1,0 +1,1 @@
+"""Thin typer commands on `bisect_cli.api`."""

@@ -1,0 +1,1 @@
+"""Record, choose rows, replay, judge, explain, confirm."""

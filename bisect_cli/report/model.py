@@ -1,0 +1,290 @@
+"""The report: the one result that every view draws. Its JSON is the published contract, so fields only grow."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from bisect_cli.version import __version__
+
+# Strict JSON has no NaN or infinity: they become null.
+Number = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
+Verdict = Literal["agree", "diverge", "inconclusive"]
+Stage = Literal["tokens", "weights", "prefill", "decode", "sampling"]
+Method = Literal["replay", "drift", "fixed", "exact"]
+Blame = Literal["a", "b", "both"]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        json_schema_serialization_defaults_required=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class Error(Model):
+    message: str
+    log: str | None = None
+    """The end of the log of the side that failed."""
+
+
+class Note(Model):
+    kind: str
+    message: str
+    rerun_with: str | None = None
+    """Options that would check it, added to the same command."""
+
+
+class Names(Model):
+    a: str | None = None
+    b: str | None = None
+
+
+class Value(Model):
+    channel: int
+    expected: Number
+    actual: Number
+
+
+class Detail(Model):
+    """One row of a tensor: what the referee (or A) expected, beside what the blamed side has."""
+
+    position: int | None = None
+    heads: list[Number] = []
+    """The error of each head, for a tensor that has heads."""
+    values: list[Value] = []
+    """The channels that differ most."""
+
+
+class Attended(Model):
+    """The positions that one row attended to, as ranges of first and last."""
+
+    position: int
+    expected: list[tuple[int, int]]
+    actual: list[tuple[int, int]]
+    padding: int = 0
+    """Slots attended to that hold no token."""
+
+
+class Cause(Model):
+    kind: str
+    evidence: str
+    advice: str | None = None
+    """What to try next."""
+    attended: Attended | None = None
+
+
+class Finding(Model):
+    stage: Stage
+    request: int = 0
+    step: int = 0
+    layer: int | None = None
+    tensor: str
+    position: int | None = None
+    side: Blame | None = None
+    error: Number = None
+    """Null where a value is not finite, or where no distance applies."""
+    threshold: Number = None
+    method: Method
+    names: Names = Names()
+    sources: Names = Names()
+    """Each engine's file and line."""
+    token: str | None = None
+    causes: list[Cause] = []
+    layers: list[int] = []
+    """Every layer in which this tensor fails."""
+    group: str | None = None
+    """Those layers in words, such as "all sliding-window layers"."""
+    rows: int = 0
+    """How many rows of the first layer are over their allowance."""
+    worst_position: int | None = None
+    worst_error: Number = None
+    shape: str | None = None
+    """How the error lies over heads, channels and positions."""
+    detail: Detail | None = None
+    rank: int | None = None
+    """The process that is wrong, for a side that runs as several."""
+
+
+class Trial(Model):
+    """What the output becomes when the culprit is carried into a healthy model, or healed."""
+
+    kind: Literal["carry", "heal"]
+    confirmed: bool
+    message: str
+    kl: Number = None
+
+
+class Cost(Model):
+    """What quantising one tensor costs: the relative error that it adds to its operation's output."""
+
+    layer: int | None
+    tensor: str
+    format: str
+    error: Number
+
+
+class Impact(Model):
+    kl: Number = None
+    """KL(A || B) in nats, the mean over steps."""
+    top1_agreement: Number = None
+    max_kl: Number = None
+    costs: list[Cost] = []
+
+
+class Headroom(Model):
+    """How near an operation of a float16 side comes to overflow."""
+
+    side: Literal["a", "b"]
+    layer: int | None
+    tensor: str
+    what: Literal["value", "square"]
+    """Its output, or the square of a norm's input, which overflows only in a kernel that keeps it in float16."""
+    peak: Number
+    headroom: Number
+    """65,504 over the peak."""
+
+
+class Coverage(Model):
+    referee: str | None = None
+    tensors: list[str] = []
+    """Names of the tensors that were compared, in at least one layer."""
+    layers: int = 0
+    compared: int = 0
+    """Tensors compared, counting each layer's."""
+    weights: int = 0
+    cache: bool = False
+    rows: list[tuple[int, int]] | None = None
+    """Prompt positions checked in full, as ranges of first and last. Null: all of them."""
+    unpaired: dict[str, list[str]] = {}
+    """For each side, its tensors with no partner."""
+
+
+class SideReport(Model):
+    settings: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    loaded: dict[str, Any] = {}
+    """What the engine chose where the settings are silent."""
+    device: str | None = None
+    trace: str | None = None
+
+
+class Sides(Model):
+    a: SideReport = SideReport()
+    b: SideReport = SideReport()
+
+
+class Difference(Model):
+    """A setting, a part of the architecture as loaded, or a version in which the sides differ."""
+
+    kind: Literal["setting", "config", "version"]
+    key: str
+    a: Any = None
+    b: Any = None
+
+
+class Generation(Model):
+    """A side's own greedy output."""
+
+    text: str | None = None
+    tokens: list[int] = []
+    logprobs: list[Number] = []
+    pieces: list[str] = []
+    token_ids: list[int] = []
+    """The prompt, as this side tokenized it."""
+    prompt_pieces: list[str] = []
+
+
+class Step(Model):
+    """One step with the same tokens on both sides."""
+
+    token: int
+    piece: str | None = None
+    a: Number = None
+    """A's log-probability of the token."""
+    b: Number = None
+    kl: Number = None
+
+
+class Parting(Model):
+    """Where the two outputs first differ."""
+
+    step: int
+    margin: Number = None
+    """How far A's logit for its own token is above that for B's."""
+    near_tie: bool = False
+
+
+class RequestReport(Model):
+    token_ids: list[int] = []
+    a: Generation = Generation()
+    b: Generation = Generation()
+    steps: list[Step] = []
+    parting: Parting | None = None
+    batch: str | None = None
+    series: str | None = None
+
+
+class TensorSummary(Model):
+    """A tensor's worst row."""
+
+    tensor: str
+    step: int
+    error: Number
+    threshold: Number
+    detail: Detail
+
+
+class LayerMap(Model):
+    layer: int | None
+    """Null: the tensors outside the layers."""
+    worst: Number
+    """The largest error over allowance. Over 1 is a fault; values are capped at 1e6."""
+    ratios: list[Number]
+    """[column]: the same for each column of the map; null where nothing was compared."""
+    cache: list[Number] = []
+    """[column]: the same for the KV cache alone."""
+    drift: Number = None
+    """The accumulated error of the layer's output between the sides, on the median row."""
+    tensors: list[TensorSummary] = []
+
+
+class ErrorMap(Model):
+    """Error over allowance, layers against positions, for the request of the first finding (else the first)."""
+
+    request: int
+    prompt_length: int
+    positions: list[int]
+    """[column]: a column covers the positions from its own up to the next one's."""
+    layers: list[LayerMap]
+
+
+class Report(Model):
+    schema_version: Literal[1] = Field(1, alias="schema")
+    tool_version: str = __version__
+    verdict: Verdict
+    summary: str = ""
+    """The verdict in one sentence."""
+    error: Error | None = None
+    first: Finding | None = None
+    causes: list[Cause] = []
+    findings: list[Finding] = []
+    confirmation: list[Trial] = []
+    impact: Impact = Impact()
+    coverage: Coverage = Coverage()
+    not_checked: list[Note] = []
+    warnings: list[Note] = []
+    headroom: list[Headroom] = []
+    differences: list[Difference] = []
+    sides: Sides = Sides()
+    requests: list[RequestReport] = []
+    map: ErrorMap | None = None
+
+    @property
+    def exit_status(self) -> int:
+        return {"agree": 0, "diverge": 1, "inconclusive": 125}[self.verdict]

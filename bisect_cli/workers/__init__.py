@@ -1,0 +1,1 @@
+"""Processes, environments and the store of traces."""

@@ -1,0 +1,1 @@
+"""Types, traces, taps and the worker: the standard library and numpy only."""

@@ -1,0 +1,78 @@
+"""What every engine promises. `tests/conformance.py` holds each of them to it, by value."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Description, Request, Tokens, Watch, Weight
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str) -> Sequence[int]:
+        """A plain prompt, with the start token that this engine would add."""
+
+    def encode_chat(self, messages: Messages) -> Sequence[int]:
+        """A conversation through the model's template, ready for the assistant's turn."""
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens included."""
+
+    def pieces(self, ids: Sequence[int]) -> Sequence[str]:
+        """Each token as readable text."""
+
+
+class Engine(ABC):
+    """A loaded model. `engines/NAME/engine.py` exports `load(settings) -> Engine`.
+
+    The settings are flat (`config.rope_theta` is one key), typed and without defaults; `model` is a local path.
+    Raise `Refusal` for whatever the user can put right.
+    """
+
+    rank, ranks = 0, 1  # of a side that was launched as several processes
+
+    @abstractmethod
+    def describe(self) -> Description: ...
+
+    @abstractmethod
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        """Generate greedily through the engine's own loop, past end-of-text, and offer tensors to `tap`.
+
+        Every call starts from the state of a fresh load, and `requests` (one series) then share the engine in
+        order. Returns [request][sequence][step]: the tokens that the engine chose, before any forcing. Each
+        step's `logits` are offered as the model made them, even when `watch.blind`. The tap drops what `watch`
+        does not want, so the engine need look at it only to save work.
+        """
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        """A layer's weights as loaded, or with None those outside layers, each named by the tensor it makes.
+
+        The layout is a transformers checkpoint's: linears [out, in], experts [expert, out, in], `embed` and
+        `logits` [token, hidden] (both, even when tied), `embed.positions`, and biases as `q.bias`. Norms leave
+        out `Spec.norm_offset`; RoPE pairs and folded scales are as `Spec` says.
+        """
+        return {}
+
+    def tokenizer(self) -> Tokenizer | None:
+        return None
+
+    def close(self) -> None:  # noqa: B027  (few engines have anything to stop)
+        """Stop any process that the engine started."""
+
+    def spec(self) -> Spec | None:
+        return self.describe().spec
+
+    def encode(self, prompt: str | Messages) -> Tokens:
+        tokenizer = self.tokenizer()
+        if tokenizer is None:
+            raise Refusal(
+                "The model has no tokenizer. Give --token-ids 1,2,3, or name one with -s tokenizer=PATH."
+            )
+        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+        return tuple(int(token) for token in ids)

@@ -1,0 +1,88 @@
+"""Number formats: their names, what they can hold, and bfloat16 without a library that knows it.
+
+A format is a float type's name, or `int<bits>/<group>` for values that share one scale in groups along the
+last axis (`int4/32`; `int8/row` when the group is the whole row).
+
+numpy has no bfloat16, so throughout this package **a uint16 array holds bfloat16 bits**. `widen` reads any of
+the three storage types as float32.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+FLOAT16_MAX = 65504.0
+FLOATS = {
+    "float64": 2.0**-53,
+    "float32": 2.0**-24,
+    "tf32": 2.0**-11,
+    "float16": 2.0**-11,
+    "bfloat16": 2.0**-8,
+    "float8_e4m3": 2.0**-4,
+    "float8_e5m2": 2.0**-3,
+}
+_INTEGER = re.compile(r"int([1-9]\d?)/([1-9]\d{0,8}|row)")
+
+
+def is_format(name: str) -> bool:
+    return name in FLOATS or _INTEGER.fullmatch(name) is not None
+
+
+def integer_format(name: str) -> tuple[int, int | None] | None:
+    """Bits and group size (None for a whole row) of a quantised format; None for a float."""
+    match = _INTEGER.fullmatch(name)
+    if match is None:
+        return None
+    return int(match[1]), None if match[2] == "row" else int(match[2])
+
+
+def roundoff(name: str) -> float:
+    """The unit roundoff u. For a quantised format, half a step over the largest value of the group."""
+    integer = integer_format(name)
+    return FLOATS[name] if integer is None else 2.0 ** -integer[0]
+
+
+def coarsest(names: Iterable[str]) -> str:
+    return max(names, key=roundoff, default="float32")
+
+
+def widen(values: np.ndarray) -> np.ndarray:
+    if values.dtype == np.uint16:
+        return np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+    return np.asarray(values, dtype=np.float32)
+
+
+def bfloat16_bits(values: np.ndarray) -> np.ndarray:
+    """Round float32 to the nearest bfloat16, ties to even."""
+    bits = np.ascontiguousarray(values, dtype=np.float32).view(np.uint32)
+    rounded = ((bits + (((bits >> 16) & 1) + np.uint32(0x7FFF))) >> 16).astype(np.uint16)
+    return np.where(np.isnan(values), np.uint16(0x7FC0), rounded)
+
+
+def round_to(values: np.ndarray, name: str) -> np.ndarray:
+    """`values` as float32, after a round trip through the format (symmetric, by largest value, if quantised)."""
+    if name == "bfloat16":
+        return widen(values if values.dtype == np.uint16 else bfloat16_bits(values))
+    values = widen(values)
+    if name == "float16":
+        with np.errstate(over="ignore"):
+            return values.astype(np.float16).astype(np.float32)
+    integer = integer_format(name)
+    if integer is not None:
+        step = quantization_step(values, *integer)
+        return np.rint(values / np.where(step == 0, 1, step)) * step
+    if FLOATS[name] <= FLOATS["float32"]:
+        return values
+    mantissa, exponent = np.frexp(values)
+    return np.ldexp(np.rint(mantissa / FLOATS[name]) * np.float32(FLOATS[name]), exponent)
+
+
+def quantization_step(values: np.ndarray, bits: int, group: int | None) -> np.ndarray:
+    """For each value, the step of a symmetric grid that just covers its group."""
+    width = values.shape[-1]
+    group = min(group or width, width)
+    peaks = np.maximum.reduceat(np.abs(values), np.arange(0, width, group), axis=-1)
+    return np.repeat(peaks, group, axis=-1)[..., :width] / np.float32(max(2 ** (bits - 1) - 1, 1))

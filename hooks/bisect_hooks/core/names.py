@@ -1,0 +1,64 @@
+"""Our names for tensors, their order of execution, and the patterns that select them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+ATTENTION_BLOCK = (
+    *("attn_norm", "q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache"),
+    *("attn", "attn_out", "post_attn_norm"),
+)
+MLP_BLOCK = ("mlp_norm", "router", "gate", "up", "act", "mlp_out", "post_mlp_norm")
+IN_LAYER = (*ATTENTION_BLOCK, *MLP_BLOCK, "out")
+OUTSIDE = ("embed", "final_norm", "logits")
+CACHES = ("k_cache", "v_cache")
+NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm", "final_norm")
+LINEARS = ("q", "k", "v", "attn_out", "router", "gate", "up", "mlp_out", "logits")
+BY_HEAD = ("q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "attn")
+
+# What is written to each cache: the last of these tensors that a layer makes.
+WRITTEN = {"k_cache": ("k", "k_norm", "k_rope"), "v_cache": ("v",)}
+CACHE_OF = {tensor: cache for cache, tensors in WRITTEN.items() for tensor in tensors}
+
+_RANK = {name: rank for rank, name in enumerate(("embed", *IN_LAYER, "final_norm", "logits"))}
+
+
+def label(layer: int | None, tensor: str) -> str:
+    """`layers.3.attn_norm`, or `logits` outside the layers: the key of every table of tensors."""
+    return tensor if layer is None else f"layers.{layer}.{tensor}"
+
+
+def unlabel(text: str) -> tuple[int | None, str]:
+    parts = text.split(".", 2)
+    if len(parts) == 3 and parts[0] == "layers" and parts[1].isdecimal():
+        return int(parts[1]), parts[2]
+    return None, text
+
+
+def in_order(tensors: Iterable[str]) -> list[str]:
+    """Execution order. An engine's own name stays after the last of our names that came before it."""
+    ranks: dict[str, tuple[int, int]] = {}
+    last = 0
+    for index, name in enumerate(tensors, 1):
+        last = _RANK.get(name, last)
+        ranks.setdefault(name, (last, 0 if name in _RANK else index))
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def matches(patterns: Iterable[str], layer: int | None, tensor: str) -> bool:
+    """Whether a shell pattern fits `attn`, `3.attn` or `layers.3.attn`, whichever way it is spelt."""
+    spellings = [tensor] if layer is None else [tensor, f"{layer}.{tensor}", label(layer, tensor)]
+    return any(fnmatchcase(spelling, pattern) for pattern in patterns for spelling in spellings)
+
+
+def rename(table: Mapping[str, str], own: str) -> tuple[int | None, str] | None:
+    """Look an engine's name up in a `names` table. `{layer}` in a key stands for the layer's number."""
+    if own in table:
+        return unlabel(table[own])
+    for key, ours in table.items():
+        before, found, after = key.partition("{layer}")
+        number = own[len(before) : len(own) - len(after)]
+        if found and own.startswith(before) and own.endswith(after) and number.isdecimal():
+            return int(number), ours
+    return None

@@ -1,0 +1,148 @@
+"""One pass of an engine over some requests, written as a trace."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bisect_hooks.core.engine import Engine
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import widen
+from bisect_hooks.core.manifest import Manifest
+from bisect_hooks.core.names import label
+from bisect_hooks.core.sketch import fingerprint
+from bisect_hooks.core.tap import HOST, Arrays, Recorder, Swap, Tap
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.trace_writer import TraceWriter
+from bisect_hooks.core.types import Fingerprint, Output, Request, Rows, Shard, Site, Tokens, Watch
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: tuple[Request, ...]
+    watch: Watch = Watch()
+    swap: str | None = None  # a trace whose rows take the place of the engine's own
+    swap_labels: tuple[str, ...] | None = None  # at these tensors only
+    cache_free: tuple[int, ...] | None = None  # run these steps of forced requests, each as a new prefill
+    settings: dict[str, Any] = field(default_factory=dict)  # for the manifest, free of secrets
+
+
+def record(engine: Engine, job: Job, folder: Path) -> None:
+    _check_fit(engine, job.requests)
+    writer = TraceWriter(folder, engine.rank, engine.ranks)
+    recorder = Recorder(writer, job.requests, job.watch)
+    tap: Tap = recorder if job.swap is None else Swap(recorder, Trace(Path(job.swap)), job.swap_labels)
+    outputs: dict[int, tuple[Output, ...]] = {}
+    for series in _series(job.requests):
+        if job.cache_free is None:
+            chosen = engine.run(series, job.watch, tap)
+        else:
+            chosen = [_run_cache_free(engine, request, job, tap) for request in series]
+        for request, tokens in zip(series, chosen, strict=True):
+            outputs[request.index] = tuple(
+                _output(engine, recorder, request, sequence, own) for sequence, own in enumerate(tokens)
+            )
+        recorder.logits.clear()
+    ordered = tuple(outputs[request.index] for request in job.requests)
+    weights = {} if job.watch.blind else fingerprints(engine)
+    writer.finish(Manifest(engine.describe(), job.requests, ordered, (), job.settings, job.watch, weights))
+
+
+@functools.lru_cache(maxsize=1)
+def fingerprints(engine: Engine) -> dict[str, Fingerprint]:
+    spec = engine.spec()
+    layers = [None, *range(len(spec.layers) if spec else 0)]
+    return {
+        label(layer, name): fingerprint(weight)
+        for layer in layers
+        for name, weight in engine.weights(layer).items()
+    }
+
+
+def _check_fit(engine: Engine, requests: Sequence[Request]) -> None:
+    description = engine.describe()
+    for request in requests:
+        for tokens in (*request.sequences, *(request.forced or ())):
+            vocab = description.spec.vocab if description.spec else None
+            if vocab and (outside := [token for token in tokens if not 0 <= token < vocab]):
+                raise Refusal(
+                    f"Token id {outside[0]} is outside the model's vocabulary. Use ids from 0 to {vocab - 1}."
+                )
+        longest = max(map(len, request.sequences))
+        if description.max_length and longest + request.steps - 1 > description.max_length:
+            raise Refusal(
+                f"A prompt of {longest} tokens and {request.steps} steps do not fit the cache, which holds "
+                f"{description.max_length} positions. Shorten the prompt, lower --steps or lengthen the cache."
+            )
+
+
+def _series(requests: Sequence[Request]) -> list[list[Request]]:
+    groups: dict[object, list[Request]] = {}
+    for request in requests:
+        groups.setdefault(request.index if request.series is None else request.series, []).append(request)
+    return list(groups.values())
+
+
+def _output(
+    engine: Engine, recorder: Recorder, request: Request, sequence: int, own: Sequence[int]
+) -> Output:
+    tokens = tuple(int(token) for token in own)[: request.steps]
+    if len(tokens) < request.steps:
+        raise Refusal(f"The engine stopped after {len(tokens)} of {request.steps} steps. Lower --steps.")
+    fed = request.forced[sequence] if request.forced else tokens
+    logprobs = tuple(
+        _logprob(recorder.logits.get((request.index, sequence, step)), token)
+        for step, token in enumerate(fed)
+    )
+    tokenizer = engine.tokenizer()
+    if tokenizer is None:
+        return Output(tokens, logprobs)
+    prompt = tuple(tokenizer.pieces(request.sequences[sequence]))
+    return Output(tokens, logprobs, tokenizer.decode(tokens), tuple(tokenizer.pieces(tokens)), prompt)
+
+
+def _logprob(logits: np.ndarray | None, token: int) -> float | None:
+    if logits is None or token >= len(logits):
+        return None
+    with np.errstate(all="ignore"):
+        shifted = widen(logits) - widen(logits).max()
+        return float(shifted[token] - np.log(np.exp(shifted).sum(dtype=np.float64)))
+
+
+def _run_cache_free(engine: Engine, request: Request, job: Job, tap: Tap) -> list[Tokens]:
+    """Any engine's cache-free pass: each step is the prefill of a new request, alone in its batch."""
+    assert request.forced is not None and job.cache_free is not None
+    chosen = [list(tokens) for tokens in request.forced]
+    for sequence, prompt in enumerate(request.sequences):
+        for step in job.cache_free:
+            alone = replace(
+                request, sequences=(prompt + request.forced[sequence][:step],), steps=1, forced=None
+            )
+            chosen[sequence][step] = engine.run([alone], job.watch, _AsStep(tap, sequence, step))[0][0][0]
+    return [tuple(tokens) for tokens in chosen]
+
+
+class _AsStep:
+    replaces = False
+
+    def __init__(self, tap: Tap, sequence: int, step: int) -> None:
+        self._tap, self._sequence, self._step = tap, sequence, step
+
+    def __call__(
+        self,
+        site: Site,
+        positions: np.ndarray,
+        values: Any,
+        format: str | None = None,
+        arrays: Arrays = HOST,
+        shard: Shard | None = None,
+    ) -> Rows | None:
+        if site.step == 0:
+            moved = site._replace(sequence=self._sequence, step=self._step)
+            self._tap(moved, positions, values, format, arrays, shard)
+        return None

@@ -1,0 +1,60 @@
+"""How an engine declares itself to the command, without importing its library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Settings = Mapping[str, Any]
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str  # ending in a dot, it stands for a family: `env.` for `env.NAME`
+    type: type  # bool, int, float, str, dict (a table, or a file that holds one), or object (as it looks)
+    help: str
+    choices: tuple[str, ...] = ()
+    minimum: int | None = None
+    runs_code: bool = False  # obeyed from a file only with the user's say-so
+    path: bool = False  # relative to the file that sets it; may end in `:FUNC`
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """`engines/NAME/settings.py` exports one of these as `INFO`."""
+
+    name: str
+    summary: str
+    modules: tuple[str, ...]  # what the side's interpreter must be able to import
+    install: str  # how to get them
+    settings: tuple[Setting, ...] = ()
+    own_settings: bool = False  # other keys are passed on, and the engine refuses those it does not know
+    suffixes: tuple[str, ...] = ()  # model files that choose this engine
+    own_files: tuple[str, ...] = ()  # suffixes of settings files that are handed over unread, as `model`
+    needs_model: bool = True
+    environment: Callable[[Settings], Mapping[str, str]] | None = None  # variables to set before it starts
+    exclusive: Callable[[Settings], bool] | None = None  # whether it takes a device that cannot be shared
+
+
+COMMON = (
+    Setting("engine", str, "What runs the model. Default: jax for a checkpoint, else by file type."),
+    Setting("model", str, "A hub id, a checkpoint folder or a model file.", path=True),
+    Setting(
+        "tokenizer", str, "A hub id, a folder, a tokenizer.json or a sentencepiece .model file.", path=True
+    ),
+    Setting("dtype", str, "The number format. Default: float32 on jax, else the engine's own.", DTYPES),
+    Setting("python", str, "The interpreter for this side.", runs_code=True, path=True),
+    Setting("requires", str, "Package releases for this side, such as transformers==4.44.2.", runs_code=True),
+    Setting("env.", str, "An environment variable of this side.", runs_code=True),
+    Setting("config.", object, "Overrides a key of the model's config."),
+    Setting("names", dict, "A table from the engine's names for tensors to ours, or a file with one."),
+    # What an unread argument does cannot be known, and some load remote code.
+    Setting("engine_args.", object, "Passed on to the engine unread.", runs_code=True),
+)
+
+
+def family(settings: Settings, prefix: str) -> dict[str, Any]:
+    """The keys under `prefix` (such as `config.`), without it."""
+    return {key[len(prefix) :]: value for key, value in settings.items() if key.startswith(prefix)}

@@ -1,0 +1,42 @@
+"""Seeded random projections: a few numbers that keep the distance between two large arrays."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+
+import numpy as np
+
+from bisect_hooks.core.formats import round_to, widen
+from bisect_hooks.core.types import Fingerprint, Weight
+
+SKETCH_WIDTH = 16  # estimates a distance to within about 20%
+_BLOCK = 1 << 20  # values widened at a time
+
+
+@functools.lru_cache(maxsize=64)
+def projection(width: int, columns: int = SKETCH_WIDTH) -> np.ndarray:
+    """[width, columns] of ±1/sqrt(columns). The signs are SHAKE-128's bits, the same under every numpy."""
+    stream = hashlib.shake_128(b"bisect-cli").digest((width * columns + 7) // 8)
+    bits = np.unpackbits(np.frombuffer(stream, np.uint8))[: width * columns].reshape(width, columns)
+    return ((2.0 * bits - 1.0) / columns**0.5).astype(np.float32)
+
+
+def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarray:
+    """A weight projected from both sides (a vector from one), optionally as another format would hold it."""
+
+    def read(block: np.ndarray) -> np.ndarray:
+        return widen(block) if rounded_to is None else round_to(block, rounded_to)
+
+    with np.errstate(all="ignore"):
+        if values.ndim < 2:
+            return read(values.reshape(-1)) @ projection(values.size)
+        matrix = values.reshape(-1, values.shape[-1])
+        right, block = projection(matrix.shape[1], 4), max(_BLOCK // max(matrix.shape[1], 1), 1)
+        rows = [read(matrix[start : start + block]) @ right for start in range(0, len(matrix), block)]
+        return (projection(len(matrix), 8).T.astype(np.float64) @ np.concatenate(rows)).reshape(-1)
+
+
+def fingerprint(weight: Weight) -> Fingerprint:
+    sketch = tuple(float(value) if np.isfinite(value) else None for value in sketch_weight(weight.values))
+    return Fingerprint(tuple(weight.values.shape), sketch, weight.format, weight.name, weight.input_format)

@@ -1,0 +1,91 @@
+"""Safetensors files with numpy alone.
+
+A side's interpreter may lack the safetensors library, and that library's numpy interface has no bfloat16.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bisect_hooks.core.errors import Refusal
+
+MAX_HEADER = 100_000_000  # the format's own limit
+_DTYPES = {
+    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "?"},
+    **{"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U32": "<u4", "U8": "u1"},
+}
+_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
+    header: dict[str, object] = {"__metadata__": dict(metadata)}
+    offset = 0
+    # Widest types first, so that every array is aligned without padding, which the format forbids.
+    stored = sorted(arrays, key=lambda key: -arrays[key].itemsize)
+    spans = {}
+    for key in stored:
+        spans[key] = [offset, offset := offset + arrays[key].nbytes]
+    for key, array in arrays.items():
+        header[key] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": spans[key]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for key in stored:
+            file.write(np.ascontiguousarray(arrays[key]).reshape(-1).view(np.uint8).data)
+
+
+class TensorFile:
+    """A file mapped into memory. Its header is checked at once; arrays are read-only views."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with open(path, "rb") as file:
+                start = file.read(len(_LFS_POINTER))
+                if start == _LFS_POINTER:
+                    raise Refusal(
+                        f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder."
+                    )
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._read_header(int.from_bytes(start[:8], "little"))
+        except OSError as error:
+            raise Refusal(f"{path} cannot be read ({error.strerror}). Copy or download it again.") from None
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise Refusal(f"{path} is cut short or damaged. Copy or download it again.") from None
+
+    def _read_header(self, length: int) -> None:
+        self._data = 8 + length
+        if length > MAX_HEADER or self._data > len(self._map):
+            raise ValueError
+        header = json.loads(self._map[8 : self._data])
+        self.metadata = {key: str(text) for key, text in (header.pop("__metadata__", None) or {}).items()}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._places: dict[str, tuple[str, int]] = {}
+        for key, entry in header.items():
+            (start, end), shape, code = entry["data_offsets"], tuple(entry["shape"]), entry["dtype"]
+            if len(shape) > 8 or not all(type(n) is int and 0 <= n < 2**48 for n in (start, end, *shape)):
+                raise ValueError
+            size = math.prod(shape) * np.dtype(_DTYPES[code]).itemsize if code in _DTYPES else end - start
+            if end - start != size or self._data + end > len(self._map):
+                raise ValueError
+            self.shapes[key], self._places[key] = shape, (code, start)
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        code, start = self._places[key]
+        if code not in _DTYPES:
+            raise Refusal(f"{self.path} stores {key} as {code}. Use a float32, float16 or bfloat16 file.")
+        shape = self.shapes[key]
+        return np.frombuffer(self._map, _DTYPES[code], math.prod(shape), self._data + start).reshape(shape)
+
+    def release(self) -> None:
+        """Give the pages read so far back to the system. Views stay valid."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)

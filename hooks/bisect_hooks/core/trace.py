@@ -1,0 +1,204 @@
+"""Reads a trace lazily, by Site. A trace may come from a stranger: it is data, and all of it is checked."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import coarsest, is_format, widen
+from bisect_hooks.core.manifest import FORMAT, VERSION, Manifest, array_key, manifest_name, parse_key
+from bisect_hooks.core.names import in_order
+from bisect_hooks.core.tensorfile import TensorFile
+from bisect_hooks.core.trace_writer import IMPLIED_FORMAT
+from bisect_hooks.core.types import Output, Request, Rows, Shard, Site, Tokens
+from bisect_hooks.core.wire import from_json
+
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_RANKS = 4096
+MAX_LAYERS = 4096
+MAX_WIDTH = 1 << 24
+
+
+def is_trace(path: Path) -> bool:
+    return path.is_dir() and (any(path.glob("manifest*.json")) or any(path.glob("rank-*.safetensors")))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    file: TensorFile
+    number: int
+    rank: int
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = self._read_manifest(0)
+        self._requests = {request.index: n for n, request in enumerate(self.manifest.requests)}
+        self._files: list[TensorFile] = []
+        self._pieces: dict[tuple[Site, bool], list[_Piece]] = {}
+        self._steps: dict[tuple[int, int, int | None], dict[str, list[int]]] = {}
+        for rank in range(self.manifest.ranks):
+            for name in (self._read_manifest(rank) if rank else self.manifest).parts:
+                self._index(name, rank)
+
+    def request(self, index: int) -> Request:
+        return self.manifest.requests[self._requests[index]]
+
+    def output(self, request: int, sequence: int) -> Output:
+        return self.manifest.outputs[self._requests[request]][sequence]
+
+    def fed(self, request: int, sequence: int) -> Tokens:
+        """The tokens that followed the prompt: the forced ones, else the engine's own."""
+        forced = self.request(request).forced
+        return forced[sequence] if forced else self.output(request, sequence).tokens
+
+    def sites(self, sketch: bool = False) -> list[Site]:
+        return [site for site, sketched in self._pieces if sketched == sketch]
+
+    def layers(self) -> list[int]:
+        return sorted({layer for _, _, layer in self._steps if layer is not None})
+
+    def tensors(self, request: int, sequence: int, layer: int | None) -> list[str]:
+        return in_order(self._steps.get((request, sequence, layer), ()))
+
+    def steps(self, request: int, sequence: int, layer: int | None, tensor: str) -> list[int]:
+        return sorted(set(self._steps.get((request, sequence, layer), {}).get(tensor, ())))
+
+    def pieces(self, site: Site, sketch: bool = False) -> list[Rows]:
+        """A site's rows as they were written: by chunk and by rank, in their stored type."""
+        try:
+            return [self._load(site, sketch, piece) for piece in self._pieces.get((site, sketch), ())]
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise self._damaged(f"the arrays of {site.tensor} at step {site.step} do not fit") from None
+
+    def read(self, site: Site, sketch: bool = False) -> Rows | None:
+        """A site's rows in float32, by rising position, chunks and shards joined. The lowest rank's copy wins."""
+        pieces = self.pieces(site, sketch)
+        if not pieces:
+            return None
+        first = pieces[0]
+        if len(pieces) == 1 and first.shard is None and np.all(first.positions[1:] > first.positions[:-1]):
+            return Rows(site, first.positions, widen(first.values), first.format, sketch, held=first.held)
+        widths = {piece.shard.width if piece.shard else piece.values.shape[1] for piece in pieces}
+        if len(widths) > 1:
+            raise self._damaged(f"the pieces of {site.tensor} differ in width")
+        positions = np.unique(np.concatenate([piece.positions for piece in pieces]))
+        values = np.full((len(positions), widths.pop()), np.nan, np.float32)
+        for piece in sorted(pieces, key=lambda piece: -piece.shard.rank if piece.shard else 0):
+            start = piece.shard.start if piece.shard else 0
+            rows = np.searchsorted(positions, piece.positions)
+            values[rows, start : start + piece.values.shape[1]] = widen(piece.values)
+        return Rows(site, positions, values, coarsest(p.format for p in pieces), sketch, held=pieces[-1].held)
+
+    def release(self) -> None:
+        for file in self._files:
+            file.release()
+
+    def _damaged(self, why: str) -> Refusal:
+        return Refusal(f"The trace {self.path} is damaged: {why}. Copy it again, whole, or record it again.")
+
+    def _inside(self, name: str) -> Path:
+        path = self.path / name
+        if not name.isprintable() or len(name) > 255 or path.resolve().parent != self.path.resolve():
+            raise self._damaged(f"it names {name[:80]!r}, which is outside its folder")
+        if not path.is_file():
+            raise self._damaged(f"{name} is missing")
+        return path
+
+    def _read_manifest(self, rank: int) -> Manifest:
+        if rank and not (self.path / manifest_name(rank)).is_file():
+            raise Refusal(
+                f"The trace {self.path} lacks the part of rank {rank} of {self.manifest.ranks}. "
+                "Copy every rank's files into this one folder."
+            )
+        path = self._inside(manifest_name(rank))
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise self._damaged(f"{path.name} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB")
+        try:
+            data = json.loads(path.read_bytes())
+            if not isinstance(data, dict) or data.get("format") != FORMAT:
+                raise ValueError(f'its "format" is not "{FORMAT}"')
+            if data.get("version") != VERSION:
+                raise Refusal(
+                    f"The trace {self.path} has format version {str(data.get('version'))[:20]}, and this "
+                    f"release reads {VERSION}. Upgrade bisect-cli."
+                )
+            manifest = from_json(Manifest, data)
+            _check(manifest)
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(f"in {path.name}, {error}") from None
+        if rank and (manifest.requests, manifest.ranks) != (self.manifest.requests, self.manifest.ranks):
+            raise self._damaged(f"rank {rank} is from another run than rank 0")
+        return manifest
+
+    def _index(self, name: str, rank: int) -> None:
+        file = TensorFile(self._inside(name))
+        self._files.append(file)
+        for key in file.shapes:
+            try:
+                site, number, role = parse_key(key)
+                request = self.request(site.request)
+                if not (0 <= site.sequence < len(request.sequences) and 0 <= site.step < request.steps):
+                    raise ValueError
+                if not 0 <= (site.layer or 0) < MAX_LAYERS:
+                    raise ValueError
+            except (ValueError, KeyError):
+                raise self._damaged(f"{name} holds {key[:80]!r}, which is no site of its requests") from None
+            if role in ("values", "sketch"):
+                self._pieces.setdefault((site, role == "sketch"), []).append(_Piece(file, number, rank))
+            if role == "values":
+                tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
+                tensors.setdefault(site.tensor, []).append(site.step)
+
+    def _load(self, site: Site, sketch: bool, piece: _Piece) -> Rows:
+        file, key = piece.file, array_key(site, piece.number, "sketch" if sketch else "values")
+        values, positions = file[key], file[array_key(site, piece.number, "positions")]
+        request = self.request(site.request)
+        end = len(request.sequences[site.sequence]) + request.steps
+        if values.ndim != 2 or positions.shape != values.shape[:1] or positions.dtype.kind != "i":
+            raise ValueError
+        if not 0 < values.shape[1] <= MAX_WIDTH:
+            raise ValueError
+        if len(positions) and (positions.min() < 0 or positions.max() >= end):
+            raise ValueError
+        extra = json.loads(file.metadata[key]) if key in file.metadata else {}
+        format = extra.get("format", IMPLIED_FORMAT[values.dtype.name])
+        shard = from_json(Shard, extra["shard"]) if "shard" in extra else None
+        if shard is None and self.manifest.ranks > 1:
+            shard = Shard(piece.rank, 0, values.shape[1])
+        if shard and not 0 <= shard.start <= shard.width - values.shape[1] <= values.shape[1] * MAX_RANKS:
+            raise ValueError
+        if not is_format(format):
+            raise ValueError
+        held = None
+        if (held_key := array_key(site, piece.number, "held")) in file.shapes:
+            mask = np.zeros(end, bool)
+            for first, last in file[held_key].tolist():
+                mask[first:last] = True
+            held = np.flatnonzero(mask)
+        return Rows(site, positions.astype(np.int64), values, format, sketch, shard, held)
+
+
+def _check(manifest: Manifest) -> None:
+    if not 1 <= manifest.ranks <= MAX_RANKS:
+        raise ValueError(f"ranks is not between 1 and {MAX_RANKS}")
+    if not manifest.requests or len(manifest.outputs) != len(manifest.requests):
+        raise ValueError("there must be requests, and one list of outputs for each")
+    for request, outputs in zip(manifest.requests, manifest.outputs):
+        if request.steps < 1 or not request.sequences or not all(request.sequences):
+            raise ValueError(f"request {request.index} is empty")
+        for rows in ([output.tokens for output in outputs], request.forced):
+            if rows is not None and [len(row) for row in rows] != [request.steps] * len(request.sequences):
+                raise ValueError(f"request {request.index} needs {request.steps} tokens for each sequence")
+    description = manifest.description
+    formats = [description.dtype, description.matmul, description.accumulate]
+    for weight in manifest.weights.values():
+        formats += [weight.format, weight.input_format or "float32"]
+    for format in formats:
+        if not is_format(format):
+            raise ValueError(f"{format[:40]!r} is no number format")

@@ -1,0 +1,149 @@
+"""The few types that cross every border. Layers, steps and positions count from 0; step 0 is prefill."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bisect_hooks.core.spec import Spec
+
+Tokens = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call of an engine's generation loop: a batch of prompts, each continued by `steps` tokens."""
+
+    index: int
+    sequences: tuple[Tokens, ...]
+    steps: int
+    forced: tuple[Tokens, ...] | None = None  # [sequence][step]: fed in place of what the engine chooses
+    series: str | None = None  # requests of one series share a live engine, in order
+
+
+class Site(NamedTuple):
+    """Where a tensor was made. Step s runs position `len(prompt) - 1 + s`, and may recompute older ones."""
+
+    request: int
+    sequence: int
+    step: int
+    layer: int | None
+    tensor: str
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The channels `start:start + values.shape[1]` of a tensor `width` wide, as one rank holds them."""
+
+    rank: int
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    site: Site
+    positions: np.ndarray  # [row]: places in the sequence, never cache slots
+    values: np.ndarray  # [row, channel], heads side by side; float32, float16 or bfloat16 bits
+    format: str = "float32"  # the narrowest format that the engine used to make it
+    sketch: bool = False  # the values are a random projection of the rows
+    shard: Shard | None = None
+    # Caches only: every position that the cache held. One that is not among `positions` held exactly the
+    # value last written or read there.
+    held: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to keep. None means all. The logits of each step's newest position are always kept."""
+
+    layers: tuple[int, ...] | None = None
+    tensors: tuple[str, ...] | None = None
+    positions: tuple[int, ...] | None = None  # of the prompt; its last, and all after it, are always kept
+    whole: tuple[str, ...] = ("k_rope", "v")  # kept at every position, since any row's attention needs them
+    sketch: tuple[str, ...] = ()  # projected at every position of the prompt
+
+    def wants(self, layer: int | None, tensor: str) -> bool:
+        if layer is None and tensor == "logits":
+            return True
+        in_layers = layer is None or self.layers is None or layer in self.layers
+        return in_layers and (self.tensors is None or tensor in self.tensors)
+
+    @property
+    def blind(self) -> bool:
+        """Only logits are wanted: the engine must run exactly as it does when nobody watches."""
+        return self.tensors == ()
+
+
+UNWATCHED = Watch(tensors=())
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A weight as loaded, dequantised, with the engine's conventions undone (see `Engine.weights`)."""
+
+    values: np.ndarray  # float32, float16 or bfloat16 bits
+    format: str = "float32"  # how the engine stores it
+    name: str = ""  # the engine's own
+    input_format: str | None = None  # what the kernel rounds its input to, when it does
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Enough of a weight to tell, without its values, how far it is from another."""
+
+    shape: tuple[int, ...]
+    sketch: tuple[float | None, ...]  # None where it is not finite
+    format: str = "float32"
+    name: str = ""
+    input_format: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An engine's own name for a tensor, and the `file:line` of the code that makes it."""
+
+    name: str
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a loaded engine says of itself."""
+
+    engine: str
+    spec: Spec | None = None
+    dtype: str = "float32"
+    matmul: str = "float32"  # what matrix products round float32 inputs to (tf32, or bfloat16 on a TPU)
+    accumulate: str = "float32"  # what sums are kept in
+    device: str = "cpu"  # anything else is an accelerator, by its name
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # what the engine chose where the user did not
+    origins: dict[str, Origin] = field(default_factory=dict)  # by `names.label`; may grow during a run
+    stop_ids: Tokens | None = None
+    max_length: int | None = None  # the most positions that the cache can take
+    borders: dict[str, int] = field(
+        default_factory=dict
+    )  # the engine's own (chunk, page): first position past
+    notes: tuple[Note, ...] = ()  # what a report must disclose, listed under "not checked"
+    patchable: bool = False  # it puts in place the rows that a tap returns
+    disturbed: bool = False  # watching recompiles the model or switches its mode
+
+
+@dataclass(frozen=True)
+class Output:
+    """What one sequence gave."""
+
+    tokens: Tokens  # [step]: the engine's own choice, before any forcing
+    logprobs: tuple[float | None, ...] = ()  # [step]: of the token that was fed next
+    text: str | None = None
+    pieces: tuple[str, ...] = ()  # [step]
+    prompt_pieces: tuple[str, ...] = ()
