@@ -138,7 +138,7 @@ def _multipliers(width: int) -> np.ndarray:
 def _checksums(values: np.ndarray) -> np.ndarray:
     """64 bits for each row. The words are at most 32 bits wide, so two flipped signs cannot cancel."""
     whole_words = values.shape[1] * values.itemsize % 4 == 0
-    words = np.ascontiguousarray(values).view(np.uint32 if whole_words else np.uint16)
+    words: Any = np.ascontiguousarray(values).view(np.uint32 if whole_words else np.uint16)
     return np.einsum("rw,w->r", words, _multipliers(words.shape[1]), dtype=np.uint64) + np.uint64(1)
 
 
