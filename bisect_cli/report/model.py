@@ -264,6 +264,41 @@ class ErrorMap(Model):
     layers: list[LayerMap]
 
 
+class Plan(Model):
+    """What a run would do and need, from --dry-run."""
+
+    passes: int = 0
+    memory_bytes: int | None = None
+    disk_bytes: int | None = None
+    concurrent: bool = False
+    """Whether both sides would run at the same time."""
+    sentences: list[str] = []
+
+
+class Boundary(Model):
+    """The last value that works, beside the first that does not."""
+
+    good: Any = None
+    bad: Any = None
+
+
+class SearchTrial(Model):
+    changed: dict[str, Any] = {}
+    """The settings or releases that this trial changed, with their values."""
+    result: Literal["same fault", "other fault", "agree", "skipped"]
+    message: str = ""
+
+
+class Search(Model):
+    settings: dict[str, Boundary] = {}
+    versions: dict[str, Boundary] = {}
+    runs: int = 0
+    summary: list[str] = []
+    """What brings the fault on, in sentences."""
+    trials: list[SearchTrial] = []
+    notes: list[Note] = []
+
+
 class Report(Model):
     schema_version: Literal[1] = Field(1, alias="schema")
     tool_version: str = __version__
@@ -284,6 +319,13 @@ class Report(Model):
     sides: Sides = Sides()
     requests: list[RequestReport] = []
     map: ErrorMap | None = None
+    command: str | None = None
+    """The one command that reproduces this report."""
+    hardware: str | None = None
+    plan: Plan | None = None
+    search: Search | None = None
+    rerun: Literal["same", "another", "gone"] | None = None
+    """For a bundle that was run again: whether its fault came back."""
 
     @property
     def exit_status(self) -> int:
