@@ -1,0 +1,85 @@
+"""Turns values into text that is safe to show. Prompts, tokens and names may all come from strangers."""
+
+from __future__ import annotations
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
+# Controls, format characters (bidi, zero width), lone surrogates, and separators of lines and paragraphs.
+_UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+
+
+def plain(text: str) -> str:
+    """One line, in which whatever would steer a terminal or hide from a reader is spelt out."""
+    return text if text.isprintable() else "".join(map(_visible, text))
+
+
+def _visible(character: str) -> str:
+    if unicodedata.category(character) not in _UNSEEN:
+        return character
+    return _ESCAPES.get(character) or character.encode("unicode_escape").decode("ascii")
+
+
+def without_home(text: str) -> str:
+    """For text that is meant to be shared: this user's home folder becomes `~`."""
+    try:
+        home = Path.home()
+    except RuntimeError:
+        return text
+    if home == home.parent:
+        return text
+    # A Windows path may come with either slash, and with its backslashes doubled.
+    pattern = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(home))))
+    return re.sub(rf"(?<![\w.\\/-]){pattern}(?![\w-]|\.\w)", "~", text)
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: max(length - 3, 0)] + "..."
+
+
+def quoted(piece: str) -> str:
+    return f'"{piece}"'
+
+
+def number(value: float | None, digits: int = 3, missing: str = "-") -> str:
+    if value is None:
+        return missing
+    return f"{value:,.0f}" if 10**digits <= abs(value) + 0.5 < 1e7 else f"{value:.{digits}g}"
+
+
+def setting(value: object) -> str:
+    """A setting's value as a user would type it."""
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Sequence[str], most: int) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def spans(ranges: Iterable[tuple[int, int]], most: int = 8) -> str:
+    """`0-3, 7`, from ranges of first and last."""
+    return listed([str(a) if a == b else f"{a}-{b}" for a, b in ranges], most) or "none"
+
+
+def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """Ranges of first and last."""
+    ranges: list[tuple[int, int]] = []
+    for n in sorted(set(numbers)):
+        if ranges and ranges[-1][1] == n - 1:
+            ranges[-1] = (ranges[-1][0], n)
+        else:
+            ranges.append((n, n))
+    return ranges
