@@ -1,0 +1,126 @@
+"""The `jax` engine: a checkpoint on the built-in decoder."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from bisect_hooks.core import names
+from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Description, Origin, Request, Tokens, Watch, Weight
+from bisect_hooks.core.user_code import load_function
+from bisect_hooks.decoder import cache, model
+from bisect_hooks.decoder.checkpoint import Checkpoint
+from bisect_hooks.engines.jax.network import Formats
+from bisect_hooks.engines.jax.passes import DEFAULT_CHUNK, Generation, Model
+from bisect_hooks.engines.jax.weights import Parameters
+from bisect_hooks.text import load_tokenizer
+
+_MAKERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(names.NORMS, model.norm),
+    **dict.fromkeys(names.LINEARS, model.linear),
+    **dict.fromkeys(names.CACHES, cache.write),
+    **{"q_rope": model.rotate, "k_rope": model.rotate, "attn": model.attention, "act": model.activate},
+    **{"out": model.layer, "embed": model.embed, "logits": model.logits},
+}
+
+
+def load(settings: Settings) -> Engine:
+    return Decoder(settings)
+
+
+class Decoder(Engine):
+    def __init__(self, settings: Settings) -> None:
+        for key in settings:
+            if key == "names" or key.startswith("engine_args."):
+                raise Refusal(f"The jax engine has no use for {key}. Set it for the other side only.")
+        checkpoint = Checkpoint(Path(settings["model"]), family(settings, "config."))
+        spec = checkpoint.spec
+        if settings.get("attention") == "sdpa" and spec.attn_softcap:
+            raise Refusal("attention=sdpa cannot apply this model's soft cap. Use attention=default.")
+        self._tokenizer = load_tokenizer(Path(settings.get("tokenizer", settings["model"])))
+        self._parameters = Parameters(checkpoint, settings)
+        self._model = Model(spec, self._parameters.arrays, _formats(settings, len(spec.layers)), settings)
+        self._patch = load_function(settings["patch"]) if "patch" in settings else None
+        self._loaded = {layer: dict(arrays) for layer, arrays in self._parameters.arrays.items()}
+        self._apply_patch()
+        self._description = self._describe(checkpoint, settings)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        return self._parameters.weights(layer)
+
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        patch = self._apply_patch()
+        with jax.default_matmul_precision("highest"):
+            return [Generation(self._model, patch, request, watch, tap).run() for request in requests]
+
+    def _apply_patch(self) -> Callable[..., Any] | None:
+        """Anew for every run, on the weights as loaded, so that a tap's own state starts afresh too."""
+        if self._patch is None:
+            return None
+        self._model.weights.update({layer: dict(arrays) for layer, arrays in self._loaded.items()})
+        tap = self._patch(self._model) if inspect.signature(self._patch).parameters else self._patch()
+        if tap is not None and not callable(tap):
+            raise Refusal("A jax patch must return a tap, a function (name, x) -> x, or None.")
+        return tap
+
+    def _describe(self, checkpoint: Checkpoint, settings: Settings) -> Description:
+        spec, mesh, formats = checkpoint.spec, self._parameters.mesh, self._model.formats[None]
+        device = jax.devices()[0] if mesh is None else mesh.devices.flat[0]
+        limits = [settings.get("cache_length"), spec.context if spec.learned_positions else None]
+        sites: list[tuple[int | None, str]] = [(None, tensor) for tensor in names.OUTSIDE]
+        sites += [(layer, tensor) for layer in range(len(spec.layers)) for tensor in names.IN_LAYER]
+        code = {tensor: maker.__code__ for tensor, maker in _MAKERS.items()}
+        return Description(
+            engine="jax",
+            spec=spec,
+            dtype=formats.dtype,
+            device="cpu" if device.platform == "cpu" else device.device_kind,
+            versions={"jax": jax.__version__},
+            settings={
+                "dtype": formats.dtype,
+                "norm_dtype": formats.norm_dtype,
+                "attention": formats.attention,
+            },
+            origins={
+                names.label(layer, tensor): Origin(
+                    names.label(layer, tensor), f"{code[tensor].co_filename}:{code[tensor].co_firstlineno}"
+                )
+                for layer, tensor in sites
+            },
+            stop_ids=checkpoint.stop_ids(),
+            max_length=min(filter(None, limits), default=None),
+            borders={"chunk": settings.get("prefill_chunk", DEFAULT_CHUNK)},
+            patchable=True,
+        )
+
+
+def _formats(settings: Settings, layers: int) -> dict[int | None, Formats]:
+    patterns = settings.get("keep_float32", "").replace(",", " ").split()
+    tensors: dict[int | None, Sequence[str]] = {None: names.OUTSIDE}
+    tensors.update(dict.fromkeys(range(layers), names.IN_LAYER))
+    for pattern in patterns:
+        if not any(names.matches([pattern], layer, name) for layer in tensors for name in tensors[layer]):
+            raise Refusal(f"keep_float32: no operation is named {pattern}. Write it as 3.attn_norm or *.out.")
+    return {
+        layer: Formats(
+            settings.get("dtype", "float32"),
+            settings.get("norm_dtype", "float32"),
+            settings.get("attention", "default"),
+            frozenset(name for name in tensors[layer] if names.matches(patterns, layer, name)),
+        )
+        for layer in tensors
+    }

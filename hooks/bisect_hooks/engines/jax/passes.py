@@ -1,0 +1,167 @@
+"""Prefill and decode for one request, on a real cache."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import coarsest, widen
+from bisect_hooks.core.names import CACHES, IN_LAYER, label
+from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.tap import HOST, Tap
+from bisect_hooks.core.types import Request, Site, Tokens, Watch
+from bisect_hooks.decoder import cache, rope
+from bisect_hooks.engines.jax import network
+
+DEFAULT_CHUNK = 512  # bounds the memory of attention, and lets every long prompt share one compilation
+
+
+class Name(str):
+    """What a patch's tap is told: `layers.3.attn`, with its parts as attributes."""
+
+    layer: int | None
+    tensor: str
+    step: int
+    positions: np.ndarray  # [batch, row] of this pass; -1 is padding
+
+
+@dataclass(frozen=True)
+class Model:
+    """The loaded model, as a patch receives it. `weights[layer][name]` may be replaced."""
+
+    spec: Spec
+    weights: dict[int | None, dict[str, Any]]
+    formats: dict[int | None, network.Formats]
+    settings: Settings
+
+
+class Generation:
+    def __init__(
+        self, model: Model, patch: Callable[[Name, Any], Any] | None, request: Request, watch: Watch, tap: Tap
+    ) -> None:
+        self._model, self._patch, self._request, self._watch, self._tap = model, patch, request, watch, tap
+        spec, settings = model.spec, model.settings
+        longest = max(map(len, request.sequences))
+        if longest > settings.get("prefill_length", longest):
+            raise Refusal(f"The prompt has {longest} tokens, more than prefill_length. Raise prefill_length.")
+        slots = settings.get("cache_length", _round_up(longest + request.steps, 64))
+        self._cache_dtype = settings.get("cache_dtype", settings.get("dtype", "float32"))
+        shape = len(request.sequences), slots, spec.kv_heads, spec.head_dim, self._cache_dtype
+        self._caches = [(cache.empty(*shape), cache.empty(*shape)) for _ in spec.layers]
+        self._wanted = [
+            frozenset(name for name in IN_LAYER if name not in CACHES and watch.wants(index, name))
+            for index in range(len(spec.layers))
+        ]
+        self._step = 0
+
+    def run(self) -> list[Tokens]:
+        request = self._request
+        sequences, chosen = [list(prompt) for prompt in request.sequences], []
+        for self._step in range(request.steps):
+            lengths = np.array([[len(sequence)] for sequence in sequences])
+            if self._step == 0 or self._changes_frequencies(lengths):
+                last = self._prefill(sequences, lengths)
+            else:
+                last = self._forward(
+                    np.array([sequence[-1:] for sequence in sequences]), lengths - 1, lengths
+                )
+            logits = network.logits(
+                self._model.formats[None], self._model.spec, self._model.weights[None], last
+            )
+            logits = self._pass(None, lengths - 1, "logits", logits)
+            self._offer_caches(lengths)
+            chosen.append(widen(HOST.take(logits, None))[:, 0].argmax(-1).tolist())
+            for index, sequence in enumerate(sequences):
+                sequence.append(request.forced[index][self._step] if request.forced else chosen[-1][index])
+        return list(zip(*chosen))
+
+    def _changes_frequencies(self, lengths: np.ndarray) -> bool:
+        """LongRoPE turns every key anew once a sequence passes the original context, so the cache is refilled."""
+        ropes = {layer.rope for layer in self._model.spec.layers}
+        return any(r and r.kind == "longrope" and r.original_context + 1 in lengths for r in ropes)
+
+    def _prefill(self, sequences: Sequence[Sequence[int]], lengths: np.ndarray) -> Any:
+        """Returns each sequence's last row after the final norm, [batch, 1, hidden]."""
+        settings, longest = self._model.settings, int(lengths.max())
+        padded = max(settings.get("prefill_length", 0), longest)
+        bucket = padded if "prefill_length" in settings else max(1 << (longest - 1).bit_length(), 16)
+        chunk = settings.get("prefill_chunk", min(bucket, DEFAULT_CHUNK))
+        padded = _round_up(padded, chunk)
+        tokens = np.array([[*sequence, *[0] * (padded - len(sequence))] for sequence in sequences])
+        positions = np.where(np.arange(padded) < lengths, np.arange(padded), -1)
+        last = {}
+        for start in range(0, padded, chunk):
+            x = self._forward(tokens[:, start : start + chunk], positions[:, start : start + chunk], lengths)
+            for index, row in enumerate(lengths[:, 0] - 1 - start):
+                if 0 <= row < chunk:
+                    last[index] = np.asarray(x)[index, row : row + 1]
+        return np.stack([last[index] for index in range(len(sequences))])
+
+    def _forward(self, tokens: np.ndarray, positions: np.ndarray, lengths: np.ndarray) -> Any:
+        spec, weights, formats = self._model.spec, self._model.weights, self._model.formats
+        turns = {
+            kind: kind and jax.device_put(rope.rotation(kind, rope.angles(kind, positions, lengths)))
+            for kind in {layer.rope for layer in spec.layers}
+        }
+        places = jax.device_put(positions.astype(np.int32))
+        x = self._pass(
+            None, positions, "embed", network.embed(formats[None], spec, weights[None], tokens, places)
+        )
+        for index, kind in enumerate(spec.layers):
+            inputs = weights[index], x, self._caches[index], places, turns[kind.rope]
+            if self._patch or self._tap.replaces:
+                # Operation by operation: these taps are Python, and differ from layer to layer.
+                tap = functools.partial(self._pass, index, positions)
+                x, self._caches[index] = network.layer(formats[index], spec, index, tap, *inputs)
+            else:
+                run = network.jitted_layer(formats[index], spec, spec.layers.index(kind), self._wanted[index])
+                x, self._caches[index], seen = run(*inputs)
+                for name in IN_LAYER:
+                    if name in seen:
+                        self._pass(index, positions, name, seen[name])
+        x = network.norm(formats[None], spec, weights[None], "final_norm", x)
+        return self._pass(None, positions, "final_norm", x)
+
+    def _pass(self, layer: int | None, positions: np.ndarray, tensor: str, x: Any) -> Any:
+        """Through the patch, and then the tap, which so sees what really flows on."""
+        if self._patch:
+            name = Name(label(layer, tensor))
+            name.layer, name.tensor, name.step, name.positions = layer, tensor, self._step, positions
+            patched = self._patch(name, x)
+            if getattr(patched, "shape", None) != x.shape:
+                raise Refusal(f"The patch's tap must return an array of the shape {x.shape} for {name}.")
+            x = x if patched is x else jnp.asarray(patched, x.dtype)
+        if tensor in CACHES or not (self._tap.replaces or self._watch.wants(layer, tensor)):
+            return x
+        formats, host = self._model.formats[layer], np.asarray(x)
+        format = coarsest((formats.of(tensor), formats.within(tensor)))
+        for sequence, places in enumerate(positions):
+            if count := int((places >= 0).sum()):
+                site = Site(self._request.index, sequence, self._step, layer, tensor)
+                if rows := self._tap(site, places[:count], host[sequence, :count], format):
+                    host = host.copy()
+                    host[sequence, rows.positions - places[0]] = rows.values
+                    x = jnp.asarray(host)
+        return x
+
+    def _offer_caches(self, lengths: np.ndarray) -> None:
+        format = f"int8/{self._model.spec.head_dim}" if self._cache_dtype == "int8" else self._cache_dtype
+        for layer, both in enumerate(self._caches):
+            for tensor, slots in zip(CACHES, both):
+                if self._watch.wants(layer, tensor):
+                    held = np.asarray(cache.read(slots))
+                    for sequence, (length,) in enumerate(lengths):
+                        site = Site(self._request.index, sequence, self._step, layer, tensor)
+                        self._tap(site, np.arange(length), held[sequence, :length], format)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
