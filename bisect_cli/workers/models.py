@@ -1,0 +1,192 @@
+"""Finds a model or a tokenizer on this machine, fetching from the Hugging Face hub only what it lacks."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from bisect_cli.errors import NoVerdict
+from bisect_cli.progress import Progress, silent
+from bisect_cli.workers.cache import is_full
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^@\\]+\.\w+))?(@(?P<revision>[\w./-]+))?")
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
+_SMALL_FILES = (
+    *_VOCABULARIES,
+    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *(
+        "added_tokens.json",
+        "merges.txt",
+        "vocab.txt",
+        "*.tiktoken",
+        "chat_template.*",
+        "*processor_config.json",
+    ),
+    "*.py",  # run only by an engine that the user has told to trust remote code
+)
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def resolve(reference: str, download: bool = True, progress: Progress = silent) -> Path:
+    """A path, `org/repo`, or one file as `org/repo/model.gguf`; `@revision` may follow a hub id."""
+    return _resolve(reference, True, download, progress)
+
+
+def resolve_tokenizer(reference: str, download: bool = True, progress: Progress = silent) -> Path:
+    return _resolve(reference, False, download, progress)
+
+
+def _resolve(reference: str, weights: bool, download: bool, progress: Progress) -> Path:
+    path = os.path.expanduser(reference)
+    if os.path.exists(path):
+        return Path(
+            path
+        ).absolute()  # not resolved: a hub file's link has the suffix, and its target has none
+    match = _HUB_ID.fullmatch(reference)
+    if match is None or ".." in reference:
+        raise _refuse(
+            f"There is no file or folder {reference}. Check the path, or give a hub id such as org/model."
+        )
+    repo = _Repo(match["repo"], match["revision"])
+    with _hub_errors(reference):
+        if found := repo.cached(match["file"]) if match["file"] else repo.cached_folder(weights):
+            return found
+        if not download:
+            raise _refuse(f"{reference} is not on this machine yet. A real run downloads it.")
+        progress(f"Downloading {reference}", None)
+        return repo.fetch(match["file"]) if match["file"] else repo.fetch_folder(weights, progress)
+
+
+class _Repo:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self.revision = name, revision
+
+    def cached(self, file: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
+
+    def cached_folder(self, weights: bool) -> Path | None:
+        """The cached snapshot, if it is complete. Another program may have fetched only a part of it."""
+        marks = (
+            ("config.json",) if weights else ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
+        )
+        mark = next(filter(None, map(self.cached, marks)), None)
+        if mark is None:
+            return None
+        folder = mark.parent
+        present = [path.name for path in folder.iterdir() if path.exists()]
+        shards = _weight_files(present, lambda name: folder / name) if weights else []
+        if weights and not (shards and all((folder / name).exists() for name in shards)):
+            return None
+        if _matching(present, _VOCABULARIES) or (weights and self._has_no_tokenizer(folder).exists()):
+            return folder
+        return None
+
+    def fetch(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(self.name, file, revision=self.revision))
+
+    def fetch_folder(self, weights: bool, progress: Progress) -> Path:
+        from huggingface_hub import HfApi
+
+        info = HfApi().model_info(self.name, revision=self.revision, timeout=30)
+        listed = [sibling.rfilename for sibling in info.siblings or ()]
+        shards = _weight_files(listed, self.fetch) if weights else []
+        if weights and not shards:
+            others = _matching(listed, ("*.gguf", "*.tflite", "*.task", "*.litertlm"))
+            way_out = f"Name one of its files, such as {self.name}/{others[0]}." if others else _CONVERT
+            raise _refuse(f"{self.name} has no safetensors weights. {way_out}")
+        has_tokenizer = bool(_matching(listed, _VOCABULARIES))
+        if not weights and not has_tokenizer:
+            raise _refuse(f"{self.name} has no tokenizer. Name a repository or a file that has one.")
+        # What marks a snapshot as complete comes last, so that an interrupted download is taken up again.
+        names = sorted(
+            _matching(listed, _SMALL_FILES), key=lambda name: bool(_matching([name], _VOCABULARIES))
+        )
+        for done, name in enumerate([*names, *shards]):
+            progress(f"Downloading {self.name}: {name}", done / (len(names) + len(shards)))
+            folder = self.fetch(name).parents[name.count("/")]
+        if not has_tokenizer:
+            self._has_no_tokenizer(folder).parent.mkdir(parents=True, exist_ok=True)
+            self._has_no_tokenizer(folder).touch()
+        return folder
+
+    @staticmethod
+    def _has_no_tokenizer(snapshot: Path) -> Path:
+        """The hub cache's own mark for a file that a revision is known to lack."""
+        return snapshot.parents[1] / ".no_exist" / snapshot.name / "tokenizer.json"
+
+
+_CONVERT = "Load it in transformers, call save_pretrained(FOLDER), and give that folder."
+
+
+def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in names if "/" not in name and any(fnmatchcase(name, each) for each in patterns)]
+
+
+def _weight_files(names: Collection[str], get: Callable[[str], Path]) -> list[str]:
+    """Many repositories hold the same weights twice, so the index decides."""
+    if _SINGLE in names:
+        return [_SINGLE]
+    if _INDEX not in names:
+        return [name for name in _matching(names, ["*.safetensors"]) if "-of-" not in name]
+    index = get(_INDEX)
+    try:
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if any(".." in shard or os.path.isabs(shard) for shard in shards):
+            raise ValueError
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise _refuse(f"{index} is damaged. Delete it, and run again to download it anew.") from None
+    return shards
+
+
+def _refuse(message: str) -> NoVerdict:
+    return NoVerdict(message, refused=True)
+
+
+@contextmanager
+def _hub_errors(reference: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except NoVerdict:
+        raise
+    except errors.GatedRepoError:
+        raise _refuse(
+            f"{reference} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise _refuse(f"The hub has no such revision as {reference}. Check what follows the @.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise _refuse(
+            f"{reference} is neither a path here nor a model on the hub. Check its spelling; if it is private, "
+            "run `hf auth login`."
+        ) from None
+    except Exception as error:  # the client's network errors have changed type with its releases
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, OSError) and is_full(error):
+            message = (
+                f"The disk that holds {constants.HF_HUB_CACHE} is full. Free some space, or move HF_HOME."
+            )
+        elif isinstance(error, PermissionError):
+            message = f"{constants.HF_HUB_CACHE} cannot be written. Set HF_HOME to a folder that can."
+        elif status == 404:
+            message = f"{reference} is neither a path here nor complete on the hub. Check its spelling."
+        elif status in (401, 403):
+            message = f"The hub denies access to {reference}. Check its spelling, and run `hf auth login`."
+        else:
+            why = f"HTTP status {status}" if status else type(error).__name__
+            message = (
+                f"{reference} is not on this machine, and the hub cannot be reached ({why}). Check the network "
+                "and HF_HUB_OFFLINE, or give a local folder."
+            )
+        raise _refuse(message) from None

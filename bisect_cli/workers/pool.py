@@ -1,0 +1,73 @@
+"""Owns a run's processes and temporary files, and ends them all however the run ends."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from types import FrameType
+
+from bisect_cli.case.types import Side
+from bisect_cli.progress import Progress, silent
+from bisect_cli.workers.cache import RunFolder
+from bisect_cli.workers.launch import digest
+from bisect_cli.workers.runner import Runner
+from bisect_cli.workers.store import Store
+from bisect_cli.workers.worker import Shared, Worker
+
+MAX_ALIVE = 3  # A, B and a referee; a search's earlier trials make way
+
+
+class Pool:
+    def __init__(self, cache: bool = True, timeout: float | None = None, progress: Progress = silent) -> None:
+        self._folder = RunFolder()
+        self._store = Store(self._folder) if cache and self._folder.in_cache else None
+        self._shared = Shared(
+            self._folder, self._store, timeout, progress, lambda: self._closing, self._make_room
+        )
+        self._workers: dict[str, Worker] = {}
+        self._runners: dict[tuple[str, str], Runner] = {}
+        self._closing = False
+        self._exit = ExitStack()
+
+    def __enter__(self) -> Pool:
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, self._interrupt)
+            self._exit.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closing = True
+        with self._exit as steps:  # last first, and all of them even after a second Ctrl-C
+            if self._store:
+                steps.callback(self._store.trim)
+            steps.callback(self._folder.remove)
+            for worker in list(self._workers.values()):
+                steps.callback(worker.stop)
+
+    def runner(self, side: Side) -> Runner:
+        if side.trace is not None:
+            raise ValueError("a recorded trace has nothing to run")
+        key = digest(dict(side.settings))
+        worker = self._workers.setdefault(key, Worker(side.settings, self._shared))
+        return self._runners.setdefault((side.name, key), Runner(side, worker))
+
+    def scratch(self) -> Path:
+        """A new empty folder, removed with the pool."""
+        return self._folder.new()
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Only the main thread hears Ctrl-C, and it may be about to wait for others that wait for a side."""
+        self._closing = True
+        raise KeyboardInterrupt
+
+    def _make_room(self) -> None:
+        alive = sorted((w for w in list(self._workers.values()) if w.alive), key=lambda w: w.last_used)
+        for worker in alive[: max(len(alive) + 1 - MAX_ALIVE, 0)]:
+            if worker.lock.acquire(blocking=False):
+                try:
+                    worker.stop()
+                finally:
+                    worker.lock.release()

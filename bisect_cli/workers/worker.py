@@ -1,0 +1,106 @@
+"""One set of settings and its process, which starts when it is first needed and again after it has ended."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bisect_cli.progress import Progress
+from bisect_cli.workers.cache import COMPILED, RunFolder, cache_root, needing_space
+from bisect_cli.workers.launch import Launch, prepare
+from bisect_cli.workers.process import Failure, Process
+from bisect_cli.workers.releases import overlay
+from bisect_cli.workers.store import Store
+from bisect_hooks.core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What a pool gives each of its workers."""
+
+    folder: RunFolder
+    store: Store | None
+    timeout: float | None
+    progress: Progress
+    closing: Callable[[], bool]
+    make_room: Callable[[], None]  # called before a process starts
+
+
+class Worker:
+    """Hold `lock` for everything but `stop`: sides with equal settings share a worker."""
+
+    def __init__(self, settings: Settings, shared: Shared) -> None:
+        self.shared = shared
+        self.lock = threading.RLock()
+        self.last_used = 0.0
+        self._settings = settings
+        self._launch: Launch | None = None
+        self._process: Process | None = None
+        self._loaded = False
+
+    @property
+    def launch(self) -> Launch:
+        self._launch = self._launch or prepare(self._settings, self.shared.progress)
+        return self._launch
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None
+
+    @property
+    def stamps(self) -> Mapping[str, str]:
+        return self._running().stamps
+
+    def start(self) -> None:
+        self.last_used = time.monotonic()
+        if self.alive:
+            return
+        launch, environment = self.launch, dict(self.launch.environment)
+        if not self.shared.folder.in_cache and environment["JAX_COMPILATION_CACHE_DIR"].endswith(COMPILED):
+            del environment["JAX_COMPILATION_CACHE_DIR"]
+        if requires := launch.settings.get("requires"):
+            folder = overlay(requires, launch.python, environment, self.shared.folder, self.shared.progress)
+            environment["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [str(folder), environment.get("PYTHONPATH")])
+            )
+        if self.shared.closing():
+            raise Failure("was interrupted.")
+        self.shared.make_room()
+        compiled = environment.get("JAX_COMPILATION_CACHE_DIR") or cache_root() / COMPILED
+        ignored = [self.shared.folder.path, Path(compiled).absolute()]
+        with needing_space():
+            process = Process(launch.python, environment, self.shared.folder.new() / "log", ignored)
+        self._process, self._loaded = process, False
+        process.send("load", {"settings": launch.settings}, self.shared.timeout)
+
+    def call(self, name: str, doing: str, arguments: Mapping[str, Any], report: Callable[[str], None]) -> Any:
+        self.start()
+        process = self._running()
+        try:
+            if not self._loaded:
+                report("loading the model")
+                process.receive("loading the model", self.shared.closing)
+                self._loaded = True
+            report(doing)
+            process.send(name, arguments, self.shared.timeout)
+            return process.receive(doing, self.shared.closing)
+        except BaseException as error:
+            # Only a loaded engine that said no is still in a known state.
+            if not (self._loaded and isinstance(error, Failure) and error.refused):
+                self.stop()
+            raise
+
+    def stop(self) -> None:
+        if process := self._process:
+            process.stop()
+            self._process = None
+
+    def _running(self) -> Process:
+        if (process := self._process) is None:  # the pool was closed from another thread
+            raise Failure("was interrupted.")
+        return process

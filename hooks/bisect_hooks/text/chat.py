@@ -1,0 +1,113 @@
+"""Renders a chat template. It may come from a stranger, so it runs in a sandbox with bounds on its work."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+from bisect_hooks.core.engine import Messages
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.text.libraries import need
+
+MAX_ADDED = 1_000_000  # characters beyond the messages' own; real templates add a few thousand
+MAX_SECONDS = 5.0  # of CPU; real templates take milliseconds
+_WAY_OUT = "Change the messages, or leave out --chat and give the prompt as plain text."
+
+
+def render_chat(template: str, messages: Messages, special: Mapping[str, str]) -> str:
+    conversation = [dict(message) for message in messages]
+    limit = MAX_ADDED + 4 * len(str(conversation))
+    parts, length = [], 0
+    try:
+        compiled = _environment().from_string(template)
+        with _bounded(limit):
+            for part in compiled.generate(
+                messages=conversation, add_generation_prompt=True, tools=None, documents=None, **special
+            ):
+                parts.append(part)
+                _check_size(length := length + len(part), limit)
+    except Refusal:
+        raise
+    except Exception as error:  # a template can raise whatever Python can
+        reason = str(error)[:200].rstrip(".") or type(error).__name__
+        raise Refusal(f"The model's chat template failed: {reason}. {_WAY_OUT}") from None
+    return "".join(parts)
+
+
+def _check_size(size: int, limit: int = MAX_ADDED) -> None:
+    if size > limit:
+        raise ValueError(f"it makes more than {limit:,} characters")
+
+
+@contextmanager
+def _bounded(limit: int) -> Iterator[None]:
+    """Jinja's sandbox bounds neither time nor memory, so look at both as the template's own lines run."""
+    deadline = time.thread_time() + MAX_SECONDS
+
+    def on_line(frame: Any, event: str, argument: object) -> Any:
+        if frame.f_code.co_filename != "<template>":
+            return None
+        if time.thread_time() > deadline:
+            raise TimeoutError(f"it runs for more than {MAX_SECONDS:g} seconds")
+        for value in frame.f_locals.values():
+            if isinstance(value, (str, list)):
+                _check_size(len(value), limit)
+        return on_line
+
+    before = sys.gettrace()
+    sys.settrace(on_line)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
+
+
+@functools.cache
+def _environment() -> Any:
+    """The dialect that transformers gives templates."""
+    sandbox = need("jinja2.sandbox", "jinja2>=3.1.6")
+    extensions = need("jinja2.ext", "jinja2>=3.1.6")
+
+    class Generation(extensions.Extension):  # type: ignore[name-defined]
+        """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+        tags = {"generation"}
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    class Sandbox(sandbox.ImmutableSandboxedEnvironment):  # type: ignore[name-defined]
+        intercepted_binops = frozenset({"*", "**"})
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            for one, count in ((left, right), (right, left)):
+                if isinstance(count, int) and isinstance(one, (str, list, tuple)):
+                    _check_size(len(one) * count)
+            if isinstance(left, int) and isinstance(right, int):
+                _check_size(left.bit_length() * (right if operator == "**" else 1))
+            return super().call_binop(context, operator, left, right)
+
+        def getattr(self, owner: Any, name: str) -> Any:
+            value = super().getattr(owner, name)
+            if isinstance(value, (str, list)):  # a namespace's values are not among a frame's locals
+                _check_size(len(value), 64 * MAX_ADDED)
+            return value
+
+    environment = Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, extensions.loopcontrols]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _raise(message: str) -> None:
+    raise ValueError(message)
