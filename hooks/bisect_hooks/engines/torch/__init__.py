@@ -1,0 +1,1 @@
+"""Any transformers causal language model, unedited, through its own `generate`."""

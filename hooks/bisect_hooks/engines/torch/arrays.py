@@ -1,0 +1,44 @@
+"""Torch tensors for a tap. Needs torch alone, so it suits any `torch.nn.Module`."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from bisect_hooks.core.formats import widen
+from bisect_hooks.core.tap import Arrays
+
+
+def format_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def to_host(tensor: torch.Tensor) -> np.ndarray:
+    """As float32, float16 or bfloat16 bits: a view, when the tensor is on the CPU in one of those."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).cpu().numpy().view(np.uint16)
+    return (tensor if tensor.dtype is torch.float16 else tensor.float()).cpu().numpy()
+
+
+def from_host(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+    return torch.tensor(widen(values)).to(like.device, like.dtype)
+
+
+class TorchArrays(Arrays):
+    """Chooses rows and makes sketches on the tensor's own device."""
+
+    def take(self, values: torch.Tensor, rows: np.ndarray | None) -> np.ndarray:
+        if rows is None:
+            return to_host(values)
+        if values.is_cpu:
+            return to_host(values)[rows]
+        return to_host(values[torch.as_tensor(rows, device=values.device)])
+
+    def project(self, values: torch.Tensor, matrix: np.ndarray) -> np.ndarray:
+        with torch.autocast(values.device.type, enabled=False):
+            return to_host(values.float() @ torch.from_numpy(matrix).to(values.device))
+
+
+TORCH = TorchArrays()

@@ -1,0 +1,61 @@
+"""Reads the real KV cache by position, whatever its class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.types import Watch
+from bisect_hooks.engines.torch.generation import Generation
+from bisect_hooks.engines.torch.layout import Layout
+
+
+def offer_cache(generation: Generation, cache: Any, layout: Layout, watch: Watch) -> None:
+    """Every class makes one promise: slots are in time order, and fill from the first. With fewer slots than
+    tokens it keeps the latest. We read by that promise, so a cache that breaks it shows wrong entries.
+    """
+    batch, end = len(generation.request.sequences), generation.end
+    for number, layer in enumerate(layout.layers):
+        # The first static caches lived in the attention modules.
+        own = getattr(layer.attention.module, "past_key_value", None) if layer.attention else None
+        for name, slots in zip(CACHES, _keys_and_values(cache if own is None else own, number)):
+            readable = isinstance(slots, torch.Tensor) and slots.ndim == 4 and len(slots) >= batch
+            if readable and watch.wants(number, name):
+                held = min(slots.shape[2], end)
+                generation.offer_columns(number, name, slots[:, :, :held].transpose(1, 2), end - held)
+
+
+def _keys_and_values(cache: Any, layer: int) -> Iterable[Any]:
+    """Each [sequence, head, slot, channel], where the layer has them."""
+    cache = getattr(cache, "self_attention_cache", cache)
+    if isinstance(cache, tuple | list):
+        return _at(cache, layer) if isinstance(_at(cache, layer), tuple | list) else ()
+    if hasattr(cache, "layers"):
+        entry = _at(cache.layers, layer)
+        return [
+            _whole(entry, getattr(entry, f"_quantized_{part}", None), getattr(entry, part, None))
+            for part in ("keys", "values")
+        ]
+    return [
+        _whole(
+            cache, _at(getattr(cache, f"_quantized_{part}", ()), layer), _at(getattr(cache, part, ()), layer)
+        )
+        for part in ("key_cache", "value_cache")
+    ]
+
+
+def _at(entries: Any, layer: int) -> Any:
+    if isinstance(entries, torch.Tensor) and entries.ndim == 4:  # a cache that serves one layer
+        return entries
+    return entries[layer] if layer < len(entries) else None
+
+
+def _whole(owner: Any, quantized: Any, recent: Any) -> Any:
+    """A quantised cache keeps its latest entries apart, unquantised."""
+    if quantized is None:
+        return recent
+    older = owner._dequantize(quantized)
+    return torch.cat([older, recent], dim=2) if recent.ndim == 4 else older

@@ -1,0 +1,75 @@
+"""A checkpoint's config: the user's overrides going in, and what this release made of it coming out."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from bisect_hooks.core.errors import Refusal
+
+RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+
+
+def load_config(folder: Path, overrides: Mapping[str, Any], remote_code: bool) -> Any:
+    """Overrides act as edits of config.json, so that whatever transformers derives from a key follows it."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=remote_code)
+    if not overrides:
+        return config
+    written = copy.deepcopy(type(config).get_config_dict(str(folder))[0])
+    for key, value in overrides.items():
+        text = getattr(config, "text_config", None)
+        if text is not None and key.split(".")[0] in _keys(text, written.get("text_config") or {}):
+            _override(written.setdefault("text_config", {}), text, key, value)
+        else:
+            _override(written, config, key, value)
+    edited = type(config).from_dict(written)
+    edited.name_or_path = str(folder)
+    return edited
+
+
+def as_loaded(config: Any) -> dict[str, Any]:
+    """The config's values, less newer keys that an old release carries along without reading them."""
+    values = config.to_dict()
+    if hasattr(getattr(config, "text_config", None), "to_dict"):
+        values["text_config"] = as_loaded(config.text_config)
+    if RELEASE < (5, 0):
+        declared = inspect.signature(type(config).__init__).parameters
+        for key in {"rope_parameters", "layer_types"} - set(declared):
+            values.pop(key, None)
+    return values
+
+
+def _keys(config: Any, written: Mapping[str, Any]) -> set[str]:
+    keys = {*written, *config.to_dict(), *config.attribute_map}
+    return keys | {"rope_theta", "rope_scaling"} if "rope_parameters" in keys else keys
+
+
+def _override(written: dict[str, Any], config: Any, key: str, value: Any) -> None:
+    first, *inner = key.split(".")
+    known = _keys(config, written)
+    if first not in known:
+        nearest = difflib.get_close_matches(first, known, 1)
+        hint = f"Did you mean config.{nearest[0]}?" if nearest else "Use a key of its config.json."
+        raise Refusal(f"The model's config has no key {first}. {hint}")
+    first = config.attribute_map.get(first, first)
+    if first in ("rope_theta", "rope_scaling") and "rope_theta" in (written.get("rope_parameters") or {}):
+        # Spelt the new way, the file would win over the override; every release reads the old way.
+        rope = written.pop("rope_parameters")
+        written["rope_theta"] = rope.pop("rope_theta")
+        written["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    if inner and first not in written:
+        written[first] = config.to_dict().get(first)
+    *tables, last = first, *inner
+    for table in tables:
+        if written.get(table) is None:
+            written[table] = {}
+        written = written[table]
+        if not isinstance(written, dict):
+            raise Refusal(f"config.{key} cannot be set, since {table} is not a table. Set config.{table}.")
+    written[last] = value

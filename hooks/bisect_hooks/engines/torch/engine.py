@@ -1,0 +1,187 @@
+"""The torch engine: a transformers model, driven by its own `generate`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.core.user_code import load_function
+from bisect_hooks.decoder.config import read_spec
+from bisect_hooks.engines.torch import hooks
+from bisect_hooks.engines.torch.arrays import format_of
+from bisect_hooks.engines.torch.cache import offer_cache
+from bisect_hooks.engines.torch.config import as_loaded
+from bisect_hooks.engines.torch.generation import Generation
+from bisect_hooks.engines.torch.greedy import make_greedy, stop_ids
+from bisect_hooks.engines.torch.layout import find_layout
+from bisect_hooks.engines.torch.loading import first_line, load_model
+from bisect_hooks.engines.torch.origins import find_origins
+from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
+from bisect_hooks.engines.torch.state import Snapshot
+from bisect_hooks.engines.torch.tokenizer import open_tokenizer
+from bisect_hooks.engines.torch.weights import PLAIN, read_weights
+
+
+def load(settings: Settings) -> Engine:
+    patch = load_function(settings["patch"]) if "patch" in settings else None
+    model = load_model(settings)
+    if patch is not None:
+        with torch.no_grad():  # so that it can change weights in place
+            patch(model)
+    return TorchEngine(model, settings)
+
+
+class TorchEngine(Engine):
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self._autocast: str | None = settings.get("autocast")
+        self._spec = read_spec(as_loaded(model.config))
+        self._layout = find_layout(model, self._spec, settings.get("names", {}))
+        self._stop_ids = stop_ids(model)
+        self._options = make_greedy(model, settings.get("cache", "default"), self._spec.vocab)
+        self._description = self._describe()
+        self._fresh = Snapshot(model)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        try:
+            return [self._generate(request, watch, tap) for request in requests]
+        finally:
+            self._fresh.restore()
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        if layer is not None and layer >= len(self._layout.layers):
+            return {}
+        with torch.no_grad():
+            return read_weights(self._model, self._layout, layer, self._autocast)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        path = Path(self._settings.get("tokenizer", self._settings["model"]))
+        return open_tokenizer(path, bool(self._settings.get("engine_args.trust_remote_code")))
+
+    def _generate(self, request: Request, watch: Watch, tap: Tap) -> list[Tokens]:
+        self._check_length(request)
+        model, generation = self._model, Generation(request, tap)
+        with ExitStack() as stack:
+            stack.enter_context(
+                model.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
+            )
+            end = partial(self._end, generation, watch)
+            stack.enter_context(model.register_forward_hook(end, with_kwargs=True))
+            if tap.replaces or not watch.blind:
+                wants = (lambda layer, tensor: True) if tap.replaces else watch.wants
+                hooks.install(stack, self._layout, self._spec.head_dim, generation, wants)
+            if self._autocast:
+                stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
+            try:
+                model.generate(
+                    **generation.inputs(self._options["pad_token_id"], model.device),
+                    **self._options,
+                    max_new_tokens=request.steps,
+                    logits_processor=transformers.LogitsProcessorList([generation]),
+                )
+            except (ValueError, ImportError) as error:
+                if generation.end:  # the model had begun to run, so this is a crash and not a setting
+                    raise
+                raise Refusal(
+                    f"transformers {transformers.__version__} cannot generate with these settings: "
+                    f"{first_line(error)}. Try another cache or attention."
+                ) from error
+        return [tuple(tokens) for tokens in generation.chosen]
+
+    def _end(
+        self,
+        generation: Generation,
+        watch: Watch,
+        module: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        output: Any,
+    ) -> None:
+        if not generation.ends_step:
+            return
+        if not watch.blind and self._options.get("use_cache", True):
+            places = (place.get(name) for place in (output, kwargs) for name in ("past_key_values", "cache"))
+            offer_cache(generation, next((c for c in places if c is not None), None), self._layout, watch)
+        # Many releases widen the logits to float32 after making them in a narrower format.
+        made_in = coarsest([self._description.dtype, self._autocast or "float32"])
+        generation.offer_columns(None, "logits", output["logits"][:, -1:], generation.end - 1, made_in)
+
+    def _check_length(self, request: Request) -> None:
+        table, longest = self._layout.position_table, max(map(len, request.sequences))
+        limit = table.num_embeddings - getattr(table, "offset", 0) if table is not None else None
+        if limit is not None and longest + request.steps - 1 > limit:
+            raise Refusal(
+                f"A prompt of {longest} tokens and {request.steps} steps do not fit the {limit} positions that "
+                "the model has learned. Shorten the prompt or lower --steps."
+            )
+
+    def _describe(self) -> Description:
+        model, device, dtype = self._model, self._model.device, format_of(self._model.dtype)
+        rotate = {
+            number: next((names[ROTATE] for names in rotating_namespaces(layer.attention.module)), None)
+            for number, layer in enumerate(self._layout.layers)
+            if layer.attention is not None
+        }
+        config = getattr(model.config, "text_config", None) or model.config
+        chosen = {
+            "dtype": dtype,
+            "attention": config._attn_implementation,
+            "cache": "default",
+            "device": str(device),
+        }
+        return Description(
+            engine="torch",
+            spec=self._spec,
+            dtype=dtype,
+            matmul=self._autocast or _matmul_format(device),
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
+            settings={key: value for key, value in chosen.items() if key not in self._settings},
+            origins=find_origins(model, self._layout, rotate),
+            stop_ids=self._stop_ids,
+            notes=self._notes(),
+            patchable=True,
+        )
+
+    def _notes(self) -> tuple[Note, ...]:
+        notes, cache = [], self._model.generation_config.cache_implementation
+        if self._model.device.type != "cpu" and cache in ("static", "hybrid", "sliding_window"):
+            notes.append(
+                Note("compile", "transformers would compile decoding with this cache; it ran uncompiled.")
+            )
+        if any(parameter.dtype not in PLAIN for parameter in self._model.parameters()):
+            notes.append(Note("weights", "Weights that transformers keeps quantised were not read."))
+        return tuple(notes)
+
+
+def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    tokens = args[0] if args else kwargs.get("input_ids")
+    generation.begin_pass((kwargs["inputs_embeds"] if tokens is None else tokens).shape[1])
+
+
+def _matmul_format(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "float32"
+    backend = torch.backends.cuda.matmul
+    # Once the newer switch has been set, reading the older one raises.
+    newer = getattr(backend, "fp32_precision", "none")
+    return "tf32" if (backend.allow_tf32 if newer == "none" else newer == "tf32") else "float32"

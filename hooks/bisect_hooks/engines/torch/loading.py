@@ -1,0 +1,102 @@
+"""From a checkpoint folder to a model, refusing what transformers would load unsafely or wrongly."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.tensorfile import TensorFile
+from bisect_hooks.engines.torch.config import RELEASE, load_config
+from bisect_hooks.engines.torch.layout import is_other_modality
+
+# What transformers and torch raise over a config, a setting or a file that they cannot use.
+_BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, AssertionError)
+
+
+def load_model(settings: Settings) -> Any:
+    folder = Path(settings["model"])
+    _check_files(folder)
+    transformers.utils.logging.disable_progress_bar()
+    device = _device(settings["device"]) if "device" in settings else None
+    arguments = {"use_safetensors": True, "trust_remote_code": False, **family(settings, "engine_args.")}
+    if "dtype" in settings:
+        arguments["dtype" if RELEASE >= (4, 56) else "torch_dtype"] = getattr(torch, settings["dtype"])
+    try:
+        config = load_config(folder, family(settings, "config."), bool(arguments["trust_remote_code"]))
+    except Refusal:
+        raise
+    except Exception as error:  # configs are validated by several libraries, each with errors of its own
+        raise _cannot(f"read the config of {folder}", error, "config.json and any config.KEY") from error
+    if "attn_implementation" not in arguments:
+        _choose_attention(settings.get("attention", "default"), config, arguments)
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, config=config, output_loading_info=True, **arguments
+        )
+    except _BAD_INPUT as error:
+        raise _cannot(f"load {folder}", error, "the settings, and that config and weights match") from error
+    missing = sorted(key for key in report["missing_keys"] if not is_other_modality(key))
+    if missing:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise Refusal(
+            f"{folder} lacks the weight {missing[0]}{more}, which transformers would fill at random. "
+            "Use a whole checkpoint, with its own config."
+        )
+    return (model if device is None else model.to(device)).eval()
+
+
+def first_line(error: BaseException) -> str:
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:300].rstrip(".") or type(error).__name__
+
+
+def _cannot(what: str, error: Exception, check: str) -> Refusal:
+    return Refusal(
+        f"transformers {transformers.__version__} cannot {what}: {first_line(error)}. Check {check}."
+    )
+
+
+def _choose_attention(attention: str, config: Any, arguments: dict[str, Any]) -> None:
+    if attention != "default":
+        arguments["attn_implementation"] = attention
+    # A name with a slash is a repository on the hub, whose code transformers would fetch and run.
+    chosen = arguments.get("attn_implementation", getattr(config, "_attn_implementation", None))
+    if "/" in str(chosen):
+        raise Refusal(
+            f"The attention {chosen} is code from the hub. "
+            "To run it, name it as engine_args.attn_implementation."
+        )
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except _BAD_INPUT as error:
+        raise Refusal(f"torch cannot use the device {name}: {first_line(error)}. Try device=cpu.") from None
+
+
+def _check_files(folder: Path) -> None:
+    if not (folder / "config.json").is_file():
+        raise Refusal(f"{folder} has no config.json. Give the folder of a transformers checkpoint.")
+    index = folder / "model.safetensors.index.json"
+    if index.is_file() and not (folder / "model.safetensors").is_file():
+        try:
+            files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise Refusal(f"{index} is cut short or damaged. Copy or download it again.") from None
+    else:
+        files = list(folder.glob("model*.safetensors"))
+    if not files:
+        raise Refusal(
+            f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) can run code and are never "
+            "opened: convert them to safetensors."
+        )
+    for file in sorted(files):
+        if file.suffix != ".safetensors":
+            raise Refusal(f"{index} names {file.name}, which is not safetensors. Convert the checkpoint.")
+        TensorFile(file)

@@ -1,0 +1,70 @@
+"""Where each tensor is made: the module's path, and the `file:line` of its code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+import transformers
+
+from bisect_hooks.core.names import CACHES, label
+from bisect_hooks.core.types import Origin
+from bisect_hooks.engines.torch.layout import Layout
+
+_TORCH, _TRANSFORMERS = (str(Path(library.__file__).parent / "_")[:-1] for library in (torch, transformers))
+
+
+def wrapped_functions(function: Any) -> Iterator[FunctionType]:
+    """The plain functions behind a callable, from the outermost decorator inwards."""
+    while function is not None:
+        if isinstance(function, FunctionType):
+            yield function
+        inner = (getattr(function, name, None) for name in ("__func__", "func", "__wrapped__"))
+        function = next((found for found in inner if found is not None), None)
+
+
+def find_origins(model: Any, layout: Layout, rotate: dict[int, Any]) -> dict[str, Origin]:
+    """`rotate` is the function that applies RoPE, for each layer that has one."""
+    head = model.get_output_embeddings()
+    head_path = next((path for path, module in model.named_modules() if module is head), "")
+    origins = {"logits": Origin(head_path or "logits", _source([model.forward, *_code_of(head)]))}
+    for point in layout.points:
+        parent = model.get_submodule(point.path.rpartition(".")[0])
+        if point.tensors == ("embed",):
+            origin = Origin(f"input of {point.path}", _source([model.get_submodule(layout.trunk).forward]))
+        elif point.at == "input":
+            origin = Origin(f"input of {point.path}", _source([parent.forward]))
+        else:
+            # torch's own Linear says nothing of a model, so the caller stands in for it.
+            origin = Origin(point.path, _source(_code_of(point.module)) or _source([parent.forward]))
+        for name in point.tensors:
+            key = label(point.layer, name)
+            # A block's output goes by its projection, unless a patch has touched the block.
+            if key not in origins or _is_users(origin.source):
+                origins[key] = origin
+    for number, layer in enumerate(layout.layers):
+        if layer.attention is not None:
+            path, forward = layer.attention.path, layer.attention.module.forward
+            for name in (*CACHES, *(("q_rope", "k_rope") if layout.rotates else ())):
+                code = [forward] if name in CACHES else [rotate.get(number), forward]
+                origins.setdefault(label(number, name), Origin(f"{path} ({name})", _source(code)))
+    return origins
+
+
+def _code_of(module: Any) -> list[Any]:
+    return [] if module is None else [module.forward, *module._forward_hooks.values()]
+
+
+def _is_users(file: str | None) -> bool:
+    return file is not None and not file.startswith((_TORCH, _TRANSFORMERS))
+
+
+def _source(callables: Iterable[Any]) -> str | None:
+    """A patch's code if there is any among these, else the first of transformers' own."""
+    chains = [[function.__code__ for function in wrapped_functions(each)] for each in callables]
+    codes: list[CodeType] = [code for chain in chains for code in chain if _is_users(code.co_filename)]
+    codes += [chain[-1] for chain in chains if chain and not chain[-1].co_filename.startswith(_TORCH)]
+    return f"{codes[0].co_filename}:{codes[0].co_firstlineno}" if codes else None

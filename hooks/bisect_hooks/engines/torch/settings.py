@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+from bisect_hooks.core.settings import EngineInfo, Setting
+
+INFO = EngineInfo(
+    name="torch",
+    summary="Any causal language model of transformers 4.38 or later, through its own generate.",
+    modules=("torch", "transformers"),
+    install="pip install torch transformers",
+    settings=(
+        Setting("attention", str, "eager, sdpa, flash_attention_2, ... Default: transformers' choice."),
+        Setting("cache", str, "default, none, static, or any other cache_implementation."),
+        Setting("device", str, "cpu, cuda, cuda:1, mps, ... Default: cpu."),
+        Setting("autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16")),
+        Setting(
+            "patch",
+            str,
+            "FILE.py:FUNC, called with the loaded model before it runs.",
+            runs_code=True,
+            path=True,
+        ),
+    ),
+)

@@ -1,0 +1,91 @@
+"""A model's weights as loaded, under our names and in our layout: views, wherever the layout allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from bisect_hooks.core.names import LINEARS
+from bisect_hooks.core.types import Weight
+from bisect_hooks.engines.torch.arrays import format_of, to_host
+from bisect_hooks.engines.torch.layout import Layout, Point, is_other_modality
+
+PLAIN = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_EXPERT_PARTS = {"gate": ("w1", "gate_proj"), "up": ("w3", "up_proj"), "mlp_out": ("w2", "down_proj")}
+
+# Our name, the values, the model's own name, and the parameters that the values came from.
+_Found = tuple[str, torch.Tensor, str, list[torch.Tensor]]
+
+
+def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | None) -> dict[str, Weight]:
+    found = [each for point in layout.points if point.layer == layer for each in _of_point(point)]
+    if layer is None:
+        found += _embeddings(model, layout)
+        stacked = tuple(f"{each.path}." for each in layout.layers)
+        rest = [(path, path, p) for path, p in model.named_parameters() if not path.startswith(stacked)]
+    else:
+        block = layout.layers[layer]
+        found += _experts(*block.experts) if block.experts else ()
+        rest = [(name, f"{block.path}.{name}", p) for name, p in block.module.named_parameters()]
+    named = {id(parameter) for *_, parameters in found for parameter in parameters}
+    found += [
+        (name, p, path, []) for name, path, p in rest if id(p) not in named and not is_other_modality(path)
+    ]
+    return {
+        name: Weight(to_host(values), format_of(values.dtype), path, autocast if name in LINEARS else None)
+        for name, values, path, _ in found
+        if values.dtype in PLAIN and not values.is_meta
+    }
+
+
+def _holder(path: str, module: Any) -> tuple[str, Any]:
+    """The module with the weight: this one, or the first inside a patch's wrapper."""
+    inside = module.named_modules(prefix=path) if module is not None else ()
+    holders = (pair for pair in inside if isinstance(getattr(pair[1], "weight", None), torch.Tensor))
+    return next(holders, (path, None))
+
+
+def _of_point(point: Point) -> Iterator[_Found]:
+    path, module = _holder(point.path, point.module if point.owns_weight else None)
+    for kind, suffix in (("weight", ""), ("bias", ".bias")):
+        parameter = getattr(module, kind, None)
+        if not isinstance(parameter, torch.Tensor):
+            continue
+        values = parameter.T if kind == "weight" and type(module).__name__ == "Conv1D" else parameter
+        unit, left = divmod(len(values), sum(point.shares))
+        parts = () if left else values.split([unit * share for share in point.shares])
+        for name, part in zip(point.tensors, parts):
+            yield name + suffix, part, f"{path}.{kind}", [parameter]
+
+
+def _embeddings(model: Any, layout: Layout) -> Iterator[_Found]:
+    paths = {module: path for path, module in model.named_modules()}
+    for name, module in (
+        ("embed", model.get_input_embeddings()),
+        ("embed.positions", layout.position_table),
+        ("logits", model.get_output_embeddings()),
+    ):
+        if module in paths:
+            yield from _of_point(Point(None, (name,), paths[module], module, owns_weight=True))
+
+
+def _experts(path: str, experts: Any) -> Iterator[_Found]:
+    if isinstance(experts, torch.nn.ModuleList):
+        for name, spellings in _EXPERT_PARTS.items():
+            for own in spellings:
+                parameters: list[Any] = [
+                    getattr(getattr(each, own, None), "weight", None) for each in experts
+                ]
+                if all(parameter is not None for parameter in parameters):
+                    yield name, torch.stack(parameters), f"{path}.*.{own}.weight", parameters
+        return
+    fused, down = getattr(experts, "gate_up_proj", None), getattr(experts, "down_proj", None)
+    if not isinstance(fused, torch.Tensor) or not isinstance(down, torch.Tensor) or down.ndim != 3:
+        return
+    count, hidden, width = down.shape
+    if fused.shape == (count, 2 * width, hidden):  # some models store them [expert, in, out] instead
+        yield "gate", fused[:, :width], f"{path}.gate_up_proj", [fused]
+        yield "up", fused[:, width:], f"{path}.gate_up_proj", [fused]
+        yield "mlp_out", down, f"{path}.down_proj", [down]
