@@ -21,7 +21,7 @@ _WORD = re.compile(r"([\w@#:/.%=?+-]+)")
 _LIVE = re.compile(r"@|#\d|://|www\.|GH-\d|:[a-z_+-][\w+-]*:", re.IGNORECASE)
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
-_LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=[\s-]|$)")
+_LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=\s|--)")
 
 
 def to_markdown(report: Report) -> str:

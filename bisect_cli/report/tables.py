@@ -108,6 +108,13 @@ def is_over(tensor: TensorSummary) -> bool:
     return tensor.error is None or (tensor.threshold is not None and tensor.error > tensor.threshold)
 
 
+def worst_first(rows: list[TensorSummary]) -> list[TensorSummary]:
+    """Those over their allowance in order of execution, then the rest by how near they come."""
+    within = [row for row in rows if not is_over(row)]
+    within.sort(key=lambda row: -(row.error or 0) / row.threshold if row.threshold else 0)
+    return [*filter(is_over, rows), *within]
+
+
 def tensors(rows: list[TensorSummary], title: str) -> Table:
     cells = [
         [t.tensor, str(t.step), "-" if t.detail.position is None else str(t.detail.position)]

@@ -182,3 +182,8 @@ def drawn(view, subject, *args, width=100, encoding="utf-8", terminal=False, **o
     )
     file.flush()
     return file.buffer.getvalue().decode(encoding)
+
+
+HOSTILE = (
+    "\x1b[2J\u202e[red]x[/] :smile: </script><img src=x><b>\n# h\n``` `c` | *e* _u_ [l](y) @me #12 $$x$$ \\"
+)

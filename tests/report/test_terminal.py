@@ -1,0 +1,138 @@
+import pytest
+from rich.cells import cell_len
+
+from bisect_cli.errors import CaseError
+from bisect_cli.report.model import Report
+from bisect_cli.report.terminal import print_drill, print_report
+from tests.report import samples
+from tests.report.samples import HOSTILE, WORDS, drawn, everywhere, finding, overflow, request
+
+
+def flowing(report):
+    """The report with its wrapping undone."""
+    return " ".join(drawn(print_report, report).split())
+
+
+def test_the_report_fits_one_screen_and_runs_from_verdict_to_next_step():
+    text = drawn(print_report, overflow())
+    assert len(text.splitlines()) <= 40
+    marks = [
+        "DIVERGES",
+        "norm_dtype=float16",
+        "<|endoftext|> x16",
+        "Layers",
+        "input_layernorm at modeling_llama.py:62",
+    ]
+    marks += ["23.1875", "overflow: the input", "Confirmed", "-b norm_dtype=float32", "--prompt-length 600"]
+    places = [text.index(mark) for mark in marks]
+    assert places == sorted(places)
+
+
+def test_a_piped_report_has_no_escape_codes_or_trailing_spaces_and_a_terminals_has_colour():
+    text = drawn(print_report, overflow())
+    assert "\x1b" not in text and " \n" not in text and "\n\n\n" not in text
+    assert "\x1b[1;31mDIVERGES" in drawn(print_report, overflow(), terminal=True)
+
+
+@pytest.mark.parametrize("width", [30, 59, 60, 80, 100])
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
+def test_every_line_fits_the_console_in_its_width_and_encoding(width, encoding):
+    wide = request(a=["巴黎", "是"] * 40, b=["巴黎", "是"] * 30 + ["é"] * 20)
+    report = overflow(requests=[wide], map=samples.error_map(layers=126, columns=1), command=None)
+    text = drawn(print_report, report, width=width, encoding=encoding)
+    assert max(map(cell_len, text.splitlines())) <= width
+    assert ("█" if encoding == "utf-8" else "#") in text
+
+
+def test_the_command_is_never_wrapped():
+    command = "bisect-cli run " + "-b key=value " * 200 + "model"
+    assert command in drawn(print_report, overflow(), command=command, width=40)
+
+
+@pytest.mark.parametrize("prefix", [[], WORDS[:4], WORDS * 10])
+def test_the_caret_points_at_the_first_different_token(prefix):
+    report = overflow(requests=[request(a=[*prefix, " Yes", "."], b=[*prefix, " No", "."])])
+    lines = drawn(print_report, report).splitlines()
+    n, column = next((n, line.index("^")) for n, line in enumerate(lines) if "^" in line)
+    assert (lines[n - 2][column:], lines[n - 1][column:]) == ("Yes.", "No.")
+
+
+def test_repeats_are_folded_but_the_zeros_of_a_number_are_not():
+    pieces = ["1", "0", "0", "0", "0", *[" again"] * 9, "end"]
+    assert "10000 again x9 end" in flowing(overflow(requests=[request(a=pieces, b=pieces)]))
+
+
+def test_outputs_are_ids_when_there_is_no_tokenizer():
+    bare = {"token_ids": [1, 2], "a": {"tokens": [7, 8, 9]}, "b": {"tokens": [7, 5, 9]}}
+    assert "A 7 8 9 B 7 5 9 ^ first different token, at step 1" in flowing(overflow(requests=[bare]))
+
+
+def test_a_near_tie_is_given_with_its_margin():
+    tie = request(b=[*WORDS[:2], " It"], parting={"step": 2, "margin": 0.013, "near_tie": True})
+    assert "step 2, a near tie: A prefers its token by 0.013" in flowing(overflow(requests=[tie]))
+
+
+def test_of_several_requests_the_first_findings_is_shown():
+    requests = [request(), request(b=[" other"]), request(b=[" guilty"])]
+    text = flowing(overflow(requests=requests, first=finding(request=2)))
+    assert "B guilty" in text and "B other" not in text
+    assert "2 more; outputs differ in request 1; 1 with the same output" in text
+
+
+def test_different_token_ids_are_shown_piece_by_piece():
+    pair = request()
+    pair["b"] |= {"token_ids": [1, 504], "prompt_pieces": ["<s>", "The"]}
+    text = flowing(
+        overflow(requests=[pair], first={"stage": "tokens", "tensor": "token_ids", "method": "exact"})
+    )
+    assert (
+        "position 0* 1" in text and 'A "The" 504 " capital" 3575' in text and 'B "<s>" 1 "The" 504 -' in text
+    )
+
+
+def test_without_a_cause_the_errors_shape_and_worst_heads_are_given():
+    first = finding(shape="one head carries it", detail=samples.detail(heads=[0.01, 0.9, None]))
+    text = flowing(overflow(first=first, causes=[]))
+    assert "no cause confirmed: one head carries it" in text
+    assert "heads: 2 (not finite), 1 (0.9), 0 (0.01)" in text
+
+
+def test_like_findings_are_grouped_and_the_first_is_not_repeated():
+    text = flowing(overflow(findings=[finding(), *(finding(tensor="q", request=n) for n in range(50))]))
+    assert "and 49 more like it" in text and "Also layer 3, q," in text
+
+
+def test_a_layer_that_was_not_compared_is_not_drawn_as_healthy():
+    map = samples.error_map(layers=4, faulty=[3])
+    map["layers"][1]["worst"] = None
+    assert "·?·█ ? not compared" in flowing(overflow(map=map))
+
+
+def test_a_failure_shows_the_end_of_the_log():
+    log = "\n".join(f"line {n}." for n in range(100))
+    text = flowing(Report(verdict="inconclusive", error={"message": "B was killed.", "log": log}))
+    assert text.startswith("NO VERDICT Error B was killed.") and "line 99." in text and "line 5." not in text
+
+
+def test_strangers_text_stays_text():
+    text = drawn(print_report, everywhere(HOSTILE), terminal=True)
+    assert "\x1b[2J" not in text and "\u202e" not in text
+    assert r"\x1b[2J\u202e[red]x[/] :smile:" in text
+
+
+def test_a_drill_shows_a_layer_a_tensor_or_both():
+    def drill(layer, tensor):
+        return " ".join(drawn(print_drill, overflow(), layer, tensor).split())
+
+    assert "attn_norm 0 0 1 0.002 OVER q 0 0 0.0003" in drill(3, None)
+    assert "2 0 0 0.0003 0.002 3 0 0 1 0.002 OVER" in drill(None, "attn_norm")
+    assert "head error 0 0.0001 1 0.0002" in drill(3, "q") and "507 23.1875 23.1921" in drill(3, "q")
+    assert '14 " government"' in drill(None, "logits")
+
+
+@pytest.mark.parametrize(
+    ("layer", "tensor", "said"), [(30, None, "layers 0-29"), (3, "qq", "it has attn_norm, q,")]
+)
+def test_a_drill_into_nothing_says_what_there_is(layer, tensor, said):
+    with pytest.raises(CaseError, match=said):
+        drawn(print_drill, overflow(), layer, tensor)
