@@ -14,14 +14,44 @@ _LAST_WORDS = {"token", "key", "auth", "authorization", "bearer", "pass", "pwd",
 # `eos_token` and `cache_key` are the model's business, and hiding them would hide a difference.
 _HARMLESS_BEFORE = {
     "token": {
-        *("bos", "eos", "pad", "unk", "sep", "cls", "mask", "eot", "eod", "boi", "eoi", "stop", "start", "end"),
-        *("special", "image", "video", "audio", "vision", "per", "first", "last", "next", "new", "max", "min"),
+        *(
+            "bos",
+            "eos",
+            "pad",
+            "unk",
+            "sep",
+            "cls",
+            "mask",
+            "eot",
+            "eod",
+            "boi",
+            "eoi",
+            "stop",
+            "start",
+            "end",
+        ),
+        *(
+            "special",
+            "image",
+            "video",
+            "audio",
+            "vision",
+            "per",
+            "first",
+            "last",
+            "next",
+            "new",
+            "max",
+            "min",
+        ),
     },
     "key": {"cache", "sort", "rng", "prng", "query", "quantize"},
     "pass": {"forward", "backward", "single", "one", "two"},
 }
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s?#]+(?=@)")
-_URL_QUERY = re.compile(r"(?i)([?&][\w-]{0,40}(?:token|key|sig|signature|secret|password|credential)=)[^&\s'\"]+")
+_URL_QUERY = re.compile(
+    r"(?i)([?&][\w-]{0,40}(?:token|key|sig|signature|secret|password|credential)=)[^&\s'\"]+"
+)
 _KNOWN_SHAPES = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|sk-[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|ya29\.[\w.-]{20,})|(?<=Bearer )[\w.~+/=-]{12,}"

@@ -49,6 +49,14 @@ class Options:
 
 
 @dataclass(frozen=True)
+class PromptFiles:
+    """The options that read these prompts from files, so that a printed command need not spell them out."""
+
+    argv: tuple[str, ...]
+    prompts: tuple[Prompt, ...]
+
+
+@dataclass(frozen=True)
 class Case:
     """With equal settings on both sides, `b` is checked against its own cache-free pass, which is `a`."""
 
@@ -56,3 +64,4 @@ class Case:
     b: Side
     prompts: tuple[Prompt, ...] = ()  # none: a trace's own, else a built-in one
     options: Options = Options()
+    prompt_files: PromptFiles | None = field(default=None, compare=False)

@@ -1,0 +1,135 @@
+"""The Python API: `run`, `assert_agree` and `record`. The commands stand on the same two steps below them."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict, Unpack
+
+from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.command import command_line, quote
+from bisect_cli.case.recording import Recording, build_recording
+from bisect_cli.case.sides import Source
+from bisect_cli.case.types import Case
+from bisect_cli.errors import NoVerdict
+from bisect_cli.progress import Progress, silent
+from bisect_cli.report.model import Report
+from bisect_hooks.core.errors import Refusal
+
+PathLike = str | os.PathLike[str]
+Request = str | Sequence[int] | Mapping[str, Any]  # a text, token ids, or a line of a prompts file
+
+
+class RecordOptions(TypedDict, total=False):
+    settings: Mapping[str, Any]
+    prompts: str | Sequence[Request]
+    prompts_file: PathLike
+    chat: bool
+    steps: int
+    rows: str | Sequence[int]
+    timeout: float
+    trust: bool
+    cache: bool
+    progress: Progress
+
+
+class RunOptions(RecordOptions, total=False):
+    a_settings: Mapping[str, Any]
+    b_settings: Mapping[str, Any]
+    threshold: float | Literal["auto"]
+    atol: float
+    rtol: float
+    max_kl: float
+    referee: PathLike
+    ignore: str | Sequence[str]
+    require: str | Sequence[str]
+    dry_run: bool
+
+
+def run(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Report:
+    """Compare the trusted side `a` with the suspect side `b`, as `bisect-cli run` does.
+
+    A side is a model, a file of settings, a trace, or a table of settings. Without `b`, both start from `a`.
+    Raises CaseError if the case is wrong, and NoVerdict if a side refuses, crashes or hangs.
+    """
+    return run_case(build_case(_wishes(a, b, options, RunOptions)), options.get("progress", silent))
+
+
+def assert_agree(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Report:
+    """Like `run`, but raises AssertionError, with the report's text, unless the verdict is "agree"."""
+    __tracebackhide__ = True  # pytest then shows the caller's line
+    try:
+        report = run(a, b, **options)
+    except NoVerdict as error:
+        raise AssertionError(f"No verdict: {error}\n{error.log or ''}".rstrip()) from None
+    if report.verdict != "agree":
+        raise AssertionError(_as_text(report))
+    return report
+
+
+def record(
+    side: Source,
+    out: PathLike,
+    *,
+    follow: PathLike | None = None,
+    table: Literal["a", "b"] | None = None,
+    **options: Unpack[RecordOptions],
+) -> Path:
+    """Record one side as a trace in the folder `out`, on the tokens of the trace `follow` if one is given.
+
+    Of a case file it takes `table`: by default a, or b when it follows a trace.
+    """
+    recording = build_recording(_wishes(side, None, options, RecordOptions), out, follow, table)
+    make_recording(recording, options.get("progress", silent))
+    return recording.out
+
+
+def run_case(case: Case, progress: Progress = silent) -> Report:
+    from bisect_cli.pipeline.compare import compare  # late, so that a wrong case is refused at once
+
+    try:
+        report = compare(case, progress)
+    except Refusal as refusal:
+        raise NoVerdict(str(refusal), refused=True) from None
+    return report.model_copy(update={"command": quote(command_line(case))})
+
+
+def make_recording(recording: Recording, progress: Progress = silent) -> None:
+    from bisect_cli.pipeline.record import record_side
+
+    try:
+        record_side(
+            recording.side, recording.prompts, recording.options, recording.out, recording.follow, progress
+        )
+    except Refusal as refusal:
+        raise NoVerdict(str(refusal), refused=True) from None
+
+
+def _wishes(a: Source, b: Source | None, given: Mapping[str, Any], allowed: type) -> Wishes:
+    if unknown := sorted(set(given) - set(allowed.__annotations__)):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}; settings go in settings={{...}}")
+    options = {key: value for key, value in given.items() if value is not None and key != "progress"}
+    prompts, file = options.pop("prompts", ()), options.pop("prompts_file", None)
+    return Wishes(
+        a,
+        b,
+        shared=options.pop("settings", ()),
+        only_a=options.pop("a_settings", ()),
+        only_b=options.pop("b_settings", ()),
+        requests=[prompts] if isinstance(prompts, str | Mapping) else list(prompts),
+        prompts_files=[] if file is None else [file],
+        trust=options.pop("trust", False) is True,
+        options=options,
+    )
+
+
+def _as_text(report: Report) -> str:
+    from rich.console import Console
+
+    from bisect_cli.report.terminal import print_report
+
+    text = io.StringIO()
+    print_report(report, Console(file=text, width=100, color_system=None), report.command)
+    return text.getvalue()

@@ -1,0 +1,119 @@
+"""From what the user asked for to a checked Case. Every CaseError is raised before any engine starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bisect_cli.case.case_file import CaseFile
+from bisect_cli.case.entries import Given, entries
+from bisect_cli.case.files import STDIN
+from bisect_cli.case.options import checked_options, merged_options
+from bisect_cli.case.prompts import as_chat, check_batches, input_path, prompt_from, read_prompts
+from bisect_cli.case.sides import Draft, Source, build_side, draft_side, without_model
+from bisect_cli.case.trust import Trust, check_trust
+from bisect_cli.case.types import Case, Options, Prompt, PromptFiles, Side
+from bisect_cli.errors import CaseError
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What the user asked for, unchecked."""
+
+    a: Source | None = None
+    b: Source | None = None
+    shared: Given = ()
+    only_a: Given = ()
+    only_b: Given = ()
+    requests: Sequence[Any] = ()  # each as `prompts.prompt_from` takes it
+    prompts_files: Sequence[str | os.PathLike[str]] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)  # None: not given
+    trust: Trust = False
+
+
+def build_case(wishes: Wishes) -> Case:
+    shared = entries(wishes.shared, shared=True)
+    a = draft_side("a", wishes.a, shared + entries(wishes.only_a))
+    b = draft_side("b", wishes.a if wishes.b is None else wishes.b, shared + entries(wishes.only_b))
+    if wishes.b is None and a.trace and b.trace == a.trace:
+        b = without_model(b)
+        if b.trace or b.file or not any(entry.key in ("model", "entry") for entry in b.entries):
+            raise CaseError(
+                f"{a.trace} is a trace, which cannot be run again. Give a model, a file of settings or another "
+                "trace as side B, or look at it with `bisect-cli show`."
+            )
+    if a.trace and b.trace and shared:
+        raise CaseError(f"Both sides are traces, so {shared[0].key} cannot be set. Record them again.")
+    a, b = _unshared(a, b), _unshared(b, a)
+    side_a, risky_a = build_side(a, b.engines())
+    side_b, risky_b = build_side(b, a.engines())
+    files = list({draft.file.path: draft.file for draft in (a, b) if draft.file}.values())
+    prompts, options, prompt_files = _input(wishes, files)
+    check_trust(risky_a + risky_b, wishes.trust)
+    return Case(side_a, side_b, prompts, options, prompt_files)
+
+
+def build_alone(wishes: Wishes, name: str) -> tuple[Side, tuple[Prompt, ...], Options]:
+    """One side alone: `wishes.a`, with the table `name` if that is a case file."""
+    draft = draft_side(name, wishes.a, entries(wishes.shared))
+    if draft.trace:
+        raise CaseError(
+            f"{draft.trace} is a trace already. To record another side on its tokens, use --follow."
+        )
+    side, risky = build_side(_unshared(draft, None), [])
+    prompts, options, _ = _input(wishes, [draft.file] if draft.file else [])
+    check_trust(risky, wishes.trust)
+    return side, prompts, options
+
+
+def _unshared(draft: Draft, other: Draft | None) -> Draft:
+    """A file that describes one side alone has no second engine that might know its keys."""
+    file = draft.file
+    if file is None or any(file.tables.values()) or (other and other.file and other.file.path == file.path):
+        return draft
+    own = [dataclasses.replace(entry, shared=False) if entry.file else entry for entry in draft.entries]
+    return dataclasses.replace(draft, entries=own)
+
+
+def _input(
+    wishes: Wishes, files: Sequence[CaseFile]
+) -> tuple[tuple[Prompt, ...], Options, PromptFiles | None]:
+    from_user = checked_options(wishes.options, Path.cwd())
+    from_files: dict[str, Any] = {}
+    for file in files:
+        for key, value in file.options.items():
+            if from_files.setdefault(key, value) != value and key not in from_user:
+                flag = key.replace("_", "-")
+                raise CaseError(f"{files[0].path} and {file.path} differ in {key}. Choose one with --{flag}.")
+
+    paths = [input_path(path, Path.cwd()) for path in wishes.prompts_files]
+    prompts = [prompt_from(request) for request in wishes.requests]
+    prompts += [prompt for path in paths for prompt in read_prompts(path)]
+    argv = _file_options(wishes.requests, paths)
+    if not prompts and (with_prompts := [file for file in files if file.prompts]):
+        if with_prompts[0].prompts != with_prompts[-1].prompts:
+            raise CaseError(
+                f"{files[0].path} and {files[1].path} have different requests, and both sides need the same. "
+                "Choose one with --prompts FILE."
+            )
+        prompts, argv = list(with_prompts[0].prompts), ["--prompts", str(with_prompts[0].path)]
+    if from_user.get("chat") or (from_files.get("chat") and any(prompt.text for prompt in prompts)):
+        prompts, argv = as_chat(prompts), argv and [*argv, "--chat"]
+    check_batches(prompts)
+    prompt_files = PromptFiles(tuple(argv), tuple(prompts)) if argv else None
+    return tuple(prompts), merged_options(from_files, from_user), prompt_files
+
+
+def _file_options(requests: Sequence[Any], prompts_files: Sequence[Path]) -> list[str]:
+    """The options that read all these prompts again, or none if some of them are in no lasting file."""
+    if not all(isinstance(request, dict) and list(request) == ["file"] for request in requests):
+        return []
+    pairs = [("--prompt-file", input_path(request["file"], Path.cwd())) for request in requests]
+    pairs += [("--prompts", path) for path in prompts_files]
+    if not all(path != STDIN and path.is_file() for _, path in pairs):
+        return []
+    return [word for option, path in pairs for word in (option, str(path))]

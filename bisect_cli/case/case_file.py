@@ -1,0 +1,90 @@
+"""Reads a case file: shared settings on top, tables `a` and `b`, options under `run`, prompts under `requests`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bisect_cli.case.documents import read_document
+from bisect_cli.case.entries import Entry, entries
+from bisect_cli.case.options import checked_options
+from bisect_cli.case.prompts import prompts_from
+from bisect_cli.case.types import Prompt
+from bisect_cli.case.values import plain_key
+from bisect_cli.errors import CaseError
+
+SECTIONS = ("a", "b", "run", "requests")
+_INPUT_OPTIONS = {
+    "prompt": "text",
+    "prompt_file": "file",
+    "token_ids": "token_ids",
+    "prompt_length": "length",
+}
+
+
+@dataclass(frozen=True)
+class CaseFile:
+    path: Path
+    shared: list[Entry]
+    tables: Mapping[str, list[Entry]]  # "a" and "b"
+    options: Mapping[str, Any]
+    prompts: tuple[Prompt, ...]
+
+
+def read_case_file(path: Path) -> CaseFile:
+    document = read_document(path)
+    if not isinstance(document, dict) or not document:
+        raise CaseError(f"{path} holds no table of settings. It needs at least a model.")
+    if "model_type" in document and "model" not in document:
+        raise CaseError(
+            f"{path} is a model's config, not a file of settings. Give its folder, {path.parent}."
+        )
+    if "verdict" in document and "schema" in document:
+        raise CaseError(f"{path} is a report, not a file of settings. Read it with `bisect-cli show`.")
+    sections, shared = _sections(document, path)
+    run = {plain_key(key): value for key, value in sections["run"].items()}
+    prompts = [] if sections["requests"] is None else prompts_from(sections["requests"], path)
+    prompts += _input_options(run, path)
+    try:
+        options = checked_options(run, path.parent)
+    except CaseError as error:
+        raise CaseError(f"In {path}, under run: {error}") from None
+    tables = {side: entries(sections[side], path) for side in "ab"}
+    return CaseFile(path, entries(shared, path, shared=True), tables, options, tuple(prompts))
+
+
+def _sections(document: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    sections: dict[str, Any] = {"a": {}, "b": {}, "run": {}, "requests": None}
+    shared = {}
+    for key, value in document.items():
+        head, dot, rest = key.partition(".")
+        name = plain_key(head)
+        if name not in SECTIONS:
+            if key != "$schema":
+                shared[key] = value
+        elif name == "requests":
+            if dot or sections[name] is not None:
+                raise CaseError(f"In {path}: requests must be one list.")
+            sections[name] = value
+        elif value is not None:
+            if isinstance(value, str) and name != "run" and not dot:
+                value = {"model": value}
+            table = {rest: value} if dot else value
+            if not isinstance(table, dict):
+                raise CaseError(f"In {path}: {name} must be a table of keys and values.")
+            if twice := sorted(set(table) & set(sections[name])):
+                raise CaseError(f"In {path}: {name}.{twice[0]} is set twice. Keep one.")
+            sections[name] |= table
+    return sections, shared
+
+
+def _input_options(run: dict[str, Any], path: Path) -> list[Prompt]:
+    """Take the command line's input options out of `run`, where they mean the same."""
+    prompts = prompts_from(run.pop("prompts"), path) if "prompts" in run else []
+    for option, kind in _INPUT_OPTIONS.items():
+        if (value := run.pop(option, None)) is not None:
+            values = value if isinstance(value, list) and kind != "token_ids" else [value]
+            prompts += prompts_from([{kind: item} for item in values], path)
+    return prompts

@@ -1,0 +1,170 @@
+"""The command that reproduces a Case, without its secrets."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bisect_cli.case.documents import SUFFIXES, Bare
+from bisect_cli.case.entries import ASSIGNMENT
+from bisect_cli.case.secrets import redact, scrub
+from bisect_cli.case.settings import declared, default_engine
+from bisect_cli.case.types import Case, Options, Prompt, Side
+from bisect_cli.case.values import as_it_looks
+from bisect_hooks.core.settings import Setting
+from bisect_hooks.engines import engine_info
+
+_LONGEST_INLINE = 200  # characters of prompts, past which their file is named instead
+
+
+def command_line(case: Case) -> list[str]:
+    """The shortest argv that builds this case again, from the working folder."""
+    a, b = _words(case.a), _words(case.b)
+    sources = [_source(case.a, a), _source(case.b, b)]
+    if None in sources:  # then the models go as settings, since B cannot be given without A
+        sources = []
+        for side, words in ((case.a, a), (case.b, b)):
+            words.update(_words(side) if side.trace is None else {"model": _short(str(side.trace))})
+    elif sources[0] == sources[1] and case.a.trace is None:
+        sources.pop()
+    argv = ["bisect-cli", "run", *(source for source in sources if source)]
+    shared = {key: value for key, value in a.items() if b.get(key) == value}
+    for flag, words in (("-s", shared), ("-a", a), ("-b", b)):
+        for key, value in words.items():
+            if flag == "-s" or key not in shared:
+                argv += [flag, f"{key}={value}"]
+    argv += _input(case) + _options(case.options)
+    return [scrub(scrub(word, case.a.settings), case.b.settings) for word in argv]
+
+
+def quote(argv: Sequence[str], windows: bool = os.name == "nt") -> str:
+    """One line that a POSIX shell, or PowerShell on Windows, reads back as these words."""
+    return " ".join(_powershell(word) if windows else _posix(word) for word in argv)
+
+
+def _posix(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # A control character would act on the terminal that shows the command.
+    return "$'" + "".join(c if c.isprintable() and c not in "\\'" else _hex(c) for c in word) + "'"
+
+
+def _hex(character: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
+
+
+def _powershell(word: str) -> str:
+    if re.fullmatch(r"[\w=:./\\+-]+", word):
+        return word
+    if word.isprintable():
+        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
+    return '"' + "".join(c if c.isalnum() or c == " " else f"`u{{{ord(c):x}}}" for c in word) + '"'
+
+
+def _short(path: str) -> str:
+    folder = os.getcwd() + os.sep
+    if not path.startswith(folder):
+        return path
+    rest = path[len(folder) :]
+    return rest if os.sep in rest and rest[0].isalnum() else f".{os.sep}{rest}"
+
+
+def _words(side: Side) -> dict[str, str]:
+    """Each setting as it is typed after `KEY=`."""
+    if side.trace:
+        return {}
+    info, settings = engine_info(side.settings["engine"]), redact(side.settings)
+    if settings["engine"] == default_engine(settings.get("model")) and not info.own_files:
+        del settings["engine"]
+    return {key: _spelt(declared(info, key), key, value) for key, value in settings.items()}
+
+
+def _spelt(setting: Setting | None, key: str, value: Any) -> str:
+    if isinstance(value, str):
+        if setting and setting.type is str:
+            return _short(value) if setting.path else value
+        if as_it_looks(key, Bare(value)) == value:
+            return value
+    return json.dumps(dict(value) if isinstance(value, Mapping) else value, separators=(",", ":"))
+
+
+def _source(side: Side, words: dict[str, str]) -> str | None:
+    """Takes the model out of the words, if it can stand as a side."""
+    if side.trace:
+        return _short(str(side.trace))
+    model = words.get("model")
+    if model is None or ASSIGNMENT.match(model):
+        return None
+    own_files = engine_info(side.settings["engine"]).own_files
+    if model.lower().endswith(SUFFIXES) and not model.lower().endswith(own_files):
+        return None
+    return words.pop("model")
+
+
+def _input(case: Case) -> list[str]:
+    inline, files = _inline(case.prompts), case.prompt_files
+    if files and files.prompts == case.prompts and sum(map(len, inline)) > _LONGEST_INLINE:
+        return [_short(word) for word in files.argv]
+    return inline
+
+
+def _inline(prompts: Sequence[Prompt]) -> list[str]:
+    chat = bool(prompts) and all(_user_text(prompt) for prompt in prompts)
+    pairs = [_option(prompt, chat) for prompt in prompts]
+    if len({flag for flag, _ in pairs}) > 1:  # different options would lose the order
+        pairs = [("--request", _as_json(prompt)) for prompt in prompts]
+    return [word for pair in pairs for word in pair] + (["--chat"] if chat else [])
+
+
+def _user_text(prompt: Prompt) -> str | None:
+    content = prompt.messages[0].get("content") if prompt.messages else None
+    return (
+        content
+        if prompt.messages == ({"role": "user", "content": content},) and isinstance(content, str)
+        else None
+    )
+
+
+def _option(prompt: Prompt, chat: bool) -> tuple[str, str]:
+    if prompt.batch is None and prompt.series is None:
+        text = _user_text(prompt) if chat else prompt.text
+        if text and text.isprintable():
+            return "-p", text
+        if prompt.token_ids:
+            return "--token-ids", ",".join(map(str, prompt.token_ids))
+        if prompt.length:
+            return "--prompt-length", str(prompt.length)
+    return "--request", _as_json(prompt)
+
+
+def _as_json(prompt: Prompt) -> str:
+    fields = {key: value for key, value in vars(prompt).items() if value is not None}
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+    return text if text.isprintable() else json.dumps(fields, separators=(",", ":"))
+
+
+def _options(options: Options) -> list[str]:
+    argv = []
+    for field in dataclasses.fields(options):
+        value, flag = getattr(options, field.name), "--" + field.name.replace("_", "-")
+        if value == field.default:
+            continue
+        if isinstance(value, bool):
+            argv.append(flag if value else f"--no-{field.name}")
+        elif field.name == "rows" and not isinstance(value, str):
+            argv += [flag, _ranges(value)]
+        else:
+            for item in value if isinstance(value, tuple) else [value]:
+                argv += [flag, _short(item) if isinstance(item, str) else str(item).removesuffix(".0")]
+    return argv
+
+
+def _ranges(rows: Sequence[int]) -> str:
+    runs = ([row for _, row in run] for _, run in itertools.groupby(enumerate(rows), lambda p: p[1] - p[0]))
+    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

@@ -1,0 +1,143 @@
+"""Parses TOML, YAML and JSON into plain data of bounded size."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import json5
+import tomllib
+import yaml
+
+from bisect_cli.case.files import MAX_SETTINGS_BYTES, read_lines
+from bisect_cli.errors import CaseError
+
+MAX_DEPTH = 32
+MAX_VALUES = 500_000  # with every YAML alias written out
+SUFFIXES = (".toml", ".yaml", ".yml", ".json", ".jsonc", ".json5")
+
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+
+
+class Bare(str):
+    """Text that came without quotes, from the command line or YAML. Its key decides its type."""
+
+
+def read_document(path: Path) -> Any:
+    text, suffix = read_lines(path, MAX_SETTINGS_BYTES), path.suffix.lower()
+    language = "TOML" if suffix == ".toml" else "YAML" if suffix in (".yaml", ".yml") else "JSON"
+    try:
+        return {"TOML": _parse_toml, "YAML": _parse_yaml, "JSON": parse_json}[language](text)
+    except ValueError as error:
+        raise CaseError(f"{path} cannot be read as {language}: {str(error).rstrip('.')}.") from None
+
+
+def parse_json(text: str) -> Any:
+    """JSON, also with comments, trailing commas and single quotes. Raises ValueError."""
+    try:
+        try:
+            return _shallow(json.loads(text, object_pairs_hook=_table))
+        except json.JSONDecodeError as error:
+            strict = f"{error.msg.removesuffix(' at').lower()} at line {error.lineno}, column {error.colno}"
+        if len(text) > MAX_SETTINGS_BYTES:  # the lenient parser is some hundred times slower
+            raise ValueError(strict)
+        try:
+            return _shallow(json5.loads(text, object_pairs_hook=_table))
+        except ValueError as error:
+            raise ValueError(str(error).replace("<string>:", "line ") + _backslash_hint(text)) from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def flatten(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested tables as dotted keys."""
+    for key, value in table.items():
+        if isinstance(value, Mapping) and (value or not prefix):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _parse_toml(text: str) -> Any:
+    try:
+        return _shallow(tomllib.loads(text))
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except tomllib.TOMLDecodeError as error:
+        hint = '. Text needs quotes, as in dtype = "float16"' if "Invalid value" in str(error) else ""
+        raise ValueError(f"{error}{hint or _backslash_hint(text)}") from None
+
+
+def _backslash_hint(text: str) -> str:
+    return ". If that is a Windows path, write it with / in place of \\" if "\\" in text else ""
+
+
+def _parse_yaml(text: str) -> Any:
+    """Built from the nodes, so that no tag runs code, no scalar is typed too early, and aliases are counted."""
+    left = MAX_VALUES
+
+    def build(node: yaml.Node, depth: int) -> Any:
+        nonlocal left
+        left -= 1 + (len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
+        if left < 0:
+            raise ValueError(f"with its aliases written out, it is over the limit of {MAX_VALUES:,} values")
+        if depth > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        if not node.tag.startswith("tag:yaml.org,2002:") or ":python/" in node.tag:
+            raise ValueError(f"line {node.start_mark.line + 1} has the tag {node.tag[:60]}. Use plain values")
+        if isinstance(node, yaml.ScalarNode):
+            if node.tag.endswith(":null"):
+                return None
+            return node.value if node.style else Bare(node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, depth + 1) for item in node.value]
+        merged: dict[str, Any] = {}
+        pairs = []
+        for key, item in node.value:
+            value = build(item, depth + 1)
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(
+                    f"line {key.start_mark.line + 1} has a key that is not text. Put it in quotes"
+                )
+            if not key.tag.endswith(":merge"):
+                pairs.append((key.value, value))
+                continue
+            for table in value if isinstance(value, list) else [value]:
+                if not isinstance(table, dict):
+                    raise ValueError(f"line {key.start_mark.line + 1} merges something that is no table")
+                merged = table | merged
+        return merged | _table(pairs)
+
+    try:
+        documents = [build(node, 0) for node in yaml.compose_all(text, yaml.SafeLoader)]
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except yaml.MarkedYAMLError as error:
+        place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error.problem) else _backslash_hint(text)
+        raise ValueError(f"{error.problem}{place}{hint}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error).splitlines()[0]) from None
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise ValueError("it holds several documents. Keep one")
+    return documents[0] if documents else {}
+
+
+def _table(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise ValueError(f"it sets {key[:60]} twice. Keep one")
+    return table
+
+
+def _shallow(data: Any, depth: int = 0) -> Any:
+    if depth > MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
+    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        if isinstance(item, dict | list):
+            _shallow(item, depth + 1)
+    return data

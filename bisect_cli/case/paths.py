@@ -1,0 +1,83 @@
+"""Makes the paths in settings absolute, and leaves hub ids and bare program names alone."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from bisect_cli.case.documents import SUFFIXES
+from bisect_cli.case.files import note_input
+from bisect_cli.case.values import suggestion
+from bisect_cli.errors import CaseError
+
+FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+_FILE_SUFFIXES = (
+    *SUFFIXES,
+    *(".gguf", ".tflite", ".task", ".litertlm", ".safetensors", ".model", ".trace", ".zip", ".jsonl", ".py"),
+)
+
+
+def absolute(text: str | os.PathLike[str], base: Path) -> Path:
+    """Symbolic links stay: a virtual environment's interpreter is one, and so is each file of the hub's cache."""
+    text = os.path.expanduser(text)
+    if "\\" in text and not os.path.exists(base / text):  # written on Windows
+        text = text.replace("\\", "/")
+    joined = base / text
+    tidy = Path(os.path.abspath(joined))
+    # After a link, `..` leads to the parent of its target.
+    return tidy if os.path.realpath(tidy) == os.path.realpath(joined) else joined.absolute()
+
+
+def existing(what: str, text: str | os.PathLike[str], base: Path) -> Path:
+    path = absolute(text, base)
+    if not os.path.exists(path):
+        try:
+            beside = os.listdir(path.parent)
+        except (OSError, ValueError):
+            beside = []
+        raise CaseError(
+            f"{what} {path} does not exist.{suggestion(path.name, beside, 0.8) or ' Check the path.'}"
+        )
+    note_input(path)
+    return path
+
+
+def model_or_hub_id(what: str, text: str, base: Path) -> str:
+    if "://" in text:
+        return text
+    if (
+        _HUB_ID.fullmatch(text)
+        and not text.lower().endswith(_FILE_SUFFIXES)
+        and not os.path.exists(base / text)
+    ):
+        return text
+    return str(existing(what, text, base))
+
+
+def setting_path(key: str, text: str, base: Path) -> str:
+    if key == "python":
+        return _interpreter(text, base)
+    if match := FUNCTION.fullmatch(text):
+        return f"{existing(f'The {key} file', match[1], base)}:{match[2]}"
+    if key in ("patch", "entry"):
+        raise CaseError(f"{key} must name a file and a function in it, as in {key}=my_change.py:apply.")
+    if key in ("model", "tokenizer"):
+        return model_or_hub_id(f"The {key}", text, base)
+    return text if "://" in text else str(existing(f"The {key}", text, base))
+
+
+def _interpreter(text: str, base: Path) -> str:
+    if not re.search(r"[/\\]", text) and shutil.which(text):
+        return text
+    path = existing("The interpreter", text, base)
+    if not path.is_dir():
+        return str(path)
+    for inside in ("bin/python", "Scripts/python.exe", "python.exe"):
+        if (path / inside).is_file():
+            return str(path / inside)
+    raise CaseError(
+        f"{path} is a folder with no Python in it. Set python to an interpreter or an environment."
+    )

@@ -1,0 +1,60 @@
+"""`bisect-cli show`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from bisect_cli.case.paths import existing
+from bisect_cli.case.sides import holds_trace
+from bisect_cli.cli.invocation import Invocation
+from bisect_cli.cli.options import Output
+from bisect_cli.cli.outputs import check_outputs, takes_stdout, targets, write_outputs
+from bisect_cli.cli.terminal import console
+from bisect_cli.errors import CaseError
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.trace import Trace
+
+
+def show_command(
+    invocation: Invocation, name: str, layer: int | None, tensor: str | None, output: Output
+) -> int:
+    """Exits 0 whatever the verdict was: the command only draws."""
+    path = existing("The report or trace", name, Path.cwd())
+    if layer is not None and layer < 0:
+        raise CaseError(f"Layers count from 0, so there is no layer {layer}.")
+    try:
+        if path.is_dir():
+            _show_trace(path, layer, tensor, output)
+        else:
+            check_outputs(output, {path})
+            _show_report(invocation, path, layer, tensor, output)
+    except Refusal as refusal:
+        raise CaseError(str(refusal)) from None
+    return 0
+
+
+def _show_trace(path: Path, layer: int | None, tensor: str | None, output: Output) -> None:
+    from bisect_cli.report.trace_view import print_trace
+
+    if not holds_trace(path):
+        raise CaseError(
+            f"{path} is a folder with no trace in it. Give what `record -o` or `run --json` wrote."
+        )
+    if views := list(targets(output)):
+        raise CaseError(f"--{views[0]} is a view of a report, and {path} is a trace. Compare it with `run`.")
+    print_trace(Trace(path), console(), layer, tensor)
+
+
+def _show_report(
+    invocation: Invocation, path: Path, layer: int | None, tensor: str | None, output: Output
+) -> None:
+    from bisect_cli.report.json_file import read_report
+    from bisect_cli.report.terminal import print_drill, print_report
+
+    report = read_report(path)
+    screen = console(stderr=takes_stdout(output))
+    if layer is not None or tensor is not None:
+        print_drill(report, screen, layer, tensor)
+    elif not targets(output):
+        print_report(report, screen, report.command)
+    write_outputs(invocation, report, output)
