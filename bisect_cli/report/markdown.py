@@ -21,7 +21,7 @@ _WORD = re.compile(r"([\w@#:/.%=?+-]+)")
 _LIVE = re.compile(r"@|#\d|://|www\.|GH-\d|:[a-z_+-][\w+-]*:", re.IGNORECASE)
 # An underscore inside a word is no emphasis, and names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
-_LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=\s|--)")
+_LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=\s|-|$)")
 
 
 def to_markdown(report: Report) -> str:
@@ -69,7 +69,11 @@ def _text(text: str) -> str:
             escaped, pending = escaped + _MARKUP.sub(r"\\\g<0>", pending) + f"`{part}`", ""
         else:
             pending += part
-    return _LIST_MARK.sub(r"\1\\\2", escaped + _MARKUP.sub(r"\\\g<0>", pending))
+    return escaped + _MARKUP.sub(r"\\\g<0>", pending)
+
+
+def _item(line: str) -> str:
+    return "- " + _LIST_MARK.sub(r"\1\\\2", _text(line))
 
 
 def _fenced(lines: list[str], language: str = "text") -> str:
@@ -81,7 +85,7 @@ def _fenced(lines: list[str], language: str = "text") -> str:
 def _section(section: Section) -> str:
     if len(section.lines) <= 1:
         return "".join(f"**{section.label}**: {_text(line)}" for line in section.lines)
-    return f"**{section.label}**\n\n" + "\n".join(f"- {_text(line)}" for line in section.lines)
+    return f"**{section.label}**\n\n" + "\n".join(map(_item, section.lines))
 
 
 def _grid(table: Table) -> str:

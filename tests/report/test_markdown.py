@@ -23,13 +23,15 @@ def test_the_issue_text_has_symptom_culprit_cause_boundary_versions_hardware_and
 def test_the_home_folder_is_shortened_and_its_namesakes_are_not(monkeypatch):
     home = Path("/home/user")
     monkeypatch.setattr(Path, "home", lambda: home)
-    assert "user" not in to_markdown(everywhere(f"{home / 'model'}"))
+    assert "user" not in to_markdown(everywhere(f" {home / 'model'}"))
     text = to_markdown(overflow(command="run /home/user/m -b x=/home/user /home/user2/m /mnt/home/user/m"))
     assert "run ~/m -b x=~ /home/user2/m /mnt/home/user/m" in text
 
 
 def test_strangers_text_changes_no_structure_and_mentions_nobody():
-    hostile, harmless = (PARSER.parse(to_markdown(everywhere(text))) for text in (HOSTILE, "word"))
+    hostile, harmless = (
+        PARSER.parse(to_markdown(everywhere(text))) for text in (HOSTILE, "on\nthree\nlines")
+    )
     assert [token.type for token in hostile] == [token.type for token in harmless]
     inline = [child for token in hostile for child in token.children or []]
     assert {child.type for child in inline} == {"text", "code_inline", "strong_open", "strong_close"}
