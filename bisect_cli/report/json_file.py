@@ -14,7 +14,7 @@ from bisect_cli.errors import CaseError
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import clip, plain
 
-# A report of 100 layers and an 8,192-token prompt has some 30,000 objects and 200,000 values, in 6 MB.
+# The map of 126 layers with 128 heads, over 512 columns, takes some 23,000 objects, 280,000 values and 9 MB.
 MAX_BYTES = 64 << 20
 MAX_CONTAINERS = 500_000
 MAX_VALUES = 4_000_000
