@@ -33,9 +33,16 @@ def uv_options(environment: Mapping[str, str], prefix: Path) -> list[str]:
 def _uv_has_index(environment: Mapping[str, str]) -> bool:
     if any(environment.get(name) for name in ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL")):
         return True
-    folders = (Path(), *_config_folders("uv"), Path("/etc/uv"))
-    files = [Path(environment.get("UV_CONFIG_FILE", "")), *(folder / "uv.toml" for folder in folders)]
-    return any(os.path.isfile(file) and b"index" in file.read_bytes() for file in files)
+    return any(
+        os.path.isfile(file) and b"index" in file.read_bytes() for file in _uv_config_files(environment)
+    )
+
+
+def _uv_config_files(environment: Mapping[str, str]) -> list[Path]:
+    if chosen := environment.get("UV_CONFIG_FILE"):
+        return [Path(chosen)]
+    folders = () if environment.get("UV_NO_CONFIG") else (Path(), *_config_folders("uv"), Path("/etc/uv"))
+    return [folder / "uv.toml" for folder in folders]
 
 
 def _config_folders(program: str) -> list[Path]:

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 from bisect_hooks.text.libraries import need
 
 SPACE = "\u2581"  # how sentencepiece spells a space
+# Protobuf merges what is appended: normalizer_spec { add_dummy_prefix: false, remove_extra_whitespaces: false }
+_KEEP_SPACES = bytes.fromhex("1a04 1800 2000")
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,7 @@ class SentencePieceVocabulary:
     def __init__(self, data: bytes, added: Sequence[Added] = (), prefix: str = "own") -> None:
         library = need("sentencepiece", "sentencepiece>=0.2")
         self._own = library.SentencePieceProcessor(model_proto=data)
-        self._exact = library.SentencePieceProcessor(model_proto=data)
-        self._exact.override_normalizer_spec(add_dummy_prefix=False, remove_extra_whitespaces=False)
+        self._exact = library.SentencePieceProcessor(model_proto=data + _KEEP_SPACES)
         self._size = self._own.get_piece_size()
         self._prefix = prefix
 

@@ -1,0 +1,1 @@
+"""An engine that needs only numpy, so that tests of processes start quickly."""
