@@ -99,7 +99,7 @@ class Recorder:
             held, positions, host = positions, positions[changed], host[changed]
         else:
             host = host.copy() if keep is None else host
-            if site.tensor in CACHE_OF:
+            if site.tensor in CACHE_OF and site.tensor in self._watch.whole:
                 self._changed(site, CACHE_OF[site.tensor], shard, positions, host)
         if site.tensor == "logits" and site.layer is None and shard is None:
             self.logits[site[:3]] = host[-1]
