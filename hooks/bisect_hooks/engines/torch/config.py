@@ -14,6 +14,7 @@ import transformers
 from bisect_hooks.core.errors import Refusal
 
 RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
+_OLD_ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"}
 
 
 def load_config(folder: Path, overrides: Mapping[str, Any], remote_code: bool) -> Any:
@@ -47,7 +48,7 @@ def as_loaded(config: Any) -> dict[str, Any]:
 
 def _keys(config: Any, written: Mapping[str, Any]) -> set[str]:
     keys = {*written, *config.to_dict(), *config.attribute_map}
-    return keys | {"rope_theta", "rope_scaling"} if "rope_parameters" in keys else keys
+    return keys | _OLD_ROPE_KEYS if "rope_parameters" in keys else keys
 
 
 def _override(written: dict[str, Any], config: Any, key: str, value: Any) -> None:
@@ -58,11 +59,8 @@ def _override(written: dict[str, Any], config: Any, key: str, value: Any) -> Non
         hint = f"Did you mean config.{nearest[0]}?" if nearest else "Use a key of its config.json."
         raise Refusal(f"The model's config has no key {first}. {hint}")
     first = config.attribute_map.get(first, first)
-    if first in ("rope_theta", "rope_scaling") and "rope_theta" in (written.get("rope_parameters") or {}):
-        # Spelt the new way, the file would win over the override; every release reads the old way.
-        rope = written.pop("rope_parameters")
-        written["rope_theta"] = rope.pop("rope_theta")
-        written["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    if first in _OLD_ROPE_KEYS and written.get("rope_parameters"):
+        _respell_rope(written)
     if inner and first not in written:
         written[first] = config.to_dict().get(first)
     *tables, last = first, *inner
@@ -73,3 +71,13 @@ def _override(written: dict[str, Any], config: Any, key: str, value: Any) -> Non
         if not isinstance(written, dict):
             raise Refusal(f"config.{key} cannot be set, since {table} is not a table. Set config.{table}.")
     written[last] = value
+
+
+def _respell_rope(written: dict[str, Any]) -> None:
+    """Spelt the new way, the file would win over an override in the old way, which every release reads."""
+    tables = written.pop("rope_parameters")
+    rope = dict(tables.get("full_attention", tables))
+    if "rope_theta" in tables.get("sliding_attention", {}):
+        written["rope_local_base_freq"] = tables["sliding_attention"]["rope_theta"]
+    written.update({key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope})
+    written["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope

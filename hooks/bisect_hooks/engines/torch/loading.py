@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ _BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeErro
 def load_model(settings: Settings) -> Any:
     folder = Path(settings["model"])
     _check_files(folder)
+    _hide_unusable_kernels()
     transformers.utils.logging.disable_progress_bar()
     device = _device(settings["device"]) if "device" in settings else None
     arguments = {"use_safetensors": True, "trust_remote_code": False, **family(settings, "engine_args.")}
@@ -64,6 +67,8 @@ def _cannot(what: str, error: Exception, check: str) -> Refusal:
 def _choose_attention(attention: str, config: Any, arguments: dict[str, Any]) -> None:
     if attention != "default":
         arguments["attn_implementation"] = attention
+        if RELEASE < (4, 46):  # given a config, early releases overlook a request for eager
+            config._attn_implementation = attention
     # A name with a slash is a repository on the hub, whose code transformers would fetch and run.
     chosen = arguments.get("attn_implementation", getattr(config, "_attn_implementation", None))
     if "/" in str(chosen):
@@ -71,6 +76,16 @@ def _choose_attention(attention: str, config: Any, arguments: dict[str, Any]) ->
             f"The attention {chosen} is code from the hub. "
             "To run it, name it as engine_args.attn_implementation."
         )
+
+
+def _hide_unusable_kernels() -> None:
+    """Some releases load no model beside a newer `kernels` package, though they need it only on request."""
+    try:
+        importlib.import_module("transformers.integrations.hub_kernels")
+    except ImportError:  # the release is older than that module
+        pass
+    except (ValueError, TypeError):
+        sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
 def _device(name: str) -> torch.device:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
-
-import torch
-import transformers
 
 from bisect_hooks.core.names import CACHES, label
 from bisect_hooks.core.types import Origin
 from bisect_hooks.engines.torch.layout import Layout
 
-_TORCH, _TRANSFORMERS = (str(Path(library.__file__).parent / "_")[:-1] for library in (torch, transformers))
+_LIBRARIES = ("torch", "transformers", "accelerate", "kernels")  # other code in a model is a patch's
 
 
 def wrapped_functions(function: Any) -> Iterator[FunctionType]:
@@ -43,7 +39,7 @@ def find_origins(model: Any, layout: Layout, rotate: dict[int, Any]) -> dict[str
         for name in point.tensors:
             key = label(point.layer, name)
             # A block's output goes by its projection, unless a patch has touched the block.
-            if key not in origins or _is_users(origin.source):
+            if key not in origins or _patched(_code_of(point.module)):
                 origins[key] = origin
     for number, layer in enumerate(layout.layers):
         if layer.attention is not None:
@@ -58,13 +54,16 @@ def _code_of(module: Any) -> list[Any]:
     return [] if module is None else [module.forward, *module._forward_hooks.values()]
 
 
-def _is_users(file: str | None) -> bool:
-    return file is not None and not file.startswith((_TORCH, _TRANSFORMERS))
+def _package(function: FunctionType) -> str:
+    return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
-def _source(callables: Iterable[Any]) -> str | None:
+def _patched(callables: Iterable[Any]) -> list[FunctionType]:
+    return [f for each in callables for f in wrapped_functions(each) if _package(f) not in _LIBRARIES]
+
+
+def _source(callables: Sequence[Any]) -> str | None:
     """A patch's code if there is any among these, else the first of transformers' own."""
-    chains = [[function.__code__ for function in wrapped_functions(each)] for each in callables]
-    codes: list[CodeType] = [code for chain in chains for code in chain if _is_users(code.co_filename)]
-    codes += [chain[-1] for chain in chains if chain and not chain[-1].co_filename.startswith(_TORCH)]
-    return f"{codes[0].co_filename}:{codes[0].co_firstlineno}" if codes else None
+    innermost = [function for each in callables for function in list(wrapped_functions(each))[-1:]]
+    found = _patched(callables) + [function for function in innermost if _package(function) == "transformers"]
+    return f"{found[0].__code__.co_filename}:{found[0].__code__.co_firstlineno}" if found else None
