@@ -112,17 +112,14 @@ def discard(path: Path) -> None:
     return None
 
 
-def usage() -> dict[str, int]:
-    """Bytes in each part of the cache."""
-    return {
-        part.removeprefix("bisect-"): size_of(cache_root() / part)
-        for part in (RESULTS, COMPILED, RELEASES, RUNS)
-    }
+def usage(*parts: str) -> int:
+    """Bytes in these parts of the cache, or in all of it."""
+    return sum(size_of(cache_root() / part) for part in parts or (RESULTS, COMPILED, RELEASES, RUNS))
 
 
 def clear() -> int:
     """Remove all that no live run needs, and return the bytes freed. Other files in the folder are left."""
-    root, before = cache_root(), sum(usage().values())
+    root, before = cache_root(), usage()
     if not before:
         return 0
     (root / RUNS).mkdir(exist_ok=True)
@@ -131,4 +128,4 @@ def clear() -> int:
         for part in (RESULTS, COMPILED) if alive else (RESULTS, COMPILED, RELEASES):
             for path in (root / part).glob("*"):
                 discard(path)
-    return max(before - sum(usage().values()), 0)
+    return max(before - usage(), 0)

@@ -22,6 +22,9 @@ def uv_environment(environment: Mapping[str, str], prefix: Path) -> dict[str, st
     if not _uv_has_index(environment):
         carried["UV_INDEX_URL"] = pip.get("index-url", "")
         carried["UV_EXTRA_INDEX_URL"] = " ".join(pip.get("extra-index-url", "").split())
+        if carried["UV_EXTRA_INDEX_URL"]:
+            # pip's rule: look in every index. By its own, uv stops at the first that has any release.
+            carried["UV_INDEX_STRATEGY"] = "unsafe-best-match"
     return {name: value for name, value in carried.items() if value} | dict(environment)
 
 
@@ -31,7 +34,10 @@ def uv_options(environment: Mapping[str, str], prefix: Path) -> list[str]:
 
 
 def _uv_has_index(environment: Mapping[str, str]) -> bool:
-    if any(environment.get(name) for name in ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL")):
+    if any(
+        environment.get(name)
+        for name in ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")
+    ):
         return True
     return any(
         os.path.isfile(file) and b"index" in file.read_bytes() for file in _uv_config_files(environment)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import queue
@@ -18,7 +19,6 @@ from typing import Any
 import psutil
 
 import bisect_hooks
-from bisect_cli.workers.cache import full_disk
 from bisect_hooks.core.worker import CLOSE_SECONDS
 
 BOOT = Path(bisect_hooks.__file__).parent / "core" / "boot.py"
@@ -83,7 +83,7 @@ class Process:
         if kind == "refusal":
             raise Failure(f"refused: {value}", refused=True)
         if kind == "full":
-            raise full_disk()
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if kind == "exception":
             raise Failure(f"failed while {doing}: {value}", self._log_end())
         return value

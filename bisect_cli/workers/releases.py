@@ -119,7 +119,8 @@ class _Builder:
         (target := work / "packages").mkdir()
         if pins := self._resolve(wanted, work):
             listed = _write(work / "install.txt", pins)
-            self._uv("install", "--no-deps", "--target", str(target), "-r", listed)
+            # Copied: a hard link would stamp as changed every other environment's copy of each file.
+            self._uv("install", "--no-deps", "--link-mode", "copy", "--target", str(target), "-r", listed)
         return target
 
     def _resolve(self, wanted: Sequence[Requirement], work: Path) -> list[str]:
@@ -157,7 +158,7 @@ class _Builder:
         if "No space left" in said:
             raise full_disk()
         if "No solution found" in said:
-            reason = said.partition("dependencies:")[2].strip()[:400] or said[:400]
+            reason = said[max(said.find("Because"), 0) :].partition(" hint:")[0][:400]
             raise NoVerdict(
                 f"No releases fit requires={self._requires}. Check the names and versions. uv says: {reason}",
                 refused=True,

@@ -13,6 +13,7 @@ from typing import Any
 from bisect_cli.case.secrets import redact, scrub
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
+from bisect_cli.workers.cache import is_full, needing_space
 from bisect_cli.workers.launch import digest
 from bisect_cli.workers.process import Failure
 from bisect_cli.workers.store import Entry
@@ -87,7 +88,12 @@ class Runner:
     def record_into(self, job: Job, folder: Path) -> None:
         """Past the store, and without opening the result: for one rank of several that share `folder`."""
         with self._turn():
-            self._record(job, folder.absolute())
+            try:
+                self._record(job, folder.absolute())
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                raise NoVerdict(f"The disk that holds {folder} is full. Free some space.") from None
 
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
         """Those of `names` that the engine has."""
@@ -141,7 +147,7 @@ class Runner:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         try:
-            with self._worker.lock:
+            with self._worker.lock, needing_space():
                 yield
         except Failure as error:
             raise self._no_verdict(f" {error}", error.log, error.refused) from None

@@ -76,3 +76,14 @@ def test_pips_index_is_used_unless_uv_has_its_own(tmp_path):
     variables = {"PIP_CONFIG_FILE": str(tmp_path / "pip.conf"), "UV_NO_CONFIG": "1"}
     assert uv_environment(variables, tmp_path)["UV_INDEX_URL"] == "file:///mirror"
     assert "UV_INDEX_URL" not in uv_environment({**variables, "UV_DEFAULT_INDEX": "file:///own"}, tmp_path)
+
+
+def test_a_release_is_found_in_any_of_pips_indexes(index, monkeypatch):
+    for variable, version in [("PIP_INDEX_URL", "1.0"), ("PIP_EXTRA_INDEX_URL", "2.0")]:
+        (folder := index / version / "widget").mkdir(parents=True)
+        wheel(folder, "widget", version)
+        (name,) = os.listdir(folder)
+        (folder / "index.html").write_text(f'<a href="{name}">{name}</a>')
+        monkeypatch.setenv(variable, folder.parent.as_uri())
+    monkeypatch.delenv("PIP_NO_INDEX")
+    assert described(toy(requires="widget==1.0", say="__import__('widget').release"))[0] == "1.0"

@@ -110,6 +110,12 @@ def test_a_full_disk_is_one_sentence(cache):
     assert error.log is None
 
 
+def test_a_recording_into_the_users_folder_names_that_folder_when_its_disk_is_full(tmp_path):
+    with Pool() as pool, pytest.raises(NoVerdict) as caught:
+        pool.runner(toy(on_run="import errno; raise OSError(errno.ENOSPC, '')")).record_into(JOB, tmp_path)
+    assert f"The disk that holds {tmp_path} is full" in str(caught.value)
+
+
 def test_an_interpreter_that_is_missing_or_bare_is_refused(tmp_path):
     assert "no interpreter at" in str(failure(toy(python=str(tmp_path / "python"))))
     venv.create(tmp_path / "bare env", symlinks=sys.platform != "win32")

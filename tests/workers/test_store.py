@@ -35,9 +35,9 @@ def test_a_second_run_starts_no_process_unless_it_asks_something_new(monkeypatch
         assert psutil.Process().children() == before
         assert maker(runner.record(JOB, fresh=True)) != first
         assert maker(runner.record(replace(JOB, requests=(Request(0, ((1, 3),), 3),)))) != first
-        entries = usage()["results"]
+        entries = usage(RESULTS)
         runner.record(replace(JOB, swap=str(trace.path)))
-        assert usage()["results"] == entries
+        assert usage(RESULTS) == entries
 
 
 def edit(path, text):
@@ -84,7 +84,7 @@ def test_an_edit_made_while_the_side_runs_is_noticed(tmp_path):
 
 def test_one_rank_of_several_stores_nothing():
     described(toy(on_load="self.ranks = 2"))
-    assert usage()["results"] == 0
+    assert usage(RESULTS) == 0
 
 
 def test_a_damaged_entry_is_redone_and_a_cleared_one_stays_readable(cache):
@@ -96,7 +96,7 @@ def test_a_damaged_entry_is_redone_and_a_cleared_one_stays_readable(cache):
         trace = pool.runner(toy()).record(JOB)
         assert part.read_bytes() == whole
         (cache / "notes.txt").write_text("mine")
-        assert clear() > 0 and usage()["results"] == 0
+        assert clear() > 0 and usage(RESULTS) == 0
         assert (trace.path / part.name).read_bytes() == whole
         assert trace.read(Site(0, 0, 2, None, "logits")).values.argmax() == 5
         assert (cache / "notes.txt").exists()

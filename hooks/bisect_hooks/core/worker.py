@@ -110,7 +110,7 @@ class Worker:
             return "refusal", str(refusal)
         except BaseException as error:  # libraries call sys.exit, too
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                return "full", error.filename
+                return "full", None
             with contextlib.suppress(OSError):
                 traceback.print_exc()
             return "exception", f"{type(error).__name__}: {error}"

@@ -83,6 +83,7 @@ def _config(folder: Path) -> dict[str, Any]:
         config |= _table(folder / "special_tokens_map.json")
         older = _table(folder / "added_tokens.json")
         config["added_tokens_decoder"] = {id: {"content": text} for text, id in older.items()}
+    template: Any
     if (folder / "chat_template.jinja").is_file():
         template = _text(_read(folder / "chat_template.jinja"))
     else:
