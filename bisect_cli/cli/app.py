@@ -32,7 +32,7 @@ def _root(
     pass
 
 
-@app.command(epilog=app.info.epilog)
+@app.command(epilog=app.info.epilog, context_settings={"allow_extra_args": True})
 @grouped
 def run(
     context: typer.Context,
@@ -54,8 +54,9 @@ def run(
     bisect-cli run case.toml --json report.json
     """
     from bisect_cli.cli.run import run_command
-    from bisect_cli.cli.wishes import wishes_of
+    from bisect_cli.cli.wishes import check_sides, wishes_of
 
+    check_sides(where, context.args)
     wishes = wishes_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
     return run_command(context.obj, wishes, output)
 
@@ -81,7 +82,7 @@ def record(
     from bisect_cli.cli.run import record_command
     from bisect_cli.cli.wishes import wishes_of
 
-    wishes = wishes_of(context.obj, Sides([side], shared=shared), input, running, {})
+    wishes = wishes_of(context.obj, Sides(side, shared=shared), input, running, {})
     return record_command(wishes, out, follow, table)
 
 
@@ -102,7 +103,7 @@ def show(
 
 
 @app.command()
-def engines(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="An engine.")] = None) -> int:
+def engines(name: Annotated[str | None, typer.Argument(metavar="NAME", help="An engine.")] = None) -> int:
     """List the engines and how to get them, or one engine's settings."""
     from bisect_cli.cli.engines import engines_command
 

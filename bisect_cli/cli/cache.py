@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from rich.filesize import decimal
-
-from bisect_cli.report.text import plain
-from bisect_cli.workers import store
+from bisect_cli.report.text import plain, size
+from bisect_cli.workers import cache
 
 
 def cache_command(clear: bool) -> int:
-    place, size = plain(str(store.cache_root())), store.usage()
+    place = plain(str(cache.cache_root()))
     if clear:
-        store.clear()
-        print(f"Freed {decimal(max(size - store.usage(), 0))} in {place}")
-    else:
-        print(
-            f"{decimal(size)} in {place}\nBISECT_CLI_CACHE moves it, and `bisect-cli cache --clear` empties it."
-        )
+        print(f"Freed {size(cache.clear())} in {place}")
+        return 0
+    usage = cache.usage()
+    print(f"{size(sum(usage.values()))} in {place}")
+    for part, count in usage.items():
+        print(f"  {part:<10}{size(count):>12}")
+    print("BISECT_CLI_CACHE moves it, and `bisect-cli cache --clear` empties it.")
     return 0

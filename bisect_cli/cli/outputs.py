@@ -108,7 +108,8 @@ def _problem(target: str, inputs: Iterable[Path]) -> str | None:
 def _is_input(path: Path, given: Path) -> bool:
     if os.path.isfile(given):
         return path.samefile(given)
-    if not os.path.isdir(given) or not path.parent.samefile(given):
+    is_side = any(os.path.isfile(given / name) for name in ("config.json", "manifest.json"))
+    if not is_side or not path.parent.samefile(given):
         return False
     with path.open("rb") as file:  # in a checkpoint's or a trace's folder, only an earlier report may go
         start = file.read(1 << 20)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bisect_cli.case.build import Wishes
@@ -20,7 +20,6 @@ def wishes_of(
     invocation: Invocation, where: Sides, input: Input, running: Running, more: Mapping[str, Any]
 ) -> Wishes:
     """`more` holds the command's further options, by the names that they have under `run` in a case file."""
-    sides = _sides(where)
     requests: list[Any] = [{"text": text} for text in input.prompt or ()]
     requests += [{"file": name} for name in input.prompt_file or ()]
     requests += [{"token_ids": ids} for ids in input.token_ids or ()]
@@ -34,8 +33,8 @@ def wishes_of(
     }
     options |= {"no_cache": running.no_cache or None, **more}
     return Wishes(
-        a=sides[0] if sides else None,
-        b=sides[1] if len(sides) > 1 else None,
+        a=where.a,
+        b=where.b,
         shared=[*(where.shared or ()), *invocation.settings],
         only_a=where.only_a or (),
         only_b=where.only_b or (),
@@ -46,8 +45,8 @@ def wishes_of(
     )
 
 
-def _sides(where: Sides) -> list[str]:
-    sides = where.sides or []
+def check_sides(where: Sides, extra: Sequence[str]) -> None:
+    sides = [word for word in (where.a, where.b, *extra) if word is not None]
     for word in sides:
         if (match := ASSIGNMENT.match(word)) and "/" not in match[1] and not os.path.exists(word):
             raise CaseError(
@@ -62,7 +61,6 @@ def _sides(where: Sides) -> list[str]:
         raise CaseError(
             "Side A is missing. Give a model, a file of settings or a trace: `bisect-cli run MODEL`."
         )
-    return sides
 
 
 def _request(line: str) -> Any:
