@@ -25,7 +25,14 @@ def offer_cache(generation: Generation, cache: Any, layout: Layout, watch: Watch
             readable = isinstance(slots, torch.Tensor) and slots.ndim == 4 and len(slots) >= batch
             if readable and watch.wants(number, name):
                 held = min(slots.shape[2], end)
-                generation.offer_columns(number, name, slots[:, :, :held].transpose(1, 2), end - held)
+                entries = slots[:, :, :held].transpose(1, 2)
+                generation.offer_columns(number, name, entries, end - held, _quantized_format(cache, number))
+
+
+def _quantized_format(cache: Any, layer: int) -> str | None:
+    """Its groups need not lie along a row, so we claim no finer a step than the whole row's."""
+    bits = getattr(_at(cache.layers, layer) if hasattr(cache, "layers") else cache, "nbits", None)
+    return None if bits is None else f"int{bits}/row"
 
 
 def _keys_and_values(cache: Any, layer: int) -> Iterable[Any]:

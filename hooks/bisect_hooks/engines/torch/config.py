@@ -39,6 +39,11 @@ def as_loaded(config: Any) -> dict[str, Any]:
     values = config.to_dict()
     if hasattr(getattr(config, "text_config", None), "to_dict"):
         values["text_config"] = as_loaded(config.text_config)
+    else:
+        values.update({usual: values[own] for usual, own in config.attribute_map.items() if own in values})
+        values.setdefault(
+            "num_attention_heads", getattr(config, "num_attention_heads", 1)
+        )  # none if recurrent
     if RELEASE < (5, 0):
         declared = inspect.signature(type(config).__init__).parameters
         for key in {"rope_parameters", "layer_types"} - set(declared):

@@ -105,7 +105,8 @@ def find_layout(model: Any, spec: Spec, names: Mapping[str, str]) -> Layout:
         tuple(layers),
         tuple(_renamed(points, modules, names)),
         next((table for table in tables if isinstance(table, nn.Embedding)), None),
-        any(layer.rope for layer in spec.layers) or any(map(_is_rotary, modules.values())),
+        any(_is_rotary(module) or hasattr(module, "rotary_dim") for module in modules.values())
+        or (not spec.unsupported and any(layer.rope for layer in spec.layers)),
     )
 
 

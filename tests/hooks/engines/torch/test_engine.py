@@ -183,3 +183,13 @@ def test_an_unknown_module_keeps_its_name_unless_the_user_gives_one(tmp_path, lo
     np.testing.assert_allclose(trace.read(Site(0, 0, 0, 1, own)).values, expected, atol=1e-5)
     renamed = run(load_torch(folder, names={"gpt_neox.layers.{layer}." + own: "fused"}), SHORT)
     np.testing.assert_allclose(renamed.read(Site(0, 0, 0, 1, "fused")).values, expected, atol=1e-5)
+
+
+def test_a_model_without_attention_still_has_its_layers_recorded(tmp_path, load_torch, run):
+    folder = save(tmp_path / "model", "mamba", vocab_size=128, hidden_size=16, num_hidden_layers=2)
+    trace = run(load_torch(folder), SHORT)
+    embed, mixed, out = (
+        trace.read(Site(0, 0, 1, *place)).values
+        for place in ((None, "embed"), (0, "mixer.out_proj"), (0, "out"))
+    )
+    np.testing.assert_allclose(out, embed + mixed, atol=1e-6)
