@@ -16,7 +16,7 @@ __all__ = ["CaseError", "NoVerdict", "Report", "__version__", "assert_agree", "r
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` waits for neither numpy nor pydantic.
+    # Imported on first use, so that `--help` does not wait for numpy.
     if name in __all__:
         return getattr(importlib.import_module("bisect_cli.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -100,7 +100,8 @@ def _input(
                 f"{files[0].path} and {files[1].path} have different requests, and both sides need the same. "
                 "Choose one with --prompts FILE."
             )
-        prompts, argv = list(with_prompts[0].prompts), ["--prompts", str(with_prompts[0].path)]
+        file = with_prompts[0]
+        prompts, argv = list(file.prompts), ["--prompts", str(file.path)] if file.only_requests else []
     if from_user.get("chat") or (from_files.get("chat") and any(prompt.text for prompt in prompts)):
         prompts, argv = as_chat(prompts), argv and [*argv, "--chat"]
     check_batches(prompts)

@@ -31,6 +31,7 @@ class CaseFile:
     tables: Mapping[str, list[Entry]]  # "a" and "b"
     options: Mapping[str, Any]
     prompts: tuple[Prompt, ...]
+    only_requests: bool  # whether all of them stand under `requests`, where --prompts finds them too
 
 
 def read_case_file(path: Path) -> CaseFile:
@@ -46,13 +47,13 @@ def read_case_file(path: Path) -> CaseFile:
     sections, shared = _sections(document, path)
     run = {plain_key(key): value for key, value in sections["run"].items()}
     prompts = [] if sections["requests"] is None else prompts_from(sections["requests"], path)
-    prompts += _input_options(run, path)
+    more = _input_options(run, path)
     try:
         options = checked_options(run, path.parent)
     except CaseError as error:
         raise CaseError(f"In {path}, under run: {error}") from None
     tables = {side: entries(sections[side], path) for side in "ab"}
-    return CaseFile(path, entries(shared, path, shared=True), tables, options, tuple(prompts))
+    return CaseFile(path, entries(shared, path, shared=True), tables, options, (*prompts, *more), not more)
 
 
 def _sections(document: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 500_000  # with every YAML alias written out
 SUFFIXES = (".toml", ".yaml", ".yml", ".json", ".jsonc", ".json5")
 
+_LINE_START = re.compile(r'(?m)^[ \t\xa0{-]*(?:"?[\w.-]+"?[ \xa0]*[:=][ \xa0]*)?')
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -26,12 +28,20 @@ class Bare(str):
 
 
 def read_document(path: Path) -> Any:
-    text, suffix = read_lines(path, MAX_SETTINGS_BYTES), path.suffix.lower()
+    text, suffix = unpasted(read_lines(path, MAX_SETTINGS_BYTES)), path.suffix.lower()
     language = "TOML" if suffix == ".toml" else "YAML" if suffix in (".yaml", ".yml") else "JSON"
     try:
         return {"TOML": _parse_toml, "YAML": _parse_yaml, "JSON": parse_json}[language](text)
     except ValueError as error:
         raise CaseError(f"{path} cannot be read as {language}: {str(error).rstrip('.')}.") from None
+
+
+def unpasted(text: str) -> str:
+    """Without what a copy from a web page brings along: a code fence, and no-break spaces around a key."""
+    lines = text.strip().split("\n")
+    if len(lines) > 2 and lines[0].startswith("```") and lines[-1].strip() == "```":
+        text = "\n".join(["", *lines[1:-1]])
+    return _LINE_START.sub(lambda match: match[0].replace("\xa0", " "), text) if "\xa0" in text else text
 
 
 def parse_json(text: str) -> Any:
@@ -129,8 +139,9 @@ def _parse_yaml(text: str) -> Any:
 def _table(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in pairs:
-        if table.setdefault(key, value) != value:
+        if key in table and table[key] != value:
             raise ValueError(f"it sets {key[:60]} twice. Keep one")
+        table[key] = value
     return table
 
 

@@ -45,8 +45,9 @@ def entries(given: Given, file: Path | None = None, shared: bool = False) -> lis
     if file:  # on the command line the later one wins, but a table has no order to go by
         seen: dict[str, Any] = {}
         for entry in found:
-            if seen.setdefault(entry.key, entry.value) != entry.value:
+            if entry.key in seen and seen[entry.key] != entry.value:
                 raise entry.error(f"{entry.key} is set twice. Keep one.")
+            seen[entry.key] = entry.value
     return found
 
 

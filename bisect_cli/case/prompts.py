@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.case.documents import parse_json, read_document
+from bisect_cli.case.documents import parse_json, read_document, unpasted
 from bisect_cli.case.files import MAX_PROMPT_BYTES, STDIN, read_lines, read_text
 from bisect_cli.case.paths import absolute
 from bisect_cli.case.types import Prompt
@@ -91,7 +91,7 @@ def read_prompts(path: Path) -> list[Prompt]:
     if path.suffix.lower() in (".toml", ".yaml", ".yml", ".jsonc", ".json5"):
         prompts = prompts_from(_requests_in(read_document(path)), path)
     else:
-        text = read_lines(path, MAX_PROMPT_BYTES)
+        text = unpasted(read_lines(path, MAX_PROMPT_BYTES))
         whole = _as_one_document(text)
         prompts = _located(_lines(text, path), path) if whole is None else prompts_from(whole, path)
     if not prompts:
@@ -178,7 +178,7 @@ def _as_one_document(text: str) -> Any:
     """The requests of a file that is one JSON value over several lines, or one list. None for JSON Lines."""
     lines = (line.strip() for line in re.findall(r"(?m)^(?!\s*(?:#|//)).*\S.*", text[: 1 << 16]))
     first = next(lines, "")
-    if re.match(r'\[\s*(\{|"|\[|$)|\{\s*("requests"|$)', first):
+    if re.match(r'\[\s*(\{|"|\[|$)|\{\s*(//|/\*|$)', first) or re.search(r'(?i)"requests"\s*:', text):
         try:
             return _requests_in(parse_json(text))
         except ValueError:

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from bisect_cli.report.text import plain, size
-from bisect_cli.workers import cache
+from bisect_cli.workers import store
 
 
 def cache_command(clear: bool) -> int:
-    place = plain(str(cache.cache_root()))
+    place = plain(str(store.cache_root()))
     if clear:
-        print(f"Freed {size(cache.clear())} in {place}")
-        return 0
-    usage = cache.usage()
-    print(f"{size(sum(usage.values()))} in {place}")
-    for part, count in usage.items():
-        print(f"  {part:<10}{size(count):>12}")
-    print("BISECT_CLI_CACHE moves it, and `bisect-cli cache --clear` empties it.")
+        print(f"Freed {size(store.clear())} in {place}")
+    else:
+        print(f"{size(store.usage())} in {place}")
+        print("BISECT_CLI_CACHE moves it, and `bisect-cli cache --clear` empties it.")
     return 0

@@ -18,6 +18,7 @@ from bisect_cli.cli.streams import harden_streams
 from bisect_cli.errors import CaseError, NoVerdict
 
 WRONG_COMMAND, NO_VERDICT, INTERRUPTED = 2, 125, 130
+_COMPLETE = "_BISECT_CLI_COMPLETE"  # set by the shell when it asks for completions
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
@@ -36,13 +37,14 @@ def invoke(argv: Sequence[str]) -> int:
     }
     invocation = scan(argv, take_values)
     try:
-        status = command.main(
-            invocation.argv or ["--help"], "bisect-cli", standalone_mode=False, obj=invocation
-        )
-        if status == INTERRUPTED:  # typer's own answer to Ctrl-C
-            raise KeyboardInterrupt
-        return status if argv else WRONG_COMMAND
-    except (KeyboardInterrupt, typer.Abort):
+        if _COMPLETE in os.environ:
+            command.main([], "bisect-cli", _COMPLETE)
+        # Not through `command.main`, which turns a broken pipe to a side into status 1: "diverge".
+        with command.make_context("bisect-cli", invocation.argv or ["--help"], obj=invocation) as context:
+            return command.invoke(context)
+    except typer.Exit as done:  # after --help or --version
+        return done.exit_code if argv else WRONG_COMMAND
+    except KeyboardInterrupt:
         return _fail(invocation, INTERRUPTED, "Interrupted.")
     except CaseError as error:
         return _fail(invocation, WRONG_COMMAND, str(error))
