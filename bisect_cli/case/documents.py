@@ -20,6 +20,8 @@ MAX_VALUES = 500_000  # with every YAML alias written out
 SUFFIXES = (".toml", ".yaml", ".yml", ".json", ".jsonc", ".json5")
 
 _LINE_START = re.compile(r'(?m)^[ \t\xa0{-]*(?:"?[\w.-]+"?[ \xa0]*[:=][ \xa0]*)?')
+_LONGEST_JSON5 = 1 << 14  # characters: that parser takes about a second for this many
+_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -49,10 +51,9 @@ def parse_json(text: str) -> Any:
     try:
         try:
             return _shallow(json.loads(text, object_pairs_hook=_table))
-        except json.JSONDecodeError as error:
-            strict = f"{error.msg.removesuffix(' at').lower()} at line {error.lineno}, column {error.colno}"
-        if len(text) > MAX_SETTINGS_BYTES:  # the lenient parser is some hundred times slower
-            raise ValueError(strict)
+        except json.JSONDecodeError:
+            if len(text) > _LONGEST_JSON5:
+                return _shallow(json.loads(_without_comments(text), object_pairs_hook=_table))
         try:
             return _shallow(json5.loads(text, object_pairs_hook=_table))
         except ValueError as error:
@@ -68,6 +69,14 @@ def flatten(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _without_comments(text: str) -> str:
+    """Strict JSON from a long text with comments and trailing commas. Lines keep their numbers."""
+    text = re.sub(
+        _STRING + r"|//.*|(?s:/\*.*?(?:\*/|\Z))", lambda match: match[1] or "\n" * match[0].count("\n"), text
+    )
+    return re.sub(_STRING + r"|,(?=\s*+[]}])", r"\1", text)
 
 
 def _parse_toml(text: str) -> Any:

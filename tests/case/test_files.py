@@ -61,6 +61,14 @@ def test_a_file_pasted_from_a_web_page_keeps_its_meaning(write):
     assert build_case(Wishes(write("case.yaml", pasted.replace("\xa0\xa0#", " #")))) == EXPECTED
 
 
+def test_a_long_json_file_may_have_comments_and_trailing_commas_too(write):
+    text = '{"model": "m", /* a\n" */ "requests": ["a // b,] \\"", [' + "7, " * 50_000 + "],], // end\n}"
+    assert build_case(Wishes(write("c.json", text))).prompts == (
+        Prompt(text='a // b,] "'),
+        Prompt(token_ids=(7,) * 50_000),
+    )
+
+
 BAD_FILES = [
     ("c.toml", "model = m", "needs quotes"),
     ("c.toml", "", "no table of settings"),
