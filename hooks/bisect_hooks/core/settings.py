@@ -19,6 +19,7 @@ class Setting:
     minimum: int | None = None
     runs_code: bool = False  # obeyed from a file only with the user's say-so
     path: bool = False  # relative to the file that sets it; may end in `:FUNC`
+    lossy: bool = False  # narrows the arithmetic, so it is dropped when the side referees in float32
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.spec import Spec
 
 Tokens = tuple[int, ...]
@@ -73,8 +74,8 @@ class Watch:
 
     @property
     def blind(self) -> bool:
-        """Only logits are wanted: the engine must run exactly as it does when nobody watches."""
-        return self.tensors == ()
+        """At most logits and caches are wanted: the engine must run exactly as when nobody watches."""
+        return self.tensors is not None and set(self.tensors) <= set(CACHES)
 
 
 UNWATCHED = Watch(tensors=())

@@ -135,13 +135,16 @@ class Referee:
             model.layer(self._math(), self.spec, layer, self._values(), x, turn, attend, replay.tap)
         return replay
 
-    def head(self, x: np.ndarray, given: Mapping[str, Given], logits: bool = True) -> Replay:
-        replay, math, weights = Replay(given), self._math(), self._values()
+    def final_norm(self, x: np.ndarray, given: Mapping[str, Given]) -> Replay:
+        replay = Replay(given, flowed={"in": x})
         with np.errstate(all="ignore"):
-            replay.flowed["in"] = x
-            x = replay.tap("final_norm", model.norm(math, self.spec, weights, "final_norm", x))
-            if logits:
-                replay.tap("logits", model.logits(math, self.spec, weights, x))
+            replay.tap("final_norm", model.norm(self._math(), self.spec, self._values(), "final_norm", x))
+        return replay
+
+    def logits(self, x: np.ndarray, given: Mapping[str, Given]) -> Replay:
+        replay = Replay(given, flowed={"in": x})
+        with np.errstate(all="ignore"):
+            replay.tap("logits", model.logits(self._math(), self.spec, self._values(), x))
         return replay
 
     def _math(self) -> Exact:

@@ -11,7 +11,9 @@ INFO = EngineInfo(
         Setting("attention", str, "eager, sdpa, flash_attention_2, ... Default: transformers' choice."),
         Setting("cache", str, "default, none, static, or any other cache_implementation."),
         Setting("device", str, "cpu, cuda, cuda:1, mps, ... Default: cpu."),
-        Setting("autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16")),
+        Setting(
+            "autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16"), lossy=True
+        ),
         Setting(
             "patch",
             str,

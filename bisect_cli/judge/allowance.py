@@ -1,0 +1,156 @@
+"""What error an operation may honestly make. `docs/method.md` gives the measurements behind each number.
+
+An allowance follows from the operation, the number formats and the data, never from a model's name. u is the
+unit roundoff of the narrowest format among an operation's inputs and its output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_cli.judge.rows import Compared, distance, norms, scales
+from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.names import LINEARS, NORMS
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.types import Description
+from bisect_hooks.decoder.referee import Grid, Replay
+
+FLOOR = 2e-5  # healthy float32 stays near 1e-6; the exact GELU in place of the tanh form gives 2e-4
+CEILING = 0.1  # honest bfloat16 attention reaches 0.063; real precision bugs start at 0.23
+ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
+BLOCK_ROUNDINGS = 8  # for a whole expert block (2.6), or a module of an architecture that we do not know
+ANGLE_ROUNDING = 2.0**-24  # for each position: RoPE's angle is a float32 product
+FLOAT16_GRAIN = 2.0**-24  # the step between float16's subnormals
+UNKNOWN_SENSITIVITY = 8.0  # of attention to its scores, where it cannot be worked out
+
+_ATTENTION_END, _MLP_END = ("post_attn_norm", "attn_out"), ("post_mlp_norm", "mlp_out")
+# Each operand of an operation is the first of its alternatives that the layer has. "in" is the layer's input.
+_OPERANDS: dict[str, tuple[tuple[str, ...], ...]] = {
+    "embed": (),
+    **dict.fromkeys(("q", "k", "v"), (("attn_norm", "in"),)),
+    "q_norm": (("q",),),
+    "k_norm": (("k",),),
+    "q_rope": (("q_norm", "q"),),
+    "k_rope": (("k_norm", "k"),),
+    "attn": (("q_rope", "q_norm", "q"), ("k_rope", "k_norm", "k"), ("v",)),
+    "attn_out": (("attn",),),
+    "post_attn_norm": (("attn_out",),),
+    "mlp_norm": (("in",), _ATTENTION_END),
+    **dict.fromkeys(("router", "gate", "up"), (("mlp_norm", "in"),)),
+    "act": (("gate",), ("up",)),
+    "mlp_out": (("act", "mlp_norm"), ("router",)),
+    "post_mlp_norm": (("mlp_out",),),
+    "out": (("in",), _ATTENTION_END, _MLP_END),
+    "logits": (("final_norm", "in"),),
+}
+
+
+def operands(tensor: str, present: Collection[str]) -> list[str]:
+    found = (
+        next((name for name in names if name in present), None) for names in _OPERANDS.get(tensor, (("in",),))
+    )
+    return [name for name in found if name is not None]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How one side computes one layer."""
+
+    description: Description
+    input_formats: Mapping[str, str] = field(default_factory=dict)  # what its kernels round their inputs to
+    slack: Mapping[str, float] = field(
+        default_factory=dict
+    )  # error of weights that the referee could not get
+
+
+@dataclass(frozen=True)
+class Inflow:
+    """A tensor as the next operation gets it."""
+
+    format: str
+    carried: np.ndarray  # [row]: zero where it is the side's own, else the allowance of the span that made it
+
+
+def judge_replay(
+    layer: int | None, replay: Replay, grid: Grid, spec: Spec, arithmetic: Arithmetic, inflow: Inflow
+) -> tuple[dict[str, Compared], dict[str, Inflow]]:
+    """Compare every tensor that the side recorded. One that it did not is judged as part of the next one's span."""
+    compared, flows = {}, {"in": inflow}
+    for tensor, expected in replay.own.items():
+        given = replay.given.get(tensor)
+        if given is not None and given.values.shape != expected.shape:
+            given = None
+        inputs = operands(tensor, flows)
+        made_in = given.format if given else arithmetic.description.dtype
+        formats = [made_in, *(flows[name].format for name in inputs)]
+        if tensor in (*LINEARS, "attn"):
+            formats.append(arithmetic.description.matmul)
+        format = coarsest(formats)
+
+        lengths = norms(expected)
+        if tensor == "out":  # a residual sum can cancel, but its rounding goes by its operands
+            lengths = np.max(
+                [lengths, *(norms(replay.flowed[n]) for n in inputs if n in replay.flowed)], axis=0
+            )
+        scale = scales(lengths)
+        carried = np.sqrt(sum((flows[name].carried ** 2 for name in inputs), np.zeros(len(scale))))
+        with np.errstate(all="ignore"):
+            allowances = _allowances(tensor, replay, grid, spec, arithmetic, inputs, format, scale, carried)
+        flows[tensor] = Inflow(made_in, np.where(given.present, 0, allowances) if given else allowances)
+        if given:
+            errors = np.where(given.present, distance(expected, given.values, scale), np.nan)
+            allowances = np.where(_undecided(tensor, replay, spec, flows), np.inf, allowances)
+            rows = grid.steps, grid.positions, expected, given.values
+            compared[tensor] = Compared(layer, tensor, *rows, scale, errors, allowances, format)
+    return compared, flows
+
+
+def _allowances(
+    tensor: str,
+    replay: Replay,
+    grid: Grid,
+    spec: Spec,
+    arithmetic: Arithmetic,
+    inputs: list[str],
+    format: str,
+    scale: np.ndarray,
+    carried: np.ndarray,
+) -> np.ndarray:
+    u = roundoff(format)
+    block = bool(spec.unsupported) or (tensor == "mlp_out" and "act" not in replay.own)
+    own = np.full(len(scale), (BLOCK_ROUNDINGS if block else ROUNDINGS) * u)
+    if tensor.endswith("_rope"):
+        own += ANGLE_ROUNDING * grid.positions
+    if tensor == "attn":
+        sensitivity = UNKNOWN_SENSITIVITY if replay.sensitivity is None else replay.sensitivity / scale
+        own += 2 * np.nan_to_num(sensitivity) * u
+        carried = carried * (1 + np.nan_to_num(sensitivity) / 2)
+    if arithmetic.description.accumulate == "float16" and tensor in (*LINEARS, *NORMS, "attn"):
+        # Each of a sum's n additions rounds, and the errors add up like a random walk.
+        widths = [replay.flowed[name].shape[1] for name in inputs if name in replay.flowed]
+        own += roundoff("float16") * np.sqrt(
+            grid.positions + 1 if tensor == "attn" else max(widths, default=1)
+        )
+    if tensor in arithmetic.input_formats:
+        # The referee rounds the input as the kernel does, but lands on the same grid only from the same input.
+        exact = (carried == 0) & (not block)
+        own += roundoff(arithmetic.input_formats[tensor]) * np.where(exact, 1, 4 * ROUNDINGS)
+    if format == "float16":
+        own += FLOAT16_GRAIN * replay.own[tensor].shape[1] ** 0.5 / scale
+    allowances = np.clip(np.nan_to_num(np.hypot(own, carried), nan=CEILING), FLOOR, CEILING)
+    return allowances + ROUNDINGS * arithmetic.slack.get(tensor, 0.0)
+
+
+def _undecided(tensor: str, replay: Replay, spec: Spec, flows: Mapping[str, Inflow]) -> np.ndarray | bool:
+    """Rows in which the last expert chosen and the first left out are level: either choice is honest."""
+    router = replay.flowed.get("router")
+    if router is None or not 0 < spec.top_k < router.shape[1] or tensor not in (*_MLP_END, "out"):
+        return False
+    if tensor != "mlp_out" and "mlp_out" in replay.given:
+        return False
+    ranked = -np.sort(-router, axis=1)
+    gap = ranked[:, spec.top_k - 1] - ranked[:, spec.top_k]
+    return gap <= 2 * roundoff(flows["router"].format) + flows["router"].carried * np.abs(router).max(1)

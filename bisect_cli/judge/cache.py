@@ -1,0 +1,87 @@
+"""The KV cache by position: does it still hold what was written, and is that still current?"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bisect_cli.judge.allowance import BLOCK_ROUNDINGS, FLOOR, ROUNDINGS
+from bisect_cli.judge.rows import Compared, distance, median, norms, scales
+from bisect_cli.judge.weights import storage_error
+from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.history import History
+
+Part = tuple[np.ndarray, ...]  # steps, positions, expected, actual, scale and allowances of some rows
+
+
+def check_cache(layer: int, tensor: str, history: History, made: Compared | None = None) -> Compared | None:
+    """Each entry that changed, beside what was last written or read there. None if the cache was not read.
+
+    `made` is the referee's version of what was written, for a side that did not record it. Losing the oldest
+    positions is eviction, for `attn` to judge; any other missing position counts as a row of zeros.
+    """
+    if not history.cached:
+        return None
+    state, parts = history.blank(), []
+    written = coarsest(piece.format for piece in history.written)
+    for step in history.steps():
+        extra = np.zeros(history.length)
+        if made is not None and made.expected.shape[1] == history.width:
+            rows = made.steps == step
+            state[made.positions[rows]], extra[made.positions[rows]] = (
+                made.expected[rows],
+                made.allowances[rows],
+            )
+        history.write(state, step)
+        pieces = [piece for piece in history.cached if piece.site.step == step]
+        held = np.zeros(history.length, bool)
+        for piece in pieces:
+            held[piece.positions if piece.held is None else piece.held] = True
+        holes = np.flatnonzero(~held & (np.cumsum(held) > 0) & (np.cumsum(held[::-1])[::-1] > 0))
+        positions = np.unique(np.concatenate([holes, *(piece.positions for piece in pieces)]))
+        expected = state[positions]
+        history.read_back(state, step)
+        if len(positions):
+            actual = np.where(held[positions, None], state[positions], np.float32(0))
+            scale = np.maximum(norms(expected), max(median(norms(state)), 1e-30))
+            format = coarsest(piece.format for piece in pieces)
+            honest = storage_error(expected, format) / scale if format != written else 0.0
+            allowances = np.maximum(np.nan_to_num(honest + extra[positions]), FLOOR)
+            parts.append((np.full(len(positions), step), positions, expected, actual, scale, allowances))
+    return _joined(layer, tensor, parts, history)
+
+
+def check_stale(layer: int, kept: History, keys: History, values: History) -> Compared | None:
+    """Keys that one side `kept`, though the other has recomputed them (`keys`, `values`) and got new ones.
+
+    Recomputing moves every row a little, by rounding. Values are not rotated, so their movement measures that.
+    """
+    steps = sorted(
+        {piece.site.step for piece in keys.written if piece.site.step and len(piece.positions) > 1}
+    )
+    if not steps or kept.width != keys.width or not values.written:
+        return None
+    u, parts = roundoff(coarsest(piece.format for piece in (*keys.written, *kept.written))), []
+    states = keys.blank(), values.blank(), kept.blank()
+    for step in range(steps[-1] + 1):
+        old_keys, old_values = states[0].copy(), states[1].copy()
+        rewritten = keys.write(states[0], step)
+        values.write(states[1], step)
+        positions = np.setdiff1d(rewritten, kept.write(states[2], step))
+        if step in steps and len(positions):
+            scale, value_scale = (scales(norms(state[positions])) for state in states[:2])
+            noise = distance(old_values[positions], states[1][positions], value_scale)
+            before = distance(old_keys[positions], states[2][positions], scale)
+            allowances = (
+                before + ROUNDINGS * np.maximum(noise, median(noise)) + max(BLOCK_ROUNDINGS * u, FLOOR)
+            )
+            rows = np.full(len(positions), step), positions, states[0][positions], states[2][positions]
+            parts.append((*rows, scale, np.nan_to_num(allowances, nan=np.inf, posinf=np.inf)))
+    return _joined(layer, "k_cache", parts, kept)
+
+
+def _joined(layer: int, tensor: str, parts: list[Part], history: History) -> Compared:
+    none, empty = np.zeros(0, np.int64), np.zeros((0, history.width), np.float32)
+    columns = zip((none, none, empty, empty, none, none), *parts)
+    steps, positions, expected, actual, scale, allowances = (np.concatenate(column) for column in columns)
+    errors, format = distance(expected, actual, scale), coarsest(piece.format for piece in history.cached)
+    return Compared(layer, tensor, steps, positions, expected, actual, scale, errors, allowances, format)

@@ -1,0 +1,82 @@
+"""Rules on the accumulated error between the two sides: the plain one, drift, and the safety net."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bisect_cli.judge.allowance import FLOOR
+from bisect_cli.judge.rows import Compared, median
+from bisect_hooks.core.formats import roundoff
+
+# Drift has no tight rule. A healthy operation can multiply the error that it is given several times over.
+JUMP = 10.0
+FIRST_ROUNDINGS = 16  # in u: eager attention with large scores
+GROSS = 0.9  # unrelated rows are 1.4 apart, and a row of zeros is 1
+# Healthy drift is 0.6 times the root sum of squares of the local errors, and 6.8 times on a one-token prompt.
+REACH = 30.0
+REACH_FLOOR = 1e-4
+
+
+@dataclass(frozen=True)
+class PlainRule:
+    """A fixed relative error for each row, or numpy's `allclose` for each value."""
+
+    threshold: float | None = None
+    atol: float | None = None
+    rtol: float | None = None
+
+    def apply(self, compared: Compared) -> Compared:
+        if self.threshold is not None:
+            return replace(compared, allowances=np.full(len(compared.errors), self.threshold))
+        with np.errstate(all="ignore"):
+            limits = (self.atol or 0.0) + (self.rtol or 0.0) * np.abs(compared.expected, dtype=np.float64)
+            gaps = np.abs(compared.actual - compared.expected)
+            worst = np.arange(len(gaps)), np.argmax(np.nan_to_num(gaps / limits), axis=1)
+        errors = np.where(np.isfinite(compared.errors), gaps[worst], compared.errors)
+        return replace(compared, errors=errors, allowances=np.nan_to_num(limits[worst]))
+
+
+@dataclass
+class Jumps:
+    """With no referee: an error far above all that came before it. Give it one sequence's tensors in order."""
+
+    format: str  # the narrower of the two sides'
+    _earlier: dict[int, float] = field(default_factory=dict)  # by step: the largest error so far
+
+    def apply(self, compared: Compared, known: float = 0.0) -> Compared:
+        """`known` is error that is accounted for, such as that of quantised weights."""
+        before = np.array(
+            [max(self._earlier.get(step, 0.0), self._earlier.get(0, 0.0)) for step in compared.steps]
+        )
+        own = FIRST_ROUNDINGS * max(roundoff(self.format), roundoff(compared.format)) + JUMP * known
+        allowances = np.maximum(JUMP * before + own, FLOOR)
+        # Once the error is large, only a row that has nothing left of A's still stands out.
+        allowances = np.minimum(allowances, np.maximum(GROSS, 3 * before + JUMP * known))
+        for step in np.unique(compared.steps).tolist():
+            errors = np.nan_to_num(compared.errors[compared.steps == step], nan=0, posinf=1)
+            self._earlier[step] = max(self._earlier.get(step, 0.0), float(errors.max()))
+        return replace(compared, allowances=allowances)
+
+
+@dataclass
+class Reach:
+    """The safety net under replay: the local errors so far must be able to add up to the drift."""
+
+    _squares: np.ndarray = field(default_factory=lambda: np.zeros(2))  # prefill, decode
+
+    def add(self, local: Compared | float) -> None:
+        if isinstance(local, Compared):
+            self._squares += [median(local.errors[rows]) ** 2 for rows in (local.steps == 0, local.steps > 0)]
+        else:
+            self._squares += local**2
+
+    def apply(self, drift: Compared) -> Compared:
+        # Decode attends to what prefill made, and so inherits its errors.
+        limits = REACH * np.sqrt(np.cumsum(self._squares)) + REACH_FLOOR
+        allowances = drift.allowances.copy()
+        for rows, limit in zip((drift.steps == 0, drift.steps > 0), limits):
+            if median(np.minimum(drift.errors[rows], 1e9)) > limit:
+                allowances[rows] = limit
+        return replace(drift, allowances=allowances)

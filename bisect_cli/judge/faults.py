@@ -1,0 +1,131 @@
+"""What the judge finds, and all that a cause needs in order to be tested."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bisect_cli.judge.rows import Compared
+from bisect_cli.report.model import Blame, Cause, Finding, Method
+from bisect_hooks.core.history import History
+from bisect_hooks.core.names import IN_LAYER
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.types import Weight
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A faulty operation, or cache, with everything around it."""
+
+    compared: Compared
+    prompt_length: int
+    spec: Spec | None = None  # the referee's
+    loaded: Spec | None = None  # the blamed side's, as it loaded it
+    # The layer's tensors on the rows of `compared`: the side's own, else the referee's. "in" is its input.
+    tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+    keys: History | None = None
+    values: History | None = None
+    # The culprit again, under another Spec or other weights. None when the referee is not the decoder.
+    redo: Callable[[Spec, Mapping[str, Weight]], np.ndarray] | None = None
+
+    def about(self, compared: Compared) -> Scene:
+        return replace(self, compared=compared)
+
+
+@dataclass(frozen=True)
+class WeightScene:
+    """A wrong weight, among its layer's."""
+
+    layer: int | None
+    name: str
+    spec: Spec | None
+    reference: Mapping[str, Weight]
+    actual: Mapping[str, Weight]
+    reference_at: Callable[[int | None], Mapping[str, Weight]]  # another layer's
+
+
+@dataclass(frozen=True)
+class Fault:
+    finding: Finding
+    scene: Scene | WeightScene | None = None
+    rank: float | None = None  # in its layer's order of execution, for a tensor that has no name of ours
+
+    @property
+    def order(self) -> tuple[float, ...]:
+        """The earliest request, then step, then tensor in execution order, then position."""
+        found = self.finding
+        tensor = found.tensor.split(".")[0]
+        if found.layer is None:
+            place = (-1.0, 0.0) if tensor == "embed" else (np.inf, float(tensor == "logits"))
+        else:
+            place = (found.layer, IN_LAYER.index(tensor) if tensor in IN_LAYER else self.rank or 0.0)
+        place = {"tokens": (-2.0, 0.0), "sampling": (np.inf, 2.0)}.get(found.stage, place)
+        return (
+            found.request,
+            found.step,
+            *place,
+            -1 if found.position is None else found.position,
+            found.side == "a",
+        )
+
+
+def finding(
+    compared: Compared, request: int, method: Method, side: Blame | None, head_dim: int | None
+) -> Finding:
+    """The first position is only a crossing, which moves with the allowance: the worst row goes with it."""
+    first, failing = compared.first_failing(), np.flatnonzero(compared.failing)
+    worst = failing[np.argmax(compared.errors[failing])]
+    step = int(compared.steps[first])
+    return Finding(
+        stage="decode" if step else "prefill",
+        request=request,
+        step=step,
+        layer=compared.layer,
+        tensor=compared.tensor,
+        position=int(compared.positions[first]),
+        side=side,
+        error=float(compared.errors[first]),
+        threshold=float(compared.allowances[first]),
+        method=method,
+        rows=len(failing),
+        worst_position=int(compared.positions[worst]),
+        worst_error=float(compared.errors[worst]),
+        detail=compared.detail(first, head_dim),
+    )
+
+
+def with_causes(found: Finding, *causes: Cause) -> Finding:
+    return found.model_copy(update={"causes": [*found.causes, *causes]})
+
+
+class Faults:
+    """Independent faults. One tensor that fails in many layers or requests is one fault, at its earliest place."""
+
+    def __init__(self) -> None:
+        self._earliest: dict[tuple[object, ...], Fault] = {}
+        self._layers: dict[tuple[object, ...], set[int]] = {}
+
+    def add(self, fault: Fault) -> None:
+        found = fault.finding
+        stage = "run" if found.stage in ("prefill", "decode") else found.stage
+        key = (stage, found.tensor, "a" if found.side == "a" else "b")
+        if key not in self._earliest or fault.order < self._earliest[key].order:
+            self._earliest[key] = fault
+        self._layers.setdefault(key, set()).update(() if found.layer is None else (found.layer,))
+
+    def ordered(self) -> list[Fault]:
+        faults = [
+            Fault(
+                fault.finding.model_copy(update={"layers": sorted(self._layers[key])}),
+                fault.scene,
+                fault.rank,
+            )
+            for key, fault in self._earliest.items()
+        ]
+        return sorted(faults, key=lambda fault: fault.order)
+
+    def __bool__(self) -> bool:
+        return bool(self._earliest)

@@ -1,0 +1,89 @@
+"""Weights, tensor by tensor, against what their number format can honestly cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_cli.judge.allowance import FLOAT16_GRAIN, FLOOR
+from bisect_cli.judge.rows import Compared, distance, median, norms
+from bisect_hooks.core.formats import integer_format, quantization_step, roundoff, widen
+from bisect_hooks.core.names import NORMS
+from bisect_hooks.core.types import Fingerprint, Weight
+
+SAME_SKETCH = 1e-5  # two float32 sums of the same numbers, in another order, differ by about 1e-6
+# Rounding to a grid costs step/sqrt(12) on average. Three times that leaves room for short rows and for
+# quantisers that clip or calibrate; swapped nibbles in int4 cost five times more again.
+QUANTIZER_MARGIN = 3 / 12**0.5
+SKETCH_MARGIN = 2.0  # a sketch only estimates a distance
+_BLOCK = 1 << 22
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far a weight is from its reference."""
+
+    error: float  # over the whole tensor
+    worst: Compared | None = None  # the row that is furthest over its allowance; its position is its index
+    allowance: float = FLOOR  # for the whole tensor, where only fingerprints were compared
+
+    @property
+    def failing(self) -> bool:
+        return self.error > self.allowance if self.worst is None else bool(self.worst.failing.any())
+
+
+def storage_error(values: np.ndarray, format: str) -> np.ndarray:
+    """[row]: the norm of the largest error that storing `values` in `format` honestly gives."""
+    integer = integer_format(format)
+    if integer is not None:
+        return QUANTIZER_MARGIN * norms(quantization_step(values, *integer))
+    subnormal = FLOAT16_GRAIN * values.shape[1] ** 0.5 if format == "float16" else 0.0
+    return 2 * roundoff(format) * norms(values) + subnormal  # twice: some converters truncate
+
+
+def compare_weight(
+    layer: int | None, name: str, reference: Weight, weight: Weight, norm_offset: float
+) -> Distance:
+    if reference.values.shape != weight.values.shape:
+        return Distance(np.inf)
+    offset = np.float32(norm_offset if name in NORMS else 0)
+    expected, actual = (
+        w.values.reshape(-1, w.values.shape[-1] if w.values.ndim else 1) for w in (reference, weight)
+    )
+    step = max(_BLOCK // expected.shape[1], 1)
+    lengths, gaps, honest = np.zeros((3, len(expected)))
+    for start in range(0, len(expected), step):
+        rows = slice(start, start + step)
+        block = widen(expected[rows]) + offset
+        with np.errstate(all="ignore"):
+            lengths[rows], gaps[rows] = norms(block), norms(widen(actual[rows]) + offset - block)
+        honest[rows] = storage_error(block, weight.format)
+        if reference.format != weight.format and integer_format(reference.format):
+            honest[rows] += storage_error(block, reference.format)
+    gaps = np.where(np.isfinite(lengths), np.nan_to_num(gaps, nan=np.inf, posinf=np.inf), 0)
+    scale = np.fmax(lengths, max(median(lengths), 1e-30))
+    allowances = np.fmax(np.fmax(honest, median(honest)) / scale, FLOOR)
+    row = np.array([np.argmax(np.nan_to_num(gaps / scale / allowances))])
+    pair = widen(expected[row]) + offset, widen(actual[row]) + offset
+    errors = distance(*pair, scale[row])
+    worst = Compared(layer, name, 0 * row, row, *pair, scale[row], errors, allowances[row], weight.format)
+    return Distance(float(np.linalg.norm(gaps) / max(np.linalg.norm(np.nan_to_num(lengths)), 1e-30)), worst)
+
+
+def sketch_distance(expected: np.ndarray | Fingerprint, actual: Fingerprint) -> float:
+    first, second = (
+        np.array(s.sketch, float) if isinstance(s, Fingerprint) else s for s in (expected, actual)
+    )
+    if first.shape != second.shape or not np.array_equal(np.isfinite(first), np.isfinite(second)):
+        return np.inf
+    first, second = np.nan_to_num(first, posinf=0, neginf=0), np.nan_to_num(second)
+    return float(np.linalg.norm(second - first) / max(np.linalg.norm(first), 1e-30))
+
+
+def compare_fingerprints(expected: Fingerprint, actual: Fingerprint) -> Distance:
+    """For weights that are out of reach. Without the values, a group's peak is taken as four times its mean."""
+    error = sketch_distance(expected, actual) if expected.shape == actual.shape else np.inf
+    formats = {expected.format, actual.format}
+    honest = sum(roundoff(f) * (8 * QUANTIZER_MARGIN if integer_format(f) else 2) for f in formats)
+    return Distance(error, None, max(SKETCH_MARGIN * honest, FLOOR))

@@ -1,0 +1,64 @@
+"""One comparison, from a case to its report: record, choose rows, replay, judge, explain, confirm."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bisect_cli.case.types import Case
+from bisect_cli.pipeline import confirm, disturbance, symptom, zoom
+from bisect_cli.pipeline.evidence import Evidence
+from bisect_cli.pipeline.examine import examine, plain_rule, require_related
+from bisect_cli.pipeline.findings import conclude
+from bisect_cli.pipeline.outcome import Outcome
+from bisect_cli.pipeline.passes import Passes
+from bisect_cli.pipeline.plan import dry_run, must_take_turns
+from bisect_cli.pipeline.referees import choose_referee
+from bisect_cli.pipeline.reporting import write_report
+from bisect_cli.pipeline.sources import Sources
+from bisect_cli.progress import Progress, silent
+from bisect_cli.report.model import Report
+from bisect_cli.workers.pool import Pool
+
+
+def compare(case: Case, progress: Progress = silent) -> Report:
+    if case.options.dry_run:
+        return dry_run(case)
+    with Pool(case.options.cache, case.options.timeout, progress) as pool:
+        # The suspect always runs anew: a fault that comes and goes must not be answered from the store.
+        return compare_in(pool, case, progress, rerun_b=True)
+
+
+def compare_in(
+    pool: Pool, case: Case, progress: Progress = silent, rerun_b: bool = False, confirming: bool = True
+) -> Report:
+    """For callers that make many comparisons, and keep the workers alive between them."""
+    options, sources = case.options, Sources(pool, must_take_turns(case))
+    a, b = sources.add(case.a), sources.add(case.b, fresh=rerun_b)
+    for source in () if sources.in_turn else (a, b):
+        if source.live:
+            source.runner.start()
+
+    passes = Passes(a, b, case, progress)
+    traces = passes.record()
+    require_related(a, b, traces.a.manifest.weights, traces.b.manifest.weights)
+    referee = choose_referee(sources, a, b, traces.a, options.referee)
+    replayer = None if plain_rule(options) else referee.engine
+
+    rows: set[int] = set()
+    for round_ in range(zoom.ROUNDS + 1):
+        pairs = passes.pairs(traces, replayer)
+        sources.make_way()
+        evidence = examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
+        more = zoom.rows_worth_a_look(pairs, evidence, first_round=round_ == 0) - rows
+        if not more or not (a.live and b.live) or round_ == zoom.ROUNDS:
+            break
+        rows |= more
+        traces = passes.record(also=rows, both=bool(evidence.faults or evidence.shared))
+
+    faults = conclude(evidence, pairs, passes, options)
+    own = symptom.own_outputs(passes, traces, needed=bool(faults))
+    faults, warnings = disturbance.check(passes, traces, own, pairs, faults)
+    outcome = Outcome(case, passes, traces, own, pairs, referee, evidence, faults, warnings, unseen_rows=more)
+    if confirming and faults:
+        outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
+    return write_report(outcome)

@@ -1,0 +1,156 @@
+"""What was compared, whether that is enough to agree on, and what was not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from bisect_cli.case.command import quote
+from bisect_cli.pipeline.examine import plain_rule
+from bisect_cli.pipeline.outcome import Outcome
+from bisect_cli.pipeline.requests import has_text
+from bisect_cli.pipeline.watch import borders, ranges
+from bisect_cli.report.model import Coverage, Note
+from bisect_hooks.core.names import CACHES, in_order, label, matches
+
+Tensors = Collection[tuple[int | None, str]]
+_BORDERS = {
+    "window": "the sliding window",
+    "original_context": "the original context",
+    "chunk": "a prefill chunk",
+}
+
+
+def coverage(outcome: Outcome) -> Coverage:
+    evidence = outcome.evidence
+    compared = set().union(*evidence.compared.values())
+    rows = outcome.traces.b.manifest.watch.positions
+    return Coverage(
+        referee=None if plain_rule(outcome.case.options) else outcome.referee.name,
+        tensors=in_order(sorted({tensor for _, tensor in compared})),
+        layers=len({layer for layer, _ in compared} - {None}),
+        compared=len(compared),
+        weights=evidence.weights,
+        cache=any(tensor in CACHES for _, tensor in compared),
+        rows=None if rows is None else ranges(rows),
+        unpaired={
+            side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
+        },
+    )
+
+
+def shortfall(outcome: Outcome) -> str | None:
+    """Why "agree" may not be said. It needs the logits and every layer's output, from both sides."""
+    spec, evidence = outcome.referee.spec or outcome.passes.b.description.spec, outcome.evidence
+    traces = outcome.traces.a, outcome.traces.b
+    count = len(spec.layers) if spec else max((*traces[0].layers(), *traces[1].layers(), 0)) + 1
+    if len(outcome.pairs) < len(outcome.passes.work.lines):
+        return "the sides ran different prompts. Record the second with --follow"
+    for sides in outcome.pairs:
+        request = sides.b.line.number
+        if missing := [layer for layer in range(count) if (request, layer) not in evidence.drift]:
+            which = "no layer's output" if len(missing) == count else f"layer {missing[0]}'s output was not"
+            return (
+                f"{which}{' was' * (len(missing) == count)} finite and recorded on both sides. "
+                "Record `out` in every layer, or map an engine's own names to it with `names`"
+            )
+        if (request, None) not in evidence.drift or len(sides.b.choices.logits) < sides.b.steps:
+            return "the logits were not finite and recorded on both sides at every step"
+        for pattern in outcome.case.options.require:
+            known = evidence.compared[request] | evidence.unpaired["a"] | evidence.unpaired["b"]
+            wanted = {site for site in known if matches([pattern], *site)}
+            if not wanted or not wanted <= evidence.compared[request]:
+                return f"--require {pattern} asks for tensors that were not compared"
+    return None
+
+
+def not_checked(outcome: Outcome) -> list[Note]:
+    passes = outcome.passes
+    disclosed = [
+        Note(kind=note.kind, message=f"{side.upper()}: {note.message}")
+        for side in ("b", "a")[: 1 if passes.alone else 2]
+        for note in outcome.traces.of("a" if side == "a" else "b").manifest.description.notes
+    ]
+    return [*disclosed, *_borders(outcome), *_rows(outcome), *_stages(outcome)]
+
+
+def _borders(outcome: Outcome) -> Iterator[Note]:
+    passes = outcome.passes
+    reached = max((len(sides.b.line.prompt) + sides.b.steps - 2 for sides in outcome.pairs), default=0)
+    both = [*borders(passes.b.description).items(), *borders(passes.a.description).items()]
+    for kind, position in dict.fromkeys(both):
+        if reached < position:
+            message = f"The run never went past {_BORDERS.get(kind, f'a {kind}')} ({position:,} positions)."
+            yield Note(kind=kind, message=message, rerun_with=f"--prompt-length {position + 8}")
+
+
+def _rows(outcome: Outcome) -> Iterator[Note]:
+    passes, rows = outcome.passes, outcome.traces.b.manifest.watch.positions
+    if rows is not None:
+        longest = max(len(line.prompt) for line in passes.work.lines)
+        message = f"{len(rows)} of {longest:,} prompt positions were checked in full, and the rest by sketch."
+        yield Note(kind="rows", message=message, rerun_with="--rows all" if passes.b.live else None)
+    wanted = ",".join(
+        f"{first}-{last}" if last > first else str(first) for first, last in ranges(outcome.unseen_rows)
+    )
+    for source in (passes.a, passes.b) if wanted else ():
+        if not source.live:
+            words = [
+                word
+                for key, value in source.settings.items()
+                if key != "model"
+                for word in ("-s", f"{key}={value}")
+            ]
+            command = ["bisect-cli", "record", str(source.settings.get("model", "MODEL")), *words]
+            command += ["--follow", str(source.side.trace), "--rows", wanted, "-o", "zoom.trace"]
+            message = f"{source.side.name.upper()}'s trace lacks rows that are worth a look. Get them with: "
+            yield Note(kind="rows", message=message + quote(command))
+    if passes.sifted:
+        dug = ", ".join(str(line.number) for line in passes.work.lines)
+        message = (
+            f"Of {len(passes.all.lines)} requests, the layers were checked in the worst by logits: {dug}."
+        )
+        yield Note(kind="requests", message=message)
+    for sides in outcome.pairs:
+        asked = outcome.case.options.steps or sides.b.trace.request(sides.b.line.request).steps
+        if sides.b.steps < asked:
+            message = (
+                f"The traces share only {sides.b.steps} of {asked} steps. Record the second with --follow."
+            )
+            yield Note(kind="steps", message=message)
+            break
+
+
+def _stages(outcome: Outcome) -> Iterator[Note]:
+    evidence, passes, options = outcome.evidence, outcome.passes, outcome.case.options
+    for side, lone in evidence.unpaired.items():
+        if names := in_order(sorted({tensor for _, tensor in lone})):
+            yield Note(
+                kind="tensors", message=f"{side.upper()}'s tensors with no partner: {', '.join(names[:12])}."
+            )
+    if outcome.referee.name is None and not plain_rule(options):
+        message = (
+            f"No operation was replayed, since {outcome.referee.why_not}. Drift finds only gross faults."
+        )
+        yield Note(kind="replay", message=message, rerun_with="--referee MODEL")
+    if evidence.folded:
+        names = in_order(sorted(evidence.folded))
+        yield Note(
+            kind="folded",
+            message=f"Judged only by their block's end, as a constant is folded in: {', '.join(names)}.",
+        )
+    if not evidence.weights:
+        yield Note(kind="weights", message="B's weights were not compared.")
+    if not any(tensor in CACHES for compared in evidence.compared.values() for _, tensor in compared):
+        yield Note(kind="cache", message="B's KV cache was not read.")
+    if has_text(passes.prompts) and None in (passes.own_ids("a"), passes.own_ids("b")):
+        yield Note(kind="tokens", message="One side could not tokenize the prompt, and took the other's ids.")
+    if options.ignore:
+        yield Note(kind="ignored", message=f"Ignored as asked: {', '.join(options.ignore)}.")
+    if (
+        outcome.faults
+        and not outcome.confirmation
+        and outcome.faults[0].finding.stage in ("weights", "prefill", "decode")
+    ):
+        sparse = outcome.traces.b.manifest.watch.positions is not None
+        message = "What the culprit alone does to the output was not tested."
+        yield Note(kind="confirmation", message=message, rerun_with="--rows all" if sparse else None)

@@ -1,0 +1,105 @@
+"""Whether B, when nobody watches, is the B that was judged."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bisect_cli.judge.drift import Jumps
+from bisect_cli.judge.faults import Fault, finding, with_causes
+from bisect_cli.judge.rows import Compared, pair
+from bisect_cli.judge.tokens import first_difference
+from bisect_cli.pipeline.examine import Pair
+from bisect_cli.pipeline.passes import Passes, Traces
+from bisect_cli.pipeline.recorded import Recorded
+from bisect_cli.report.model import Cause, Note
+from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import UNWATCHED, Watch
+
+# Another compilation of one model rounds in other places: it moves the logits as far as the format itself does.
+RECOMPILED = 40  # in u
+RECOMPILED_FLOOR = 2e-4
+
+
+def check(
+    passes: Passes, traces: Traces, own: Traces, pairs: Sequence[Pair], faults: list[Fault]
+) -> tuple[list[Fault], list[Note]]:
+    """The faults, with what this shows added, and any warning."""
+    b = passes.b
+    if not b.live or own.b is traces.b:
+        return faults, []
+    forced = passes.work.following(traces.b)
+    unwatched = own.b
+    last_needed = max((fault.finding.step for fault in faults), default=0)
+    if any(
+        _same_steps(p.b, unwatched) <= (p.b.steps - 1 if b.description.disturbed else last_needed)
+        for p in pairs
+    ):
+        unwatched = b.record(Job(forced, UNWATCHED))
+    moved = _moved(pairs, traces.b, unwatched)
+    if moved is None:
+        return faults, []
+
+    passes.progress("Running B again, since it differs from itself", None)
+    repeated = b.record(Job(forced, Watch(tensors=CACHES)), fresh=True)
+    flaky = _moved(pairs, unwatched, repeated)
+    flaky = flaky or _moved(pairs, traces.b, b.record(Job(forced, traces.b.manifest.watch), fresh=True))
+    request, logits = flaky or moved
+    found = finding(logits, request, "drift", "b", None)
+    size = f"{found.error:.2g}" if found.error is not None else "a value that is not finite"
+    if flaky:
+        evidence = f"B differs from itself: two runs on the same tokens are {size} apart in step {found.step}'s logits."
+        cause = Cause(
+            kind="flaky", evidence=evidence, advice="Look for uninitialised memory, a race or dropout."
+        )
+        first = faults[0] if faults else Fault(found)
+        return [Fault(with_causes(first.finding, cause), first.scene, first.rank), *faults[1:]], []
+
+    message = (
+        f"Watching changes B: unwatched, its logits at step {found.step} are {size} away from the watched ones, "
+        "each time. The layers were judged on the watched run, so they may not show the deployed one's fault."
+    )
+    return faults or [_in_cache(pairs, repeated) or Fault(found)], [Note(kind="watching", message=message)]
+
+
+def _same_steps(watched: Recorded, other: Trace) -> int:
+    """For how many steps `other` had the tokens that the watched run had."""
+    line = watched.line
+    if other.request(line.request).sequences[line.sequence] != line.prompt:
+        return 0
+    parted = first_difference(*(trace.fed(line.request, line.sequence) for trace in (watched.trace, other)))
+    return watched.steps if parted is None else min(parted + 1, watched.steps)
+
+
+def _moved(pairs: Sequence[Pair], first: Trace, second: Trace) -> tuple[int, Compared] | None:
+    for sides in pairs:
+        steps = min(_same_steps(sides.b, trace) for trace in (first, second))
+        one, two = (Recorded(trace, sides.b.line, steps).table(None, "logits") for trace in (first, second))
+        if one and two and (logits := pair(None, "logits", one, two)):
+            description = sides.b.description
+            formats = [description.dtype, description.matmul, one.format]
+            formats += [
+                weight.input_format or "float32" for weight in sides.b.trace.manifest.weights.values()
+            ]
+            limit = max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)
+            if (logits := logits.allowing(np.full(len(logits.errors), limit))).failing.any():
+                return sides.b.line.number, logits
+    return None
+
+
+def _in_cache(pairs: Sequence[Pair], unwatched: Trace) -> Fault | None:
+    """The cache can be read without hooks, and brackets the fault: it lies before the first entry that jumps."""
+    for sides in pairs:
+        b = Recorded(unwatched, sides.b.line, sides.b.steps)
+        jumps = Jumps(b.description.dtype)
+        for layer in unwatched.layers():
+            for cache in CACHES:
+                watched, deployed = sides.b.table(layer, cache), b.table(layer, cache)
+                compared = pair(layer, cache, watched, deployed) if watched and deployed else None
+                if compared and (compared := jumps.apply(compared)).failing.any():
+                    return Fault(finding(compared, b.line.number, "drift", "b", None))
+    return None

@@ -1,0 +1,204 @@
+"""Walks the model once, in execution order, with one layer's weights and arrays in memory at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bisect_cli.case.types import Options
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.drift import PlainRule
+from bisect_cli.judge.faults import Fault, WeightScene
+from bisect_cli.judge.rows import distance, median, norms, scales
+from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints
+from bisect_cli.pipeline.evidence import Evidence
+from bisect_cli.pipeline.recorded import Recorded
+from bisect_cli.pipeline.referees import Referee
+from bisect_cli.pipeline.replay import Replayed
+from bisect_cli.pipeline.sequence import SequenceJudge
+from bisect_cli.pipeline.sources import Letter, Source
+from bisect_cli.pipeline.weights import Reference, SideWeights, differing_names, fingerprints_by_layer
+from bisect_cli.progress import Progress
+from bisect_cli.report.model import Blame, Cost, Finding, Names
+from bisect_hooks.core.formats import integer_format
+from bisect_hooks.core.names import matches
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One request on both sides."""
+
+    a: Recorded
+    b: Recorded
+    patched: Mapping[Letter, Recorded]  # an engine referee's passes over them
+
+
+def plain_rule(options: Options) -> PlainRule | None:
+    limits = options.threshold, options.atol, options.rtol
+    return None if all(limit is None for limit in limits) else PlainRule(*limits)
+
+
+def examine(
+    a: Source, b: Source, pairs: Sequence[Pair], referee: Referee, options: Options, progress: Progress
+) -> Evidence:
+    evidence, plain = Evidence(), plain_rule(options)
+    judges = [SequenceJudge(p.a, p.b, p.patched, referee, plain, options.ignore, evidence) for p in pairs]
+    traces = pairs[0].a.trace, pairs[0].b.trace
+    prints = [fingerprints_by_layer(trace) for trace in traces]
+    count = (
+        len(referee.spec.layers) if referee.spec else max((*traces[0].layers(), *traces[1].layers(), -1)) + 1
+    )
+    stages = [
+        (None, "embed"),
+        *((layer, "out") for layer in range(count)),
+        (None, "final_norm"),
+        (None, "logits"),
+    ]
+    for done, (layer, last) in enumerate(stages):
+        progress("Judging the layers", done / len(stages))
+        own = [
+            {n: p for n, p in side.get(layer, {}).items() if _stage_of(layer, n) == last} for side in prints
+        ]
+        reference = _reference(referee, layer, last, own[0], own[1], plain is None)
+        offset = referee.spec.norm_offset if referee.spec else 0.0
+        weights: dict[Letter, SideWeights] = {
+            "a": reference.examine(a, own[0], offset),
+            "b": reference.examine(b, own[1], offset),
+        }
+        evidence.weights += len(weights["b"].distances)
+        wrong = _wrong_weights(weights, plain, options.ignore, layer)
+        replayed = [judge.stage(layer, last, weights, wrong) for judge in judges]
+        for name, side in wrong.items():
+            if not _is_folded(name, [r.get("a" if side == "a" else "b") for r in replayed]):
+                _add_weight_fault(evidence, referee, reference, weights, name, side)
+        if "b" in replayed[0]:
+            evidence.costs += _costs(layer, reference, weights["b"], replayed[0]["b"])
+        for mapped in (*traces, referee.checkpoint):
+            if mapped is not None:
+                mapped.release()
+    return evidence
+
+
+def _stage_of(layer: int | None, weight: str) -> str:
+    name = weight.split(".")[0]
+    return "out" if layer is not None else name if name in ("final_norm", "logits") else "embed"
+
+
+def _reference(
+    referee: Referee, layer: int | None, last: str, a: Mapping, b: Mapping, replays: bool
+) -> Reference:
+    if referee.checkpoint:
+        values = {n: w for n, w in referee.weights(layer, []).items() if _stage_of(layer, n) == last}
+        return Reference(layer, values, {})
+    names = list(a) if referee.decoder and replays else differing_names(a, b)
+    return Reference(layer, referee.weights(layer, names), a)
+
+
+def _wrong_weights(
+    weights: Mapping[Letter, SideWeights], plain: PlainRule | None, ignore: Sequence[str], layer: int | None
+) -> dict[str, Blame | None]:
+    """None: both sides have the same wrong weight, which is no difference between them."""
+
+    def fails(found: Distance | None) -> bool:
+        if found is None or not found.failing:
+            return False
+        return plain is None or found.worst is None or bool(plain.apply(found.worst).failing.any())
+
+    a, b = weights["a"], weights["b"]
+    wrong: dict[str, Blame | None] = {}
+    for name in {**a.distances, **b.distances}:
+        in_a, in_b = fails(a.distances.get(name)), fails(b.distances.get(name))
+        if matches(ignore, layer, name.split(".")[0]) or matches(ignore, layer, name) or not (in_a or in_b):
+            continue
+        wrong[name] = "both" if in_a and in_b else "a" if in_a else "b"
+        if in_a and in_b:
+            between = compare_fingerprints(a.fingerprints[name], b.fingerprints[name])
+            if between.error <= SAME_SKETCH or (
+                not between.failing and between.error < a.distances[name].error / 4
+            ):
+                wrong[name] = None
+    return wrong
+
+
+def _is_folded(name: str, replays: Sequence[Replayed | None]) -> bool:
+    """The weight is off, but its tensor is inside a span that is judged whole, or the end of one that passes."""
+    tensor = name.split(".")[0]
+    return all(
+        r is not None
+        and (
+            tensor in r.folded
+            or (r.folded and tensor in r.scenes and not r.scenes[tensor].compared.failing.any())
+        )
+        for r in replays
+    )
+
+
+def _add_weight_fault(
+    evidence: Evidence,
+    referee: Referee,
+    reference: Reference,
+    weights: Mapping[Letter, SideWeights],
+    name: str,
+    side: Blame | None,
+) -> None:
+    blamed, layer = weights["a" if side == "a" else "b"], reference.layer
+    found, worst = blamed.distances[name], blamed.distances[name].worst
+    tensor = name.removesuffix(".bias").removesuffix(".positions")
+    finding = Finding(
+        stage="weights",
+        layer=layer,
+        tensor=tensor,
+        side=side if referee.checkpoint else None,
+        error=float(worst.errors[0]) if worst else found.error,
+        threshold=float(worst.allowances[0]) if worst else found.allowance,
+        method="exact",
+        names=Names(
+            **{k: w.fingerprints[name].name or name for k, w in weights.items() if name in w.fingerprints}
+        ),
+        detail=worst.detail(0, None).model_copy(update={"position": None}) if worst else None,
+    )
+
+    def reference_at(other: int | None) -> Mapping:
+        return referee.weights(other, [name])
+
+    scene = WeightScene(layer, name, referee.spec, reference.values, blamed.actual, reference_at)
+    (evidence.shared if side is None else evidence.faults).add(Fault(finding, scene))
+
+
+def _costs(layer: int | None, reference: Reference, weights: SideWeights, replayed: Replayed) -> list[Cost]:
+    """What each quantised weight adds to its operation's output, on the side's own inputs."""
+    formats = {name: w.format for name, w in weights.used.items() if integer_format(w.format)}
+    if not formats or replayed.again is None:
+        return []
+    exact = replayed.again({name: replace(w, input_format=None) for name, w in reference.values.items()}).own
+    costs = []
+    for name, format in formats.items():
+        if name in replayed.scenes:
+            errors = distance(
+                exact[name], replayed.scenes[name].compared.expected, scales(norms(exact[name]))
+            )
+            costs.append(Cost(layer=layer, tensor=name, format=format, error=median(errors)))
+    return costs
+
+
+def require_related(
+    a: Source, b: Source, a_prints: Mapping | None = None, b_prints: Mapping | None = None
+) -> None:
+    """Two different models differ everywhere, and naming the first place would only mislead."""
+    advice = "Compare two configurations or conversions of one model."
+    specs = a.description.spec, b.description.spec
+    if specs[0] and specs[1]:
+        sizes = [f"{len(spec.layers)} layers of width {spec.hidden}" for spec in specs if spec]
+        if sizes[0] != sizes[1]:
+            raise NoVerdict(
+                f"A and B are different models: {sizes[0]} against {sizes[1]}. {advice}", refused=True
+            )
+    pairs = [(p, b_prints[name]) for name, p in (a_prints or {}).items() if b_prints and name in b_prints]
+    matrices = [(p, q) for p, q in pairs if len(p.shape) > 1]
+    if len(matrices) > 2 and not any(integer_format(p.format) for pair in matrices for p in pair):
+        if np.min([compare_fingerprints(p, q).error for p, q in matrices]) > 0.5:
+            raise NoVerdict(
+                f"A and B are different models: they have no weight in common. {advice}", refused=True
+            )

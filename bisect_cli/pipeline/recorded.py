@@ -1,0 +1,110 @@
+"""One sequence of a trace, as the arrays that the judge takes."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_cli.judge.outputs import Choices
+from bisect_cli.judge.rows import Table, align
+from bisect_cli.pipeline.requests import Line
+from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.history import History
+from bisect_hooks.core.names import CACHE_OF, CACHES
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Description, Site
+from bisect_hooks.decoder.referee import Given, Grid
+
+
+@dataclass(frozen=True)
+class Recorded:
+    trace: Trace
+    line: Line
+    steps: int  # only so many: after them the sides were fed different tokens
+
+    @property
+    def description(self) -> Description:
+        return self.trace.manifest.description
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.array(self.line.prompt + self.trace.fed(self.line.request, self.line.sequence))
+
+    def site(self, step: int, layer: int | None, tensor: str) -> Site:
+        return Site(self.line.request, self.line.sequence, step, layer, tensor)
+
+    def tensors(self, layer: int | None) -> list[str]:
+        return self.trace.tensors(self.line.request, self.line.sequence, layer)
+
+    def table(self, layer: int | None, tensor: str) -> Table | None:
+        if tensor in CACHES and layer is not None:
+            return self._cache_table(layer, tensor)
+        found = [self.trace.read(self.site(step, layer, tensor)) for step in self._steps_of(layer, tensor)]
+        parts = [rows for rows in found if rows is not None and len(rows.positions)]
+        if len({rows.values.shape[1] for rows in parts}) != 1:
+            return None
+        return Table(
+            np.repeat([rows.site.step for rows in parts], [len(rows.positions) for rows in parts]),
+            np.concatenate([rows.positions for rows in parts]),
+            np.concatenate([rows.values for rows in parts]),
+            coarsest(rows.format for rows in parts),
+        )
+
+    def history(self, layer: int, cache: str) -> History:
+        written = next((name for name in self.trace.manifest.watch.whole if CACHE_OF.get(name) == cache), "")
+        whole = History.read(self.trace, self.line.request, self.line.sequence, layer, written, cache)
+        kept = (
+            [rows for rows in part if rows.site.step < self.steps] for part in (whole.written, whole.cached)
+        )
+        return History(whole.length, *kept)
+
+    @functools.cached_property
+    def grid(self) -> Grid:
+        """The rows of which the input or output of some layer was recorded."""
+        keys = [np.zeros(0, np.int64)]
+        for layer, tensor in ((None, "embed"), *((layer, "out") for layer in self.trace.layers())):
+            for step in self._steps_of(layer, tensor):
+                keys += [
+                    (step << 32) + rows.positions
+                    for rows in self.trace.pieces(self.site(step, layer, tensor))
+                ]
+        rows = np.unique(np.concatenate(keys))
+        return Grid(rows >> 32, rows & 0xFFFFFFFF, len(self.line.prompt))
+
+    def given(self, layer: int | None, tensor: str, grid: Grid) -> Given | None:
+        table = self.table(layer, tensor)
+        if table is None:
+            return None
+        rows = align(grid.steps, grid.positions, table.steps, table.positions, exact=True)
+        return Given(table.values[rows], rows >= 0, table.format) if (rows >= 0).any() else None
+
+    @functools.cached_property
+    def choices(self) -> Choices:
+        table = self.table(None, "logits")
+        logits = dict(zip(table.steps.tolist(), table.values)) if table else {}
+        return Choices(
+            self.trace.output(self.line.request, self.line.sequence), logits, self.description.stop_ids
+        )
+
+    def _steps_of(self, layer: int | None, tensor: str) -> list[int]:
+        return [
+            s
+            for s in self.trace.steps(self.line.request, self.line.sequence, layer, tensor)
+            if s < self.steps
+        ]
+
+    def _cache_table(self, layer: int, cache: str) -> Table | None:
+        """Each entry as it last was, under the step that wrote it."""
+        history = self.history(layer, cache)
+        if not history.cached:
+            return None
+        positions = np.unique(
+            np.concatenate([r.positions if r.held is None else r.held for r in history.cached])
+        )
+        steps = np.maximum(positions - len(self.line.prompt) + 1, 0)
+        format = coarsest(rows.format for rows in history.cached)
+        return (
+            Table(steps, positions, history.at(self.steps - 1)[positions], format) if len(positions) else None
+        )

@@ -1,0 +1,120 @@
+"""From the user's prompts to the engines' requests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bisect_cli.case.types import DEFAULT_STEPS, Prompt
+from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.pipeline.prose import arbitrary_ids, natural_text
+from bisect_cli.pipeline.sources import Source
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Request, Tokens
+
+DEFAULT_PROMPT = Prompt(length=32)
+
+
+@dataclass(frozen=True)
+class Line:
+    """One of the user's requests, and where it is among the engine's."""
+
+    number: int
+    request: int
+    sequence: int
+    prompt: Tokens
+    batch: str | None = None
+    series: str | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    requests: tuple[Request, ...]
+    lines: tuple[Line, ...]
+
+    def following(self, leader: Trace) -> tuple[Request, ...]:
+        """The requests, with the leader's tokens forced."""
+        return tuple(
+            replace(r, forced=tuple(leader.fed(r.index, sequence) for sequence in range(len(r.sequences))))
+            for r in self.requests
+        )
+
+    def around(self, lines: Sequence[Line]) -> Work:
+        """Those lines, with the batches and series that they belong to."""
+        indices, series = {line.request for line in lines}, {line.series for line in lines} - {None}
+        requests = tuple(r for r in self.requests if r.index in indices or r.series in series)
+        kept = {request.index for request in requests}
+        return Work(requests, tuple(line for line in self.lines if line.request in kept))
+
+
+def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None) -> Work:
+    batches: dict[object, list[int]] = {}
+    for number, prompt in enumerate(prompts):
+        if not ids[number]:
+            raise NoVerdict(f"Request {number} has no tokens. Give a prompt that is not empty.", refused=True)
+        batches.setdefault(number if prompt.batch is None else prompt.batch, []).append(number)
+    requests, lines = [], []
+    for index, numbers in enumerate(batches.values()):
+        first = prompts[numbers[0]]
+        requests.append(
+            Request(index, tuple(ids[n] for n in numbers), steps or DEFAULT_STEPS, None, first.series)
+        )
+        lines += [
+            Line(n, index, sequence, ids[n], first.batch, first.series) for sequence, n in enumerate(numbers)
+        ]
+    return Work(tuple(requests), tuple(sorted(lines, key=lambda line: line.number)))
+
+
+def work_of(trace: Trace, steps: int | None) -> Work:
+    recorded = trace.manifest.requests
+    if steps is not None and steps > min(request.steps for request in recorded):
+        raise CaseError(
+            f"The trace {trace.path} has fewer than {steps} steps. Leave --steps out, or record it again."
+        )
+    places = [(request, sequence) for request in recorded for sequence in range(len(request.sequences))]
+    lines = tuple(
+        Line(
+            number,
+            r.index,
+            sequence,
+            r.sequences[sequence],
+            str(r.index) if r.sequences[1:] else None,
+            r.series,
+        )
+        for number, (r, sequence) in enumerate(places)
+    )
+    return Work(tuple(replace(request, forced=None) for request in recorded), lines)
+
+
+def has_text(prompts: Sequence[Prompt]) -> bool:
+    return any(prompt.text is not None or prompt.messages is not None for prompt in prompts)
+
+
+def tokenize(source: Source, prompts: Sequence[Prompt]) -> list[Tokens]:
+    texts = [prompt.text if prompt.messages is None else prompt.messages for prompt in prompts]
+    encoded = iter(source.runner.encode([text for text in texts if text is not None]))
+    return [
+        prompt.token_ids or (_natural(source, prompt.length) if prompt.length else next(encoded))
+        for prompt in prompts
+    ]
+
+
+def try_tokenize(source: Source, prompts: Sequence[Prompt]) -> list[Tokens] | None:
+    """None for a side that has no tokenizer or no chat template, and so must take the other's ids."""
+    if not source.live:
+        return None
+    source.description  # noqa: B018  (a side that cannot load must fail here, and not pass for one with no tokenizer)
+    try:
+        return tokenize(source, prompts)
+    except NoVerdict as error:
+        if error.refused:
+            return None
+        raise
+
+
+def _natural(source: Source, length: int) -> Tokens:
+    if source.runner.pieces([0]) is not None:
+        return source.runner.encode([natural_text(length)])[0][:length]
+    if source.description.spec is None:
+        raise NoVerdict("The model has no tokenizer and no known vocabulary. Give --token-ids.", refused=True)
+    return arbitrary_ids(length, source.description.spec.vocab)

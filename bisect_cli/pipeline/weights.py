@@ -1,0 +1,93 @@
+"""The weights stage, a layer at a time. Values leave a worker only where its fingerprints show a difference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from bisect_cli.judge.weights import (
+    SAME_SKETCH,
+    Distance,
+    compare_fingerprints,
+    compare_weight,
+    sketch_distance,
+)
+from bisect_cli.pipeline.sources import Source
+from bisect_hooks.core.formats import FLOATS, round_to
+from bisect_hooks.core.names import unlabel
+from bisect_hooks.core.sketch import fingerprint, sketch_weight
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Fingerprint, Weight
+
+
+@dataclass
+class SideWeights:
+    """One side's weights of one layer, against the reference."""
+
+    fingerprints: Mapping[str, Fingerprint]
+    # For the referee: the side's own where they are honest, so that its kernels are held to float accuracy.
+    used: dict[str, Weight] = field(default_factory=dict)
+    actual: dict[str, Weight] = field(default_factory=dict)
+    distances: dict[str, Distance] = field(default_factory=dict)
+    slack: dict[str, float] = field(default_factory=dict)  # honest error that is not in `used`
+
+
+def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprint]]:
+    found: dict[int | None, dict[str, Fingerprint]] = {}
+    for text, print_ in trace.manifest.weights.items():
+        layer, name = unlabel(text)
+        found.setdefault(layer, {})[name] = print_
+    return found
+
+
+class Reference:
+    """One layer's weights as they should be: their values where they can be had, and their fingerprints."""
+
+    def __init__(
+        self, layer: int | None, values: Mapping[str, Weight], known: Mapping[str, Fingerprint]
+    ) -> None:
+        self.layer, self.values = layer, dict(values)
+        self._prints = dict(known)
+        made: dict[int, Fingerprint] = {}
+        for name, weight in values.items():
+            if name not in known:
+                self._prints[name] = made[id(weight)] = made.get(id(weight)) or fingerprint(weight)
+
+    def examine(self, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float) -> SideWeights:
+        side = SideWeights(prints, dict(self.values))
+        differing = []
+        for name in [name for name in prints if name in self._prints]:
+            own, reference = prints[name], self.values.get(name)
+            error = compare_fingerprints(self._prints[name], own).error
+            if error > SAME_SKETCH and not (reference and _is_rounded(reference, own)):
+                differing.append(name)
+                continue
+            side.distances[name] = Distance(error, allowance=float("inf"))
+            if reference:
+                values = reference.values if error <= SAME_SKETCH else round_to(reference.values, own.format)
+                side.actual[name] = side.used[name] = Weight(values, own.format, own.name, own.input_format)
+
+        side.actual |= source.weights(self.layer, [name for name in differing if name in self.values])
+        for name in differing:
+            if name in side.actual:
+                found = compare_weight(self.layer, name, self.values[name], side.actual[name], norm_offset)
+            else:
+                found = compare_fingerprints(self._prints[name], prints[name])
+            side.distances[name] = found
+            if name in side.actual and not found.failing:
+                side.used[name] = side.actual[name]
+            elif name in side.used:
+                side.used[name] = replace(side.used[name], input_format=prints[name].input_format)
+            if name not in side.actual and not found.failing:
+                side.slack[name] = found.error
+        return side
+
+
+def _is_rounded(reference: Weight, own: Fingerprint) -> bool:
+    if own.format not in FLOATS or own.format == reference.format or own.shape != reference.values.shape:
+        return False
+    return sketch_distance(sketch_weight(reference.values, own.format), own) <= SAME_SKETCH
+
+
+def differing_names(a: Mapping[str, Fingerprint], b: Mapping[str, Fingerprint]) -> list[str]:
+    return [name for name in a if name in b and compare_fingerprints(a[name], b[name]).error > SAME_SKETCH]
