@@ -134,6 +134,7 @@ class Impact(Model):
     """KL(A || B) in nats, the mean over steps."""
     top1_agreement: Number = None
     max_kl: Number = None
+    """The limit that `kl` was held to."""
     costs: list[Cost] = []
 
 

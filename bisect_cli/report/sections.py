@@ -180,9 +180,8 @@ def other_findings(report: Report) -> Section:
 def effects(report: Report) -> list[Section]:
     impact, facts = report.impact, []
     if impact.kl is not None:
-        facts.append(f"KL(A || B) {number(impact.kl)} nats a step")
-    if impact.max_kl is not None:
-        facts.append(f"max KL {number(impact.max_kl)}")
+        limit = "" if impact.max_kl is None else f" (limit {number(impact.max_kl)})"
+        facts.append(f"KL(A || B) {number(impact.kl)} nats a step{limit}")
     if impact.top1_agreement is not None:
         facts.append(f"same top token at {number(100 * impact.top1_agreement)}% of steps")
     costs = [f"{tensor} {error} ({format})" for tensor, format, error in tables.costs(report).rows[:3]]
@@ -203,8 +202,9 @@ def _headroom(report: Report) -> list[str]:
             subject = f"{least.side.upper()}'s {tables.place(least.layer, least.tensor)}"
             peak = number(least.peak, missing="infinity")
             verb = f"reaches {peak}" if what == "value" else f"squares its input to {peak}"
-            caveat = "" if what == "value" else ", if squared in float16"
-            lines.append(f"{subject} {verb}: {number(least.headroom or 0)}x room in float16{caveat}")
+            room = least.headroom or (0 if least.peak is None else math.inf)
+            fits = f"{number(room)}x room in float16" if room >= 1 else "more than float16 can hold"
+            lines.append(f"{subject} {verb}: {fits}")
     return lines
 
 

@@ -48,6 +48,7 @@ def quoted(piece: str) -> str:
 def number(value: float | None, digits: int = 3, missing: str = "-") -> str:
     if value is None:
         return missing
+    value += 0.0  # no negative zero
     return f"{value:,.0f}" if 10**digits <= abs(value) + 0.5 < 1e7 else f"{value:.{digits}g}"
 
 
