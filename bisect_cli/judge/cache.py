@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bisect_cli.judge.allowance import BLOCK_ROUNDINGS, FLOOR, ROUNDINGS
@@ -79,7 +81,7 @@ def check_stale(layer: int, kept: History, keys: History, values: History) -> Co
     return _joined(layer, "k_cache", parts, kept)
 
 
-def _joined(layer: int, tensor: str, parts: list[Part], history: History) -> Compared:
+def _joined(layer: int, tensor: str, parts: Sequence[Part], history: History) -> Compared:
     none, empty = np.zeros(0, np.int64), np.zeros((0, history.width), np.float32)
     columns = zip((none, none, empty, empty, none, none), *parts)
     steps, positions, expected, actual, scale, allowances = (np.concatenate(column) for column in columns)

@@ -12,6 +12,7 @@ from bisect_hooks.core.types import Output, Tokens
 # Between ordinary 4-bit models and ruined ones; `docs/benchmarks.md` has the measurements.
 DEFAULT_MAX_KL = 1.5
 NEAR_TIE = 6.0  # a margin within this many standard deviations of the logits' difference
+WIDEST_TIE = 1.0  # in logits: with more, one token is clearly ahead however noisy B is
 LOGPROB_LIMIT = 1.0  # nats, for a trace with nothing else: honest 16-bit and 8-bit runs stay far below
 
 
@@ -51,7 +52,8 @@ def parting(a: Choices, b: Choices, steps: int) -> Parting | None:
         return Parting(step=step)
     logits = a.logits[step]
     margin = float(logits[a.output.tokens[step]]) - float(logits[b.output.tokens[step]])
-    return Parting(step=step, margin=margin, near_tie=abs(margin) <= NEAR_TIE * noise(logits, b.logits[step]))
+    level = abs(margin) <= min(NEAR_TIE * noise(logits, b.logits[step]), WIDEST_TIE)
+    return Parting(step=step, margin=margin, near_tie=level)
 
 
 def sampling_fault(request: int, prompt_length: int, a: Choices, b: Choices, steps: int) -> Finding | None:
@@ -59,8 +61,16 @@ def sampling_fault(request: int, prompt_length: int, a: Choices, b: Choices, ste
 
     def found(step: int, side: Blame | None, evidence: str, advice: str) -> Finding:
         cause = Cause(kind="sampling", evidence=evidence, advice=advice)
-        place = {"request": request, "step": step, "position": prompt_length - 1 + step}
-        return Finding(stage="sampling", tensor="logits", side=side, method="exact", causes=[cause], **place)
+        return Finding(
+            stage="sampling",
+            request=request,
+            step=step,
+            tensor="logits",
+            position=prompt_length - 1 + step,
+            side=side,
+            method="exact",
+            causes=[cause],
+        )
 
     sides: dict[Blame, Choices] = {"a": a, "b": b}
     departures = {name: _departures(side, steps) for name, side in sides.items()}

@@ -68,7 +68,9 @@ def compare_weight(
     pair = widen(expected[row]) + offset, widen(actual[row]) + offset
     errors = distance(*pair, scale[row])
     worst = Compared(layer, name, 0 * row, row, *pair, scale[row], errors, allowances[row], weight.format)
-    return Distance(float(np.linalg.norm(gaps) / max(np.linalg.norm(np.nan_to_num(lengths)), 1e-30)), worst)
+    return Distance(
+        float(np.linalg.norm(gaps) / max(float(np.linalg.norm(np.nan_to_num(lengths))), 1e-30)), worst
+    )
 
 
 def sketch_distance(expected: np.ndarray | Fingerprint, actual: Fingerprint) -> float:
@@ -78,7 +80,7 @@ def sketch_distance(expected: np.ndarray | Fingerprint, actual: Fingerprint) -> 
     if first.shape != second.shape or not np.array_equal(np.isfinite(first), np.isfinite(second)):
         return np.inf
     first, second = np.nan_to_num(first, posinf=0, neginf=0), np.nan_to_num(second)
-    return float(np.linalg.norm(second - first) / max(np.linalg.norm(first), 1e-30))
+    return float(np.linalg.norm(second - first) / max(float(np.linalg.norm(first)), 1e-30))
 
 
 def compare_fingerprints(expected: Fingerprint, actual: Fingerprint) -> Distance:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
+
+from threadpoolctl import threadpool_limits
 
 from bisect_cli.case.types import Case
 from bisect_cli.pipeline import confirm, disturbance, symptom, zoom
@@ -48,17 +51,24 @@ def compare_in(
     for round_ in range(zoom.ROUNDS + 1):
         pairs = passes.pairs(traces, replayer)
         sources.make_way()
-        evidence = examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
+        with _blas_threads():
+            evidence = examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
         more = zoom.rows_worth_a_look(pairs, evidence, first_round=round_ == 0) - rows
         if not more or not (a.live and b.live) or round_ == zoom.ROUNDS:
             break
         rows |= more
         traces = passes.record(also=rows, both=bool(evidence.faults or evidence.shared))
 
-    faults = conclude(evidence, pairs, passes, options)
+    with _blas_threads():
+        faults = conclude(evidence, pairs, passes, options)
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
     faults, warnings = disturbance.check(passes, traces, own, pairs, faults)
     outcome = Outcome(case, passes, traces, own, pairs, referee, evidence, faults, warnings, unseen_rows=more)
     if confirming and faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
     return write_report(outcome)
+
+
+def _blas_threads() -> threadpool_limits:
+    """A replay is many small products, between which further threads mostly spin."""
+    return threadpool_limits(max((os.cpu_count() or 1) // 4, 1), "blas")

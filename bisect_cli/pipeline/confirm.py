@@ -84,7 +84,7 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
     recorded = {(site.layer, site.tensor) for site in trace.sites()}
     sites = set()
     for found in group:
-        for layer in found.layers or [found.layer]:
+        for layer in {found.layer, *found.layers}:
             # A cache is read, not passed on: what it does to the model is all in `attn`.
             tensors = ["attn"] if found.tensor in CACHES else [found.tensor]
             tensors = ["q_rope", "k_rope"] if found.tensor.endswith("_rope") else tensors
@@ -93,7 +93,7 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
             )
             sites |= {(layer, tensor) for tensor in tensors} & recorded
     names = sorted({tensor for _, tensor in sites})
-    return tuple(label(*site) for site in sites), "norms" if len(group) > 1 else " and ".join(names)
+    return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else " and ".join(names)
 
 
 @dataclass(frozen=True)

@@ -197,8 +197,8 @@ def require_related(
             )
     pairs = [(p, b_prints[name]) for name, p in (a_prints or {}).items() if b_prints and name in b_prints]
     matrices = [(p, q) for p, q in pairs if len(p.shape) > 1]
-    if len(matrices) > 2 and not any(integer_format(p.format) for pair in matrices for p in pair):
-        if np.min([compare_fingerprints(p, q).error for p, q in matrices]) > 0.5:
-            raise NoVerdict(
-                f"A and B are different models: they have no weight in common. {advice}", refused=True
-            )
+    floats = len(matrices) > 2 and not any(integer_format(p.format) for pair in matrices for p in pair)
+    if floats and np.min([compare_fingerprints(p, q).error for p, q in matrices]) > 0.5:
+        raise NoVerdict(
+            f"A and B are different models: they have no weight in common. {advice}", refused=True
+        )

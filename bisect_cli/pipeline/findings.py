@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from bisect_cli.case.types import Options
-from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.causes import explain
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.outputs import logprob_fault, sampling_fault
@@ -56,19 +55,12 @@ def _in_tokens(passes: Passes, options: Options) -> list[Fault]:
             return [Fault(found)]
     # A conversion brings its own copy of the tokenizer, which one prompt tests too little.
     sides = passes.a, passes.b
-    if all(side.live for side in sides) and has_text(passes.prompts):
-        if len({side.settings.get("tokenizer", side.settings.get("model")) for side in sides}) > 1:
-            try:
-                first, second = (side.runner.encode([PROBE])[0] for side in sides)
-                found = probe_fault(
-                    first, second, passes.a.runner.pieces(first), passes.b.runner.pieces(second)
-                )
-            except NoVerdict as error:
-                if not error.refused:
-                    raise
-                return []
-            return [Fault(found)] if found else []
-    return []
+    files = {str(side.settings.get("tokenizer", side.settings.get("model"))) for side in sides}
+    if len(files) == 1 or not all(side.live for side in sides) or not has_text(passes.prompts):
+        return []
+    first, second = (side.runner.encode([PROBE])[0] for side in sides)
+    found = probe_fault(first, second, passes.a.runner.pieces(first), passes.b.runner.pieces(second))
+    return [Fault(found)] if found else []
 
 
 def _in_outputs(pairs: Sequence[Pair], options: Options) -> list[Fault]:

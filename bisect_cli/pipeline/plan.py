@@ -65,7 +65,10 @@ def dry_run(case: Case) -> Report:
         concurrent=together,
         sentences=sentences,
     )
-    a, b = (SideReport(settings=redact(s.settings), trace=s.trace and str(s.trace)) for s in (case.a, case.b))
+    a, b = (
+        SideReport(settings=redact(s.settings), trace=str(s.trace) if s.trace else None)
+        for s in (case.a, case.b)
+    )
     return Report(
         verdict="inconclusive", summary="DRY RUN: nothing was loaded.", plan=plan, sides=Sides(a=a, b=b)
     )

@@ -177,14 +177,15 @@ class Replayer:
             if name not in CACHES and (own := patched.given(layer, name, grid)):
                 replay.tap(name, np.where(own.present[:, None], own.values, np.float32("nan")))
         q, width = replay.flowed.get("q_rope", replay.flowed.get("q")), spec.kv_heads * spec.head_dim
-        if layer is not None and keys and values and q is not None:
-            if (q.shape[1], keys.width, values.width) == (spec.heads * spec.head_dim, width, width):
-                blank = np.full((len(q), width), np.nan, np.float32)
-                contexts = zip(
-                    *(history.contexts(grid.steps, grid.positions, blank) for history in (keys, values))
-                )
-                with np.errstate(all="ignore"):
-                    replay.sensitivity = attend_rows(spec, spec.layers[layer].window, grid, q, contexts)[1]
+        if layer is None or not keys or not values or q is None:
+            return replay
+        if (q.shape[1], keys.width, values.width) == (spec.heads * spec.head_dim, width, width):
+            blank = np.full((len(q), width), np.nan, np.float32)
+            contexts = zip(
+                *(history.contexts(grid.steps, grid.positions, blank) for history in (keys, values))
+            )
+            with np.errstate(all="ignore"):
+                replay.sensitivity = attend_rows(spec, spec.layers[layer].window, grid, q, contexts)[1]
         return replay
 
 

@@ -139,7 +139,7 @@ class SequenceJudge:
 
     def _blame(self, scenes: Scenes, explained: set[str]) -> None:
         """A wrong weight already accounts for the tensor that it makes, and a wrong cache for `attn` from then on."""
-        cache_fails_at = {k: np.inf for k in scenes}
+        cache_fails_at = dict.fromkeys(scenes, np.inf)
         for tensor in in_order([*scenes["b"], *scenes["a"]]):
             both = {k: scenes[k][tensor] for k in scenes if tensor in scenes[k]}
             faulty: dict[Letter, Compared] = {}

@@ -301,7 +301,7 @@ class Search(Model):
 
 
 class Report(Model):
-    schema_version: Literal[1] = Field(1, alias="schema")
+    schema_version: Literal[1] = Field(default=1, alias="schema")
     tool_version: str = __version__
     verdict: Verdict
     summary: str = ""

@@ -117,7 +117,7 @@ def norm(m: Math, spec: Spec, w: Weights, name: str, x: Array) -> Array:
     x = m.inside(name, x)
     if spec.norm == "layer":
         x = x - x.mean(-1, keepdims=True)
-    x = m.wide(x / m.xp.sqrt((x * x).mean(-1, keepdims=True) + spec.norm_eps))
+    x = m.wide(x / m.xp.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + spec.norm_eps))
     x = x * (m.wide(w[name]) + spec.norm_offset)
     return m.store(name, x + m.wide(w[f"{name}.bias"]) if f"{name}.bias" in w else x)
 
