@@ -96,7 +96,7 @@ def _output(
         raise Refusal(f"The engine stopped after {len(tokens)} of {request.steps} steps. Lower --steps.")
     fed = request.forced[sequence] if request.forced else tokens
     logprobs = tuple(
-        _logprob(recorder.logits.get((request.index, sequence, step)), token)
+        logprob_of(recorder.logits.get((request.index, sequence, step)), token)
         for step, token in enumerate(fed)
     )
     tokenizer = engine.tokenizer()
@@ -106,7 +106,7 @@ def _output(
     return Output(tokens, logprobs, tokenizer.decode(tokens), tuple(tokenizer.pieces(tokens)), prompt)
 
 
-def _logprob(logits: np.ndarray | None, token: int) -> float | None:
+def logprob_of(logits: np.ndarray | None, token: int) -> float | None:
     if logits is None or token >= len(logits):
         return None
     with np.errstate(all="ignore"):
