@@ -102,6 +102,26 @@ def show(
     return show_command(context.obj, path, layer, tensor, output)
 
 
+@app.command("import")
+def import_arrays(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="Holds tokens.json and step-N/NAME.npy.")],
+    out: Annotated[str, typer.Option("-o", "--out", metavar="TRACE", help="The folder to write.")],
+    names: Annotated[
+        str | None, typer.Option(metavar="FILE", help="From file names to ours. Default: FOLDER/names.json.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="The checkpoint it was made from.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="What the device computed in. Default: as the files.")
+    ] = None,
+) -> int:
+    """Turn a folder of .npy files from a device into a trace."""
+    from bisect_cli.cli.import_arrays import import_command
+
+    return import_command(folder, out, names, model, dtype)
+
+
 @app.command()
 def engines(name: Annotated[str | None, typer.Argument(metavar="NAME", help="An engine.")] = None) -> int:
     """List the engines and how to get them, or one engine's settings."""

@@ -1,0 +1,1 @@
+"""Any Python model as an engine."""
