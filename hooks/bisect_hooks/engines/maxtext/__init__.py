@@ -1,0 +1,1 @@
+"""MaxText, through its own `MaxEngine`."""
