@@ -14,6 +14,7 @@ DEFAULT_MAX_KL = 1.5
 NEAR_TIE = 6.0  # a margin within this many standard deviations of the logits' difference
 WIDEST_TIE = 1.0  # in logits: with more, one token is clearly ahead however noisy B is
 LOGPROB_LIMIT = 1.0  # nats, for a trace with nothing else: honest 16-bit and 8-bit runs stay far below
+LEAST_LEFT = 1e-4  # a log-probability printed as 0.0000 may leave this much for the other tokens
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -42,6 +43,7 @@ class Choices:
     output: Output
     logits: dict[int, np.ndarray]  # by step
     stop_ids: Tokens | None
+    fed: Tokens = ()  # by step: the token whose log-probability `output` has
 
 
 def parting(a: Choices, b: Choices, steps: int) -> Parting | None:
@@ -118,7 +120,8 @@ def logprob_fault(request: int, prompt_length: int, a: Choices, b: Choices, step
         gaps = []
         first, second = (side.output.logprobs[step : step + 1] or (None,) for side in (a, b))
         if first[0] is not None and second[0] is not None:
-            gaps.append(abs(first[0] - second[0]))
+            same = a.fed[step : step + 1] == b.fed[step : step + 1]
+            gaps.append(abs(first[0] - second[0]) if same else _least_gap(first[0], second[0]))
         for side, other in ((a, b), (b, a)):
             if step in side.logits and 0 <= other.output.tokens[step] < len(side.logits[step]):
                 gaps.append(float(side.logits[step].max() - side.logits[step][other.output.tokens[step]]))
@@ -134,3 +137,12 @@ def logprob_fault(request: int, prompt_length: int, a: Choices, b: Choices, step
                 method="drift",
             )
     return None
+
+
+def _least_gap(first: float, second: float) -> float:
+    """Each side took its own likeliest token. The other's is no likelier there, and has at most what is left."""
+
+    def most_for_another(own: float) -> float:
+        return min(own, float(np.log(max(-np.expm1(min(own, 0.0)), LEAST_LEFT))))
+
+    return max(first - most_for_another(second), second - most_for_another(first))

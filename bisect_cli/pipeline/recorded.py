@@ -84,9 +84,8 @@ class Recorded:
     def choices(self) -> Choices:
         table = self.table(None, "logits")
         logits = dict(zip(table.steps.tolist(), table.values)) if table else {}
-        return Choices(
-            self.trace.output(self.line.request, self.line.sequence), logits, self.description.stop_ids
-        )
+        place = self.line.request, self.line.sequence
+        return Choices(self.trace.output(*place), logits, self.description.stop_ids, self.trace.fed(*place))
 
     def _steps_of(self, layer: int | None, tensor: str) -> list[int]:
         return [
@@ -96,15 +95,18 @@ class Recorded:
         ]
 
     def _cache_table(self, layer: int, cache: str) -> Table | None:
-        """Each entry as it last was, under the step that wrote it."""
+        """Each entry as it was first read. What happens to it later is for the exact check to find."""
         history = self.history(layer, cache)
-        if not history.cached:
+        state, seen, parts = history.blank(), np.zeros(history.length, bool), []
+        for step in history.steps():
+            history.write(state, step)
+            history.read_back(state, step)
+            for rows in (rows for rows in history.cached if rows.site.step == step):
+                held = rows.positions if rows.held is None else rows.held
+                new = held[~seen[held]]
+                seen[new] = True
+                parts.append((np.full(len(new), step), new, state[new]))
+        if not seen.any():
             return None
-        positions = np.unique(
-            np.concatenate([r.positions if r.held is None else r.held for r in history.cached])
-        )
-        steps = np.maximum(positions - len(self.line.prompt) + 1, 0)
-        format = coarsest(rows.format for rows in history.cached)
-        return (
-            Table(steps, positions, history.at(self.steps - 1)[positions], format) if len(positions) else None
-        )
+        steps, positions, values = (np.concatenate(column) for column in zip(*parts))
+        return Table(steps, positions, values, coarsest(rows.format for rows in history.cached))
