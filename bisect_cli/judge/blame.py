@@ -30,3 +30,12 @@ def shared(own: Compared, other: Compared | None) -> np.ndarray:
     lost = np.isinf(own.errors[rows])
     same[rows] = np.where(lost, np.isinf(other.errors[theirs]), alike & np.isfinite(other.errors[theirs]))
     return same
+
+
+def fails_there_too(own: Compared, other: Compared | None) -> bool:
+    """Whether the other side is also wrong in the row where this one first is."""
+    if other is None:
+        return False
+    row = own.first_failing()
+    there = (other.steps == own.steps[row]) & (other.positions == own.positions[row])
+    return bool(other.failing[there].any())

@@ -33,12 +33,12 @@ def check_cache(layer: int, tensor: str, history: History, made: Compared | None
                 made.expected[rows],
                 made.allowances[rows],
             )
-        history.write(state, step)
         pieces = [piece for piece in history.cached if piece.site.step == step]
         held = np.zeros(history.length, bool)
         for piece in pieces:
             held[piece.positions if piece.held is None else piece.held] = True
-        holes = np.flatnonzero(~held & (np.cumsum(held) > 0) & (np.cumsum(held[::-1])[::-1] > 0))
+        newest = max([*history.write(state, step)[-1:], *np.flatnonzero(held)[-1:]], default=-1)
+        holes = np.flatnonzero((~held & (np.cumsum(held) > 0))[: newest + 1])
         positions = np.unique(np.concatenate([holes, *(piece.positions for piece in pieces)]))
         expected = state[positions]
         history.read_back(state, step)

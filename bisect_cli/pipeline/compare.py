@@ -8,14 +8,16 @@ from dataclasses import replace
 from threadpoolctl import threadpool_limits
 
 from bisect_cli.case.types import Case
+from bisect_cli.errors import CaseError
 from bisect_cli.pipeline import confirm, disturbance, symptom, zoom
 from bisect_cli.pipeline.evidence import Evidence
-from bisect_cli.pipeline.examine import examine, plain_rule, require_related
+from bisect_cli.pipeline.examine import Pair, examine, plain_rule
 from bisect_cli.pipeline.findings import conclude
 from bisect_cli.pipeline.outcome import Outcome
-from bisect_cli.pipeline.passes import Passes
+from bisect_cli.pipeline.passes import Passes, Traces
 from bisect_cli.pipeline.plan import dry_run, must_take_turns
 from bisect_cli.pipeline.referees import choose_referee
+from bisect_cli.pipeline.related import require_common_weights
 from bisect_cli.pipeline.reporting import write_report
 from bisect_cli.pipeline.sources import Sources
 from bisect_cli.progress import Progress, silent
@@ -35,6 +37,10 @@ def compare_in(
     pool: Pool, case: Case, progress: Progress = silent, rerun_b: bool = False, confirming: bool = True
 ) -> Report:
     """For callers that make many comparisons, and keep the workers alive between them."""
+    if case.a.settings and case.a.settings == case.b.settings and case.options.steps == 1:
+        raise CaseError(
+            "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
+        )
     options, sources = case.options, Sources(pool, must_take_turns(case))
     a, b = sources.add(case.a), sources.add(case.b, fresh=rerun_b)
     for source in () if sources.in_turn else (a, b):
@@ -43,21 +49,27 @@ def compare_in(
 
     passes = Passes(a, b, case, progress)
     traces = passes.record()
-    require_related(a, b, traces.a.manifest.weights, traces.b.manifest.weights)
+    require_common_weights(traces.a.manifest, traces.b.manifest)
     referee = choose_referee(sources, a, b, traces.a, options.referee)
-    replayer = None if plain_rule(options) else referee.engine
 
-    rows: set[int] = set()
-    for round_ in range(zoom.ROUNDS + 1):
-        pairs = passes.pairs(traces, replayer)
+    def look(traces: Traces) -> tuple[Traces, list[Pair], Evidence]:
+        pairs = passes.pairs(traces, None if plain_rule(options) else referee.engine)
         sources.make_way()
         with _blas_threads():
-            evidence = examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
-        more = zoom.rows_worth_a_look(pairs, evidence, first_round=round_ == 0) - rows
-        if not more or not (a.live and b.live) or round_ == zoom.ROUNDS:
+            return traces, pairs, examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
+
+    traces, pairs, evidence = look(traces)
+    rows: set[int] = set()
+    more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
+    for _ in range(zoom.ROUNDS if a.live and b.live else 0):
+        if not more:
             break
         rows |= more
-        traces = passes.record(also=rows, both=bool(evidence.faults or evidence.shared))
+        closer = look(passes.record(also=rows, both=bool(evidence.faults or evidence.shared)))
+        if evidence.faults and not closer[2].faults:
+            break  # a fault that comes and goes: keep the run that showed it
+        traces, pairs, evidence = closer
+        more = zoom.rows_worth_a_look(pairs, evidence, first_round=False) - rows
 
     with _blas_threads():
         faults = conclude(evidence, pairs, passes, options)

@@ -22,7 +22,7 @@ _BORDERS = {
 
 def coverage(outcome: Outcome) -> Coverage:
     evidence = outcome.evidence
-    compared = set().union(*evidence.compared.values())
+    compared = {site for sites in evidence.compared.values() for site in sites}
     rows = outcome.traces.b.manifest.watch.positions
     return Coverage(
         referee=None if plain_rule(outcome.case.options) else outcome.referee.name,
@@ -47,18 +47,16 @@ def shortfall(outcome: Outcome) -> str | None:
         return "the sides ran different prompts. Record the second with --follow"
     for sides in outcome.pairs:
         request = sides.b.line.number
-        if missing := [layer for layer in range(count) if (request, layer) not in evidence.drift]:
-            which = "no layer's output" if len(missing) == count else f"layer {missing[0]}'s output was not"
-            return (
-                f"{which}{' was' * (len(missing) == count)} finite and recorded on both sides. "
-                "Record `out` in every layer, or map an engine's own names to it with `names`"
-            )
-        if (request, None) not in evidence.drift or len(sides.b.choices.logits) < sides.b.steps:
-            return "the logits were not finite and recorded on both sides at every step"
+        compared, steps = evidence.compared[request], set(range(sides.b.steps))
+        for layer, tensor in [*((layer, "out") for layer in range(count)), (None, "logits")]:
+            if (request, layer) not in evidence.drift or not steps <= compared.get((layer, tensor), set()):
+                what = "the logits were" if layer is None else f"layer {layer}'s output was"
+                advice = "Record `out` in every layer, or map an engine's own names to it with `names`"
+                return f"{what} not finite and recorded on both sides at every step. {advice}"
         for pattern in outcome.case.options.require:
-            known = evidence.compared[request] | evidence.unpaired["a"] | evidence.unpaired["b"]
+            known = compared.keys() | evidence.unpaired["a"] | evidence.unpaired["b"]
             wanted = {site for site in known if matches([pattern], *site)}
-            if not wanted or not wanted <= evidence.compared[request]:
+            if not wanted or not wanted <= compared.keys():
                 return f"--require {pattern} asks for tensors that were not compared"
     return None
 
@@ -144,8 +142,21 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
         yield Note(kind="cache", message="B's KV cache was not read.")
     if has_text(passes.prompts) and None in (passes.own_ids("a"), passes.own_ids("b")):
         yield Note(kind="tokens", message="One side could not tokenize the prompt, and took the other's ids.")
-    if options.ignore:
-        yield Note(kind="ignored", message=f"Ignored as asked: {', '.join(options.ignore)}.")
+    for pattern in options.ignore:
+        sites = [
+            (None, "tokens"),
+            (None, "sampling"),
+            *(s for sites in evidence.compared.values() for s in sites),
+        ]
+        hit = any(matches([pattern], *site) for site in sites)
+        message = (
+            f"Ignored as asked: {pattern}."
+            if hit
+            else f"--ignore {pattern} matches no tensor that was compared."
+        )
+        yield Note(kind="ignored", message=message)
+    if evidence.expert_flips and outcome.referee.name is None and not plain_rule(options):
+        yield Note(kind="experts", message="No position after the first that got other experts was judged.")
     if (
         outcome.faults
         and not outcome.confirmation

@@ -49,7 +49,8 @@ class Evidence:
     beyond_reach: Faults = field(default_factory=Faults)  # drift that the local errors cannot account for
     trails: dict[int, list[Trail]] = field(default_factory=dict)  # by request
     drift: dict[tuple[int, int | None], float] = field(default_factory=dict)  # by request and layer
-    compared: dict[int, set[tuple[int | None, str]]] = field(default_factory=dict)  # by request
+    # By request, then layer and tensor: the steps at which B's was held to an allowance.
+    compared: dict[int, dict[tuple[int | None, str], set[int]]] = field(default_factory=dict)
     unpaired: dict[str, set[tuple[int | None, str]]] = field(default_factory=lambda: {"a": set(), "b": set()})
     folded: set[str] = field(default_factory=set)
     cache_formats: set[str] = field(default_factory=set)

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from bisect_cli.case.types import Options
-from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.faults import Fault, WeightScene
 from bisect_cli.judge.rows import distance, median, norms, scales
 from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints
 from bisect_cli.pipeline.evidence import Evidence
+from bisect_cli.pipeline.ledger import Ledger
 from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.pipeline.referees import Referee
 from bisect_cli.pipeline.replay import Replayed
@@ -44,7 +42,8 @@ def examine(
     a: Source, b: Source, pairs: Sequence[Pair], referee: Referee, options: Options, progress: Progress
 ) -> Evidence:
     evidence, plain = Evidence(), plain_rule(options)
-    judges = [SequenceJudge(p.a, p.b, p.patched, referee, plain, options.ignore, evidence) for p in pairs]
+    ledgers = [Ledger(evidence, sides.b.line.number, referee.spec, options.ignore) for sides in pairs]
+    judges = [SequenceJudge(p.a, p.b, p.patched, referee, plain, ledger) for p, ledger in zip(pairs, ledgers)]
     traces = pairs[0].a.trace, pairs[0].b.trace
     prints = [fingerprints_by_layer(trace) for trace in traces]
     count = (
@@ -69,7 +68,14 @@ def examine(
         }
         evidence.weights += len(weights["b"].distances)
         wrong = _wrong_weights(weights, plain, options.ignore, layer)
-        replayed = [judge.stage(layer, last, weights, wrong) for judge in judges]
+        differing = [name for name, side in wrong.items() if side is not None]
+        for one in weights.values():  # a weight that both have wrong is theirs to compute with
+            one.used |= {
+                n: w
+                for n, w in one.actual.items()
+                if wrong.get(n, "") is None and w.values.shape == one.used[n].values.shape
+            }
+        replayed = [judge.stage(layer, last, weights, differing) for judge in judges]
         for name, side in wrong.items():
             if not _is_folded(name, [r.get("a" if side == "a" else "b") for r in replayed]):
                 _add_weight_fault(evidence, referee, reference, weights, name, side)
@@ -181,24 +187,3 @@ def _costs(layer: int | None, reference: Reference, weights: SideWeights, replay
             )
             costs.append(Cost(layer=layer, tensor=name, format=format, error=median(errors)))
     return costs
-
-
-def require_related(
-    a: Source, b: Source, a_prints: Mapping | None = None, b_prints: Mapping | None = None
-) -> None:
-    """Two different models differ everywhere, and naming the first place would only mislead."""
-    advice = "Compare two configurations or conversions of one model."
-    specs = a.description.spec, b.description.spec
-    if specs[0] and specs[1]:
-        sizes = [f"{len(spec.layers)} layers of width {spec.hidden}" for spec in specs if spec]
-        if sizes[0] != sizes[1]:
-            raise NoVerdict(
-                f"A and B are different models: {sizes[0]} against {sizes[1]}. {advice}", refused=True
-            )
-    pairs = [(p, b_prints[name]) for name, p in (a_prints or {}).items() if b_prints and name in b_prints]
-    matrices = [(p, q) for p, q in pairs if len(p.shape) > 1]
-    floats = len(matrices) > 2 and not any(integer_format(p.format) for pair in matrices for p in pair)
-    if floats and np.min([compare_fingerprints(p, q).error for p, q in matrices]) > 0.5:
-        raise NoVerdict(
-            f"A and B are different models: they have no weight in common. {advice}", refused=True
-        )

@@ -10,6 +10,7 @@ from bisect_cli.judge.causes import explain
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.outputs import logprob_fault, sampling_fault
 from bisect_cli.judge.tokens import probe_fault, token_fault
+from bisect_cli.pipeline.differences import differences
 from bisect_cli.pipeline.evidence import Evidence
 from bisect_cli.pipeline.examine import Pair
 from bisect_cli.pipeline.passes import Passes
@@ -25,20 +26,23 @@ _TWINS = {"k_rope": "q_rope", "v_cache": "k_cache"}  # one piece of code makes b
 
 def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options: Options) -> list[Fault]:
     faults = evidence.faults.ordered()
-    if not faults and not evidence.shared:
+    if not faults:
         faults = evidence.beyond_reach.ordered()[:1]
     if faults and faults[0].finding.method == "drift":
         faults = faults[:1]  # all after it has drifted too
     if not faults:
-        faults = _in_outputs(pairs, options)
+        faults = _in_outputs(
+            passes.pairs(passes.sifted, lines=passes.all.lines) if passes.sifted else pairs, options
+        )
     faults = sorted(_in_tokens(passes, options) + faults, key=lambda fault: fault.order)
 
     passes.progress("Testing causes", None)
     by_request = {sides.b.line.number: sides for sides in pairs}
     spec = passes.a.description.spec or passes.b.description.spec
+    differing = differences(passes.a, passes.b, passes.alone)
     concluded = []
     for index, (fault, twin) in enumerate(_with_twins(faults)):
-        found = explain(fault) if index < MOST_EXPLAINED else fault.finding
+        found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
         found = found.model_copy(update={"group": _group(found.layers, spec, twin)})
         concluded.append(replace(fault, finding=_named(found, by_request.get(found.request))))
     return concluded

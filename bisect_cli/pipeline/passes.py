@@ -12,8 +12,9 @@ from bisect_cli.errors import CaseError
 from bisect_cli.judge.rows import pair
 from bisect_cli.judge.tokens import first_difference
 from bisect_cli.pipeline import requests, watch
-from bisect_cli.pipeline.examine import Pair, require_related
+from bisect_cli.pipeline.examine import Pair
 from bisect_cli.pipeline.recorded import Recorded
+from bisect_cli.pipeline.related import require_same_size
 from bisect_cli.pipeline.requests import Line, Work
 from bisect_cli.pipeline.sources import Letter, Source
 from bisect_cli.progress import Progress
@@ -22,10 +23,8 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED, Request, Tokens, Watch
 
 SIFT_ABOVE = 8  # with more requests than this, only the logits of all are compared,
-DUG = 4  # and the layers of this many, the worst
-CACHE_FREE_TOKENS = (
-    16_384  # a cache-free side prefills once for each step, up to about this many tokens in all
-)
+DUG = 4  # and the layers of this many, the worst, and of the earliest that is nearly as bad
+CACHE_FREE_TOKENS = 16_384  # a cache-free side prefills once a step, up to about this many tokens
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,9 @@ class Passes:
         self.alone = a.live and b.live and a.side.settings == b.side.settings
         self.leader: Letter = "b" if self.alone or (a.live and not b.live) else "a"
         self.follower: Letter = "a" if self.leader == "b" else "b"
+        recording = self.source(self.leader).recording
         self.prompts = case.prompts or (
-            () if self.source(self.leader).recording else (requests.DEFAULT_PROMPT,)
+            requests.prompts_of(recording) if recording else (requests.DEFAULT_PROMPT,)
         )
         self.all = self._work()
         self.work = self.all  # the part of it whose layers are examined
@@ -77,7 +77,7 @@ class Passes:
                 found[side] = self._last.a
                 continue
             if side == self.follower:
-                require_related(self.a, self.b)
+                require_same_size(self.a.description.spec, self.b.description.spec)
             source = self.source(side)
             self.progress(f"Running {side.upper()}", None)
             chosen = watch.choose(source.description, self.work.requests, self._options.rows, also)
@@ -114,23 +114,18 @@ class Passes:
             ids = requests.try_tokenize(leader, self.prompts)
             ids = ids or requests.try_tokenize(self.source(self.follower), self.prompts)
             return requests.work_for(self.prompts, ids or requests.tokenize(leader, self.prompts), steps)
+        requests.require_same_prompts(leader.recording, self.prompts)
         work, other = requests.work_of(leader.recording, steps), self.source(self.follower).recording
-        if self.prompts and len(self.prompts) != len(work.lines):
-            raise CaseError(
-                f"The trace has {len(work.lines)} requests, and the command {len(self.prompts)}. "
-                "Leave the prompts out: the trace's own are used."
-            )
-        for prompt, line in zip(self.prompts, work.lines):
-            if prompt.token_ids not in (None, line.prompt) or prompt.length not in (None, len(line.prompt)):
+        if other:
+            requests.require_same_prompts(other, requests.prompts_of(leader.recording))
+            places = [
+                [(line.request, line.sequence) for line in w.lines]
+                for w in (work, requests.work_of(other, steps))
+            ]
+            if places[0] != places[1]:
                 raise CaseError(
-                    f"The trace has another prompt as request {line.number}. Leave the prompts out."
+                    "The two traces hold different requests. Record the second with --follow FIRST."
                 )
-        places = [(line.request, line.sequence) for line in work.lines]
-        if (
-            other
-            and [(line.request, line.sequence) for line in requests.work_of(other, steps).lines] != places
-        ):
-            raise CaseError("The two traces hold different requests. Record the second with --follow FIRST.")
         return work
 
     def _common_steps(self, traces: Traces, line: Line) -> int:
@@ -145,7 +140,7 @@ class Passes:
     def _sift(self) -> None:
         self.progress(f"Comparing the logits of {len(self.all.lines)} requests", None)
         found = {self.leader: self.source(self.leader).record(self.job(self.leader, UNWATCHED, None))}
-        require_related(self.a, self.b)
+        require_same_size(self.a.description.spec, self.b.description.spec)
         job = self.job(self.follower, UNWATCHED, found[self.leader])
         found[self.follower] = self.source(self.follower).record(job)
         self.sifted = Traces(found["a"], found["b"])
@@ -155,8 +150,10 @@ class Passes:
             compared = pair(None, "logits", first, second) if first and second else None
             return float(np.nan_to_num(compared.errors, nan=np.inf).max()) if compared else np.inf
 
-        ranked = sorted(self.pairs(self.sifted), key=worst_step, reverse=True)
-        self.work = self.all.around([sides.b.line for sides in ranked[:DUG]])
+        errors = {sides.b.line: worst_step(sides) for sides in self.pairs(self.sifted)}
+        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:DUG]
+        earliest = next(line for line in errors if errors[line] >= errors[worst[0]] / 10)
+        self.work = self.all.around([*worst, earliest])
 
 
 def _cache_free_steps(asked: Sequence[Request]) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -37,7 +37,7 @@ class Replayed:
 
 
 class Replayer:
-    """Call `embed`, `layer` for each layer in order, `final_norm` and `logits`.
+    """Call `stage` for `embed`, each layer in order, `final_norm` and `logits`.
 
     The decoder referees, unless `patched` is given: an engine's own values in a pass that went on from `side`'s.
     """
@@ -47,13 +47,20 @@ class Replayer:
         self._x = np.zeros((len(self._grid.steps), 0), np.float32)
         self._inflow = Inflow("float32", np.zeros(len(self._grid.steps)))
 
-    def embed(self, weights: SideWeights) -> Replayed:
+    def stage(
+        self, layer: int | None, last: str, weights: SideWeights, caches: Sequence[History]
+    ) -> Replayed:
+        if layer is not None:
+            return self._layer(layer, weights, *caches)
+        return {"embed": self._embed, "final_norm": self._final_norm, "logits": self._logits}[last](weights)
+
+    def _embed(self, weights: SideWeights) -> Replayed:
         def run(given: Mapping[str, Given], spec: Spec, used: Mapping[str, Weight]) -> Replay:
             return Referee(spec, used, self._grid).embed(self._side.tokens, given)
 
         return self._judge(None, ["embed"], "embed", weights, run)
 
-    def layer(self, layer: int, weights: SideWeights, keys: History, values: History) -> Replayed:
+    def _layer(self, layer: int, weights: SideWeights, keys: History, values: History) -> Replayed:
         x, grid = self._x, self._grid
 
         def run(given: Mapping[str, Given], spec: Spec, used: Mapping[str, Weight]) -> Replay:
@@ -68,7 +75,7 @@ class Replayer:
         tensors = [name for name in self._side.tensors(layer) if name not in CACHES]
         return self._judge(layer, tensors, "out", weights, run, keys, values)
 
-    def final_norm(self, weights: SideWeights) -> Replayed:
+    def _final_norm(self, weights: SideWeights) -> Replayed:
         x = self._x
         return self._judge(
             None,
@@ -78,7 +85,7 @@ class Replayer:
             lambda given, spec, used: Referee(spec, used, self._grid).final_norm(x, given),
         )
 
-    def logits(self, weights: SideWeights) -> Replayed:
+    def _logits(self, weights: SideWeights) -> Replayed:
         """Only each step's newest row has logits."""
         grid, rows = self._grid, self._grid.positions == self._grid.lengths - 1
         x, self._grid = self._x[rows], Grid(grid.steps[rows], grid.positions[rows], grid.prompt_length)
@@ -140,6 +147,7 @@ class Replayer:
                 keys,
                 values,
                 redo,
+                frozenset(replay.own.keys() - given.keys()),
             )
 
         again = None if self._patched else lambda used: run(given, spec, used)

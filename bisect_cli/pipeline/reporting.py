@@ -65,7 +65,7 @@ def write_report(outcome: Outcome) -> Report:
 def _verdict(
     outcome: Outcome, first: Finding | None, kl: float | None, max_kl: float
 ) -> tuple[Verdict, str, list[Cause]]:
-    passes = outcome.passes
+    passes, options = outcome.passes, outcome.case.options
     if first is not None:
         return "diverge", _diverges(first, len(passes.all.lines) > 1), first.causes
     if why := shortfall(outcome):
@@ -79,20 +79,20 @@ def _verdict(
             if any(map(integer_format, formats | outcome.evidence.cache_formats))
             else "precision"
         )
+        replayed = outcome.referee.name and not plain_rule(options) and not options.ignore
+        summary = f"DIVERGES with no faulty operation: KL {kl:.3g} is above the limit of {max_kl:.3g}"
+        if not replayed:  # some operation went unjudged, so rounding is not shown to be the cause
+            return "diverge", summary.replace("operation", "operation found"), []
         evidence = f"Every operation is as exact as its format allows, yet the KL between the sides is {kl:.3g} nats."
         cause = Cause(
             kind=kind,
             evidence=evidence,
             advice="Use a wider format, first where it costs most; or raise --max-kl.",
         )
-        return (
-            "diverge",
-            f"DIVERGES with no faulty operation: KL {kl:.3g} is above the limit of {max_kl:.3g}",
-            [cause],
-        )
+        return "diverge", summary, [cause]
     who = f"{b}'s cached decode and {a}'s cache-free pass" if passes.alone else f"A ({a}) and B ({b})"
-    how = "are within the given tolerance" if plain_rule(outcome.case.options) else "differ only by rounding"
-    if not plain_rule(outcome.case.options) and outcome.referee.name is None:
+    how = "are within the given tolerance" if plain_rule(options) else "differ only by rounding"
+    if not plain_rule(options) and outcome.referee.name is None:
         how = "show no jump in error"
     return "agree", f"AGREES: {who} {how}", []
 
@@ -132,6 +132,12 @@ def _warnings(outcome: Outcome) -> list[Note]:
             "That is no difference between them, but A may be wrong too."
         )
         notes.append(Note(kind="referee", message=message))
+    a, b = outcome.passes.a, outcome.passes.b
+    if "dtype" not in a.settings and b.settings.get("dtype") == a.description.dtype != "float32":
+        message = (
+            f"A chose {a.description.dtype} too, by itself. For a full-precision A, add -a dtype=float32."
+        )
+        notes.append(Note(kind="dtype", message=message))
     if flips := outcome.evidence.expert_flips:
         message = f"The sides chose different experts in {flips} rows; each was judged on its own choice."
         notes.append(Note(kind="experts", message=message))

@@ -9,8 +9,10 @@ from bisect_cli.case.types import DEFAULT_STEPS, Prompt
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.pipeline.prose import arbitrary_ids, natural_text
 from bisect_cli.pipeline.sources import Source
+from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Request, Tokens
+from bisect_hooks.core.wire import to_json
 
 DEFAULT_PROMPT = Prompt(length=32)
 
@@ -35,7 +37,12 @@ class Work:
     def following(self, leader: Trace) -> tuple[Request, ...]:
         """The requests, with the leader's tokens forced."""
         return tuple(
-            replace(r, forced=tuple(leader.fed(r.index, sequence) for sequence in range(len(r.sequences))))
+            replace(
+                r,
+                forced=tuple(
+                    leader.fed(r.index, sequence)[: r.steps] for sequence in range(len(r.sequences))
+                ),
+            )
             for r in self.requests
         )
 
@@ -56,8 +63,9 @@ def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None
     requests, lines = [], []
     for index, numbers in enumerate(batches.values()):
         first = prompts[numbers[0]]
+        sequences, texts = tuple(ids[n] for n in numbers), tuple(to_json(_text(prompts[n])) for n in numbers)
         requests.append(
-            Request(index, tuple(ids[n] for n in numbers), steps or DEFAULT_STEPS, None, first.series)
+            Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
         )
         lines += [
             Line(n, index, sequence, ids[n], first.batch, first.series) for sequence, n in enumerate(numbers)
@@ -72,6 +80,8 @@ def work_of(trace: Trace, steps: int | None) -> Work:
             f"The trace {trace.path} has fewer than {steps} steps. Leave --steps out, or record it again."
         )
     places = [(request, sequence) for request in recorded for sequence in range(len(request.sequences))]
+    if all(len(request.numbers) == len(request.sequences) for request in recorded):
+        places.sort(key=lambda place: place[0].numbers[place[1]])
     lines = tuple(
         Line(
             number,
@@ -83,15 +93,44 @@ def work_of(trace: Trace, steps: int | None) -> Work:
         )
         for number, (r, sequence) in enumerate(places)
     )
-    return Work(tuple(replace(request, forced=None) for request in recorded), lines)
+    return Work(tuple(replace(r, forced=None, steps=steps or r.steps) for r in recorded), lines)
+
+
+def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
+    """As the user wrote them, where the trace tells: so the other side's tokenizer is compared too."""
+    prompts = []
+    for line in work_of(trace, None).lines:
+        text = dict(enumerate(trace.request(line.request).texts)).get(line.sequence)
+        if isinstance(text, list) and text and all(isinstance(message, dict) for message in text):
+            prompts.append(Prompt(messages=tuple(text)))
+        else:
+            prompts.append(Prompt(text=text) if isinstance(text, str) else Prompt(token_ids=line.prompt))
+    return tuple(prompts)
+
+
+def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
+    """Only different ids for one text are a finding. Another text, or other ids, are a mistake in the command."""
+    advice = "Leave the prompts out, or record with --follow, and the first trace's own are used."
+    lines = work_of(trace, None).lines
+    if len(prompts) != len(lines):
+        raise CaseError(f"The trace {trace.path} has {len(lines)} requests, not {len(prompts)}. {advice}")
+    for prompt, own, line in zip(prompts, prompts_of(trace), lines):
+        texts = [to_json(text) for text in (_text(prompt), _text(own)) if text is not None]
+        same_ids = prompt.token_ids in (None, line.prompt) and prompt.length in (None, len(line.prompt))
+        if not same_ids or texts[:1] != texts[-1:]:
+            raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
+
+
+def _text(prompt: Prompt) -> str | Messages | None:
+    return prompt.text if prompt.messages is None else prompt.messages
 
 
 def has_text(prompts: Sequence[Prompt]) -> bool:
-    return any(prompt.text is not None or prompt.messages is not None for prompt in prompts)
+    return any(_text(prompt) is not None for prompt in prompts)
 
 
 def tokenize(source: Source, prompts: Sequence[Prompt]) -> list[Tokens]:
-    texts = [prompt.text if prompt.messages is None else prompt.messages for prompt in prompts]
+    texts = [_text(prompt) for prompt in prompts]
     encoded = iter(source.runner.encode([text for text in texts if text is not None]))
     return [
         prompt.token_ids or (_natural(source, prompt.length) if prompt.length else next(encoded))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ from bisect_cli.judge.weights import (
     sketch_distance,
 )
 from bisect_cli.pipeline.sources import Source
-from bisect_hooks.core.formats import FLOATS, round_to
+from bisect_hooks.core.formats import FLOATS, round_to, roundoff
 from bisect_hooks.core.names import unlabel
 from bisect_hooks.core.sketch import fingerprint, sketch_weight
 from bisect_hooks.core.trace import Trace
@@ -30,6 +31,13 @@ class SideWeights:
     actual: dict[str, Weight] = field(default_factory=dict)
     distances: dict[str, Distance] = field(default_factory=dict)
     slack: dict[str, float] = field(default_factory=dict)  # honest error that is not in `used`
+
+    @property
+    def honest_error(self) -> float:
+        """What rounding the weights, and the kernels' inputs, may add to the layer's drift."""
+        weights = [found.error for found in self.distances.values() if not found.failing]
+        inputs = [roundoff(p.input_format) for p in self.fingerprints.values() if p.input_format]
+        return math.hypot(*weights, *inputs)
 
 
 def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprint]]:

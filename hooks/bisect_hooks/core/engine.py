@@ -54,7 +54,8 @@ class Engine(ABC):
         """A layer's weights as loaded, or with None those outside layers, each named by the tensor it makes.
 
         The layout is a transformers checkpoint's: linears [out, in], experts [expert, out, in], `embed` and
-        `logits` [token, hidden] (both, even when tied), `embed.positions`, and biases as `q.bias`. Norms leave
+        `logits` [token, hidden] (both, even when tied, and like the logits without any padding
+        of the vocabulary), `embed.positions`, and biases as `q.bias`. Norms leave
         out `Spec.norm_offset`; RoPE pairs and folded scales are as `Spec` says.
         """
         return {}

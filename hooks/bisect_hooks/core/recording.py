@@ -76,8 +76,9 @@ def _check_fit(engine: Engine, requests: Sequence[Request]) -> None:
         longest = max(map(len, request.sequences))
         if description.max_length and longest + request.steps - 1 > description.max_length:
             raise Refusal(
-                f"A prompt of {longest} tokens and {request.steps} steps do not fit the cache, which holds "
-                f"{description.max_length} positions. Shorten the prompt, lower --steps or lengthen the cache."
+                f"A prompt of {longest} tokens and {request.steps} steps do not fit the {description.max_length} "
+                "positions that the cache or the model has. "
+                "Shorten the prompt, lower --steps, or raise the setting for the cache's length."
             )
 
 
@@ -123,7 +124,12 @@ def _run_cache_free(engine: Engine, request: Request, job: Job, tap: Tap) -> lis
             alone = replace(
                 request, sequences=(prompt + request.forced[sequence][:step],), steps=1, forced=None
             )
-            chosen[sequence][step] = engine.run([alone], job.watch, _AsStep(tap, sequence, step))[0][0][0]
+            try:
+                chosen[sequence][step] = engine.run([alone], job.watch, _AsStep(tap, sequence, step))[0][0][0]
+            except Refusal:
+                if step == 0:
+                    raise
+                break  # longer than the engine can prefill: the referee alone judges the later steps
     return [tuple(tokens) for tokens in chosen]
 
 

@@ -22,6 +22,9 @@ class Request:
     steps: int
     forced: tuple[Tokens, ...] | None = None  # [sequence][step]: fed in place of what the engine chooses
     series: str | None = None  # requests of one series share a live engine, in order
+    # What the user wrote, for whoever opens the trace later. Engines have no use for these.
+    numbers: tuple[int, ...] = ()  # [sequence]: its place among the user's requests
+    texts: tuple[Any, ...] = ()  # [sequence]: its text, its messages, or None
 
 
 class Site(NamedTuple):

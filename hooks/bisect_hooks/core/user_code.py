@@ -25,5 +25,6 @@ def load_function(reference: str) -> Callable[..., Any]:
     exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
     function = getattr(module, name, None)
     if not callable(function):
-        raise Refusal(f"{path} has no function {name}. Write it as FILE.py:FUNC.")
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
+        raise Refusal(f"{path} has no function {name}. It has: {', '.join(own) or 'none'}.")
     return function

@@ -72,7 +72,15 @@ class Decoder(Engine):
         if self._patch is None:
             return None
         self._model.weights.update({layer: dict(arrays) for layer, arrays in self._loaded.items()})
-        tap = self._patch(self._model) if inspect.signature(self._patch).parameters else self._patch()
+        try:
+            tap = self._patch(self._model) if inspect.signature(self._patch).parameters else self._patch()
+        except AttributeError as error:
+            if error.obj is not self._model:
+                raise
+            raise Refusal(
+                f"The patch wants `{error.name}`, which the jax engine's model lacks. "
+                "If it is written for a transformers model, add -s engine=torch."
+            ) from None
         if tap is not None and not callable(tap):
             raise Refusal("A jax patch must return a tap, a function (name, x) -> x, or None.")
         return tap

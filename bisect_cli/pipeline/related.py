@@ -1,0 +1,39 @@
+"""Two different models differ everywhere, and naming the first place would only mislead."""
+
+from __future__ import annotations
+
+import statistics
+
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.weights import compare_fingerprints
+from bisect_hooks.core.formats import integer_format
+from bisect_hooks.core.manifest import Manifest
+from bisect_hooks.core.spec import Spec
+
+UNRELATED = 0.5  # two independent weights are 1.4 apart
+
+
+def require_same_size(a: Spec | None, b: Spec | None) -> None:
+    sizes = [f"{len(spec.layers)} layers of width {spec.hidden}" for spec in (a, b) if spec]
+    if len(set(sizes)) > 1:
+        raise _different(" against ".join(sizes))
+
+
+def require_common_weights(a: Manifest, b: Manifest) -> None:
+    """A conversion can ruin every quantised weight, or most others, and still be the same model."""
+    pairs = [(p, b.weights[name]) for name, p in a.weights.items() if name in b.weights and len(p.shape) > 1]
+    if len(pairs) < 3:
+        return
+    errors = [compare_fingerprints(*both).error for both in pairs]
+    quantized = any(integer_format(p.format) for both in pairs for p in both)
+    specs = a.description.spec, b.description.spec
+    shapes = {(s.norm, s.gated, s.post_norms, s.qk_norm, s.mlp_width, s.top_k > 0) for s in specs if s}
+    if (min(errors) > UNRELATED and not quantized) or (
+        statistics.median(errors) > UNRELATED and len(shapes) > 1
+    ):
+        raise _different("their weights have next to nothing in common")
+
+
+def _different(why: str) -> NoVerdict:
+    advice = "Compare two configurations or conversions of one model."
+    return NoVerdict(f"A and B are different models: {why}. {advice}", refused=True)
