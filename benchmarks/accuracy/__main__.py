@@ -1,0 +1,68 @@
+"""Scores the tool on faults whose place is known. Prints Markdown; each miss goes to stderr as it happens."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks.accuracy import suites
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1, help="0 was used for tuning (default: 1)")
+    parser.add_argument("--only", action="append", choices=suites.names(), help="a suite; may be repeated")
+    parser.add_argument("--match", default="", help="only trials whose kind or name holds this text")
+    parser.add_argument("--size", type=float, default=1.0, help="scales the number of trials (default: 1)")
+    parser.add_argument("--tiny", action="store_true", help="leave out the models from the hub")
+    parser.add_argument(
+        "--cases", type=Path, help="a folder of real bugs, each a checkpoint with a case.json"
+    )
+    parser.add_argument("--json", type=Path, help="write every trial's result here")
+    options = parser.parse_args()
+    if options.cases and not any(options.cases.glob("*/case.json")):
+        parser.error(f"{options.cases} has no folder with a case.json")
+    if options.json and not options.json.parent.is_dir():
+        parser.error(f"there is no folder {options.json.parent}")
+    os.environ.setdefault(
+        "OMP_NUM_THREADS", "1"
+    )  # before numpy and torch load: tiny products only spin on more
+    _run(options)
+
+
+def _run(options: argparse.Namespace) -> None:
+    import jax
+
+    from benchmarks.accuracy.context import Context
+    from benchmarks.accuracy.local import LocalPool
+    from benchmarks.accuracy.run import run_suite
+    from benchmarks.accuracy.tables import markdown
+    from bisect_cli.workers.cache import COMPILED, cache_root
+
+    jax.config.update("jax_compilation_cache_dir", str(cache_root() / COMPILED))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    results = []
+    try:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, LocalPool() as pool:
+            context = Context(Path(folder), options.seed, options.size, not options.tiny, options.cases)
+            for name in options.only or suites.names():
+                print(f"Running {name}", file=sys.stderr)
+                for result in run_suite(name, context, pool, options.match):
+                    results.append(result)
+                    if result.cause == "wrong" or (result.counts and not result.right):
+                        what = "wrong cause" if result.right else "miss"
+                        print(f"  {what}: {result.kind}: {result.name}: {result.said}", file=sys.stderr)
+    finally:  # an interrupted run keeps what it has
+        if options.json:
+            document = {"seed": options.seed, "size": options.size, "results": [asdict(r) for r in results]}
+            options.json.write_text(json.dumps(document, indent=1), encoding="utf-8")
+    print(markdown(results))
+
+
+if __name__ == "__main__":
+    main()

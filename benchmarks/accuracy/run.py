@@ -1,0 +1,92 @@
+"""Runs a trial through the whole pipeline, and scores the report."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks.accuracy import baselines, suites
+from benchmarks.accuracy.context import Context, trusted
+from benchmarks.accuracy.local import LocalPool
+from benchmarks.accuracy.trial import Result, Trial, Truth
+from bisect_cli.case.types import Case, Side
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.outputs import kl
+from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.pipeline.recorded import Recorded
+from bisect_cli.pipeline.requests import work_for, work_of
+from bisect_cli.report.model import Report
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.types import UNWATCHED
+
+
+def run_suite(name: str, context: Context, pool: LocalPool, match: str = "") -> Iterator[Result]:
+    for trial in suites.load(name).trials(context):
+        if match in f"{trial.kind}: {trial.name}":
+            yield run_trial(name, trial, pool)
+
+
+def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
+    started = time.monotonic()
+    result = Result(suite, trial.name, trial.kind, trial.format, trial.size)
+    pool.begin(trial.tamper)
+    if not trial.judged:
+        return replace(
+            result, right=True, kl=_kl_by_prompt(trial.case, pool), seconds=time.monotonic() - started
+        )
+    try:
+        report = compare_in(pool, trial.case, confirming=False)
+    except (NoVerdict, Refusal) as error:
+        report = Report(verdict="inconclusive", summary=str(error))
+    truth = trial.truth() if callable(trial.truth) else trial.truth
+    result = score(result, report, truth)
+    if trial.baselines and {"a", "b"} <= set(pool.watched):
+        result = replace(result, baselines=_baselines(trial.case, truth, pool))
+    return replace(result, seconds=time.monotonic() - started)
+
+
+def score(result: Result, report: Report, truth: Truth) -> Result:
+    """An inconclusive report is a miss, for a healthy pair too."""
+    said = " ".join([report.summary, *(f"[{cause.kind}]" for cause in report.causes)])
+    result = replace(result, faulty=bool(truth.faults), counts=truth.counts, excess=truth.excess)
+    result = replace(result, verdict=report.verdict, said=said)
+    if not truth.faults:
+        return replace(result, right=report.verdict == "agree")
+    first, places = report.first, [place for fault in truth.faults for place in fault]
+    place = next((place for place in places if first and place.holds(first)), None)
+    if first is None or place is None:
+        return result
+    kinds = {cause.kind for cause in report.causes}
+    return replace(
+        result,
+        right=all(any(p.holds(found) for p in fault for found in report.findings) for fault in truth.faults),
+        late=place.onset is not None and (first.position or 0) > place.onset,
+        cause="none" if not kinds else "right" if kinds <= set(place.causes) else "wrong",
+        extra=sum(not any(p.holds(found) for p in places) for found in report.findings),
+    )
+
+
+def _baselines(case: Case, truth: Truth, pool: LocalPool) -> dict[str, bool]:
+    """They are let off lightly: the layer and tensor of one fault will do, and `attn` for its cache."""
+    a, b = pool.watched["a"], pool.watched["b"]
+    twin = pool.runner(Side("twin", trusted(case.a.settings["model"]) | {"dtype": "bfloat16"}))
+    blamed = baselines.blame(a, b, twin.record(Job(work_of(a, None).following(a), a.manifest.watch)))
+    right = {(p.layer, tensor) for fault in truth.faults for p in fault for tensor in p.tensors}
+    right |= {(layer, "attn") for layer, tensor in right if tensor in CACHES}
+    return {name: site in right if right else site is None for name, site in blamed.items()}
+
+
+def _kl_by_prompt(case: Case, pool: LocalPool) -> tuple[float, ...]:
+    a, b = pool.runner(case.a), pool.runner(case.b)
+    work = work_for(case.prompts, a.encode([p.text for p in case.prompts]), case.options.steps)
+    leader = a.record(Job(work.requests, UNWATCHED))
+    traces, means = (leader, b.record(Job(work.following(leader), UNWATCHED))), []
+    for line in work.lines:
+        first, second = (Recorded(t, line, work.requests[0].steps).choices.logits for t in traces)
+        means.append(float(np.mean([kl(first[step], second[step]) for step in first])))
+    return tuple(means)
