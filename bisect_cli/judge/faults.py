@@ -30,6 +30,7 @@ class Scene:
     values: History | None = None
     # The culprit again, under another Spec or other weights. None when the referee is not the decoder.
     redo: Callable[[Spec, Mapping[str, Weight]], np.ndarray] | None = None
+    unrecorded: frozenset[str] = frozenset()  # those of `tensors` that are the referee's
 
     def about(self, compared: Compared) -> Scene:
         return replace(self, compared=compared)

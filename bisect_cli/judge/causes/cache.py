@@ -1,0 +1,87 @@
+"""What a cache entry holds instead: nothing, another position, or an outdated value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bisect_cli.judge.causes.rope import Pairs, fit_frequencies
+from bisect_cli.judge.causes.trial import Hypothesis, Trial, listed
+from bisect_cli.judge.faults import Scene
+from bisect_hooks.core.history import History
+from bisect_hooks.core.names import CACHES
+
+_SLOTS = "Check the slot that each step writes to, and when the cache rolls or wraps."
+
+
+def cache_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
+    rows = trial.rows
+    history = scene.keys if rows.tensor == "k_cache" else scene.values
+    if rows.tensor not in CACHES or not history or history.width != rows.actual.shape[1]:
+        return
+    whole, step = scene.compared, rows.steps[trial.first]
+    spoilt = listed("position", np.unique(whole.positions[whole.failing & (whole.steps == step)]))
+    when = f"After {f'decode step {step}' if step else 'prefill'}, {trial.who}'s cache"
+    yield Hypothesis(
+        "cache", f"{when} holds zeros, or nothing, for {spoilt}", _SLOTS, np.zeros_like(rows.actual)
+    )
+
+    outdated = np.full_like(rows.actual, np.nan)
+    for some, state in _written(history, rows.steps - 1):
+        outdated[some] = state[rows.positions[some]]
+    claim = f"{when} still holds the old entries for {spoilt}, which are out of date{_turned(scene, trial)}"
+    yield Hypothesis(
+        "cache", claim, "Refill the cache when RoPE's frequencies, or the tokens, change.", outdated
+    )
+
+    values, sources = rows.expected.copy(), np.full(len(rows.steps), -1)
+    for some, state in _written(history, rows.steps):
+        choices = np.vstack([np.zeros((1, history.width)), np.nan_to_num(state, posinf=0, neginf=0)])
+        matches = 2 * rows.actual[some] @ choices.T - np.square(choices).sum(1)
+        sources[some] = np.argmax(matches, axis=1) - 1
+        values[some] = choices[sources[some] + 1]
+    position, source = rows.positions[trial.first], sources[trial.first]
+    together = trial.failing[(rows.steps[trial.failing] == step) & (sources[trial.failing] >= 0)]
+    shifts = sources[together] - rows.positions[together]
+    held = "zeros" if source < 0 else f"the entry of position {source:,}"
+    how = "is shifted" if len(shifts) > 1 and np.ptp(shifts) == 0 else "is overwritten"
+    claim = f"{when} {how} at {spoilt}: position {position:,} holds {held}"
+    yield Hypothesis("cache", claim, _SLOTS, values, 2)
+
+
+def _written(history: History, steps: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each of `steps` [row], its rows and all that had been written by its end [position, channel]."""
+    state = history.blank()
+    for step in range(steps.max() + 1):
+        if history.written:
+            history.write(state, step)
+        else:  # only the cache was read, so an entry's first value stands for what was written
+            state = np.where(np.isnan(state), history.at(step), state)
+        if (steps == step).any():
+            yield np.flatnonzero(steps == step), state
+
+
+def _turned(scene: Scene, trial: Trial) -> str:
+    """Words for it, if the kept keys are the right ones but for RoPE's frequencies."""
+    rows, spec = trial.rows, scene.spec
+    if (
+        rows.tensor != "k_cache"
+        or not spec
+        or rows.layer is None
+        or not (rope := spec.layers[rows.layer].rope)
+    ):
+        return ""
+    if rows.actual.shape[1] % spec.head_dim:
+        return ""
+    pairs, failing = Pairs(spec.head_dim, rope.dims, rope.interleaved), trial.failing
+    due, actual = rows.expected[failing], rows.actual[failing]
+    extra = fit_frequencies(pairs.measure(due, actual), rows.positions[failing])
+    values = pairs.turned(
+        rows.expected, pairs.gain(due, actual) * np.exp(1j * np.outer(rows.positions, extra))
+    )
+    if not trial.test(Hypothesis("rope", "", "", values)):
+        return ""
+    return (
+        f": they were rotated with other frequencies, by up to {np.abs(extra).max():.3g} radians a position"
+    )

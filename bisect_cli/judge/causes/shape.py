@@ -1,0 +1,40 @@
+"""How an error lies over heads, channels and positions, for when no cause is confirmed."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bisect_cli.judge.causes.trial import Trial, listed
+from bisect_cli.judge.faults import Scene
+from bisect_hooks.core.names import BY_HEAD
+
+MOST = 0.95  # of the squared error
+
+
+def shape(scene: Scene, trial: Trial) -> str:
+    whole, rows = scene.compared, trial.rows
+    failing, judged = whole.failing, ~np.isnan(whole.errors)
+    where = f"in {failing.sum():,} of {judged.sum():,} rows ({listed('position', np.unique(whole.positions[failing]))})"
+    if whole.steps[failing].all() and not whole.steps[judged].all():
+        where += ", only in decode"
+    actual = rows.actual[trial.failing]
+    gaps = (actual - rows.expected[trial.failing]) / rows.scale[trial.failing, None]
+    lost = ~np.isfinite(gaps)
+    squares = (lost if lost.any() else np.square(gaps)).sum(0)
+    parts = [f"{'values are not finite' if lost.any() else 'the error is'} {where}"]
+    size = scene.spec.head_dim if scene.spec and rows.tensor in BY_HEAD else len(squares)
+    if size < len(squares) and len(squares) % size == 0:
+        parts.append(_holders("head", squares.reshape(-1, size).sum(1))[0])
+    words, channels = _holders("channel", squares)
+    parts.append(words + ("" if actual[:, channels].any() else f", where {trial.who} has zeros"))
+    return "; ".join(parts)
+
+
+def _holders(noun: str, squares: np.ndarray) -> tuple[str, np.ndarray]:
+    order = np.argsort(-squares, kind="stable")
+    count = int(np.searchsorted(np.cumsum(squares[order]), MOST * squares.sum())) + 1
+    touched = np.flatnonzero(squares > 1e-4 * squares.mean())
+    chosen = touched if 2 * len(touched) <= len(squares) else np.sort(order[:count])
+    if chosen is not touched and 4 * count > len(squares):
+        return f"spread over the {len(squares):,} {noun}s", order
+    return f"nearly all in {listed(noun, chosen)} of {len(squares):,}", chosen

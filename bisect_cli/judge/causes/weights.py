@@ -1,0 +1,227 @@
+"""The mistake in a wrong weight. Its rows stand in for a tensor's, so each guess passes the same test."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from bisect_cli.judge.allowance import FLOOR
+from bisect_cli.judge.causes.norm import OFFSET, offset_words
+from bisect_cli.judge.causes.precision import roundings
+from bisect_cli.judge.causes.trial import LEFT_OVER, Hypothesis, Trial, listed, number, times
+from bisect_cli.judge.faults import WeightScene
+from bisect_cli.judge.rows import Compared, distance, median, norms, scales
+from bisect_cli.judge.weights import storage_error
+from bisect_cli.report.model import Cause, Finding
+from bisect_hooks.core.formats import integer_format, widen
+from bisect_hooks.core.names import NORMS
+from bisect_hooks.core.types import Weight
+
+_CONVERT = "Convert or load the model again, and check how this tensor is mapped."
+_PACKING = "Check how the quantised values and their scales are packed."
+_BLOCK = 1 << 22
+_SMALLEST_GROUP = 16  # a number fitted to fewer values would fit too much
+
+
+def weight_cause(scene: WeightScene, found: Finding, who: str) -> Cause:
+    """That the values differ has been tested already, so there is always a cause."""
+    subject = f"{who}'s weight of {scene.name}"
+    reference, weight = scene.reference.get(scene.name), scene.actual.get(scene.name)
+    if not reference or not weight:
+        by = "in shape, or is not finite" if found.error is None else f"by about {found.error:.2g}"
+        return Cause(
+            kind="weights", evidence=f"{subject} differs {by}, going by its fingerprint.", advice=_CONVERT
+        )
+    due, shape = reference.values, weight.values.shape
+    if due.shape != shape:
+        turned = due.ndim > 1 and due.swapaxes(-1, -2).shape == shape
+        turned = turned and not _compare(scene, due.swapaxes(-1, -2), weight)[0].any()
+        evidence = (
+            f"{subject} {'is transposed: it ' * turned}has the shape {list(shape)}, not {list(due.shape)}."
+        )
+        return Cause(kind="weights", evidence=evidence, advice=_CONVERT)
+
+    failing, rows = _compare(scene, due, weight)
+    where = f"{listed('row', np.flatnonzero(failing))} of {len(failing):,}"
+    evidence = f"{subject} differs{'' if failing.all() or not failing.any() else f' in {where}'}"
+    evidence += (
+        " and is not finite" if found.error is None else f", by up to {found.error:.2g} of a row's size"
+    )
+    if failing.any():
+        mistakes = _Mistakes(scene, Trial.of(rows, rows.actual.shape[1], who, ""), subject)
+        trial = mistakes.trial
+        fit = trial.best(mistakes.within()) or next(
+            filter(None, map(trial.test, mistakes.other_layers())), None
+        )
+        if fit:
+            kind = "weights" if fit.hypothesis.kind == "weights" else "quantization"
+            evidence = fit.hypothesis.claim + ("" if fit.everywhere else f", in {where}")
+            return Cause(kind=kind, evidence=f"{evidence}.", advice=fit.hypothesis.advice)
+    return Cause(
+        kind="weights", evidence=f"{evidence}; no known mistake gives these values.", advice=_CONVERT
+    )
+
+
+def _compare(scene: WeightScene, due: np.ndarray, weight: Weight) -> tuple[np.ndarray, Compared]:
+    """Which rows fail, and a part of the rows that is small enough to work on."""
+    expected, actual = _rows(due), _rows(weight.values)
+    step = max(_BLOCK // expected.shape[1], 1)
+    formats = {weight.format, scene.reference[scene.name].format}
+    formats = {format for format in formats if format == weight.format or integer_format(format)}
+
+    def some(index: np.ndarray) -> Compared:
+        x, y = widen(expected[index]), widen(actual[index])
+        scale = scales(norms(x))
+        larger = np.fmax(np.abs(x), np.abs(y))  # the side rounded its own values, which may be the larger
+        honest = [sum(storage_error(z, format) for format in formats) + np.zeros(len(x)) for z in (x, larger)]
+        errors, allowed = distance(x, y, scale), np.fmax(np.fmax(honest[0], median(honest[0])) / scale, FLOOR)
+        loose = np.fmax(honest[1] / np.fmax(scale, norms(y)), allowed)
+        allowed = np.where(errors > loose, loose, allowed)
+        return Compared(
+            scene.layer, scene.name, 0 * index, index, x, y, scale, errors, allowed, weight.format
+        )
+
+    everything = np.arange(len(expected))
+    failing = np.concatenate([some(everything[start : start + step]).failing for start in everything[::step]])
+    kept = [index[:: len(index) // 128 + 1] for index in (np.flatnonzero(failing), np.flatnonzero(~failing))]
+    return failing, some(np.sort(np.concatenate(kept)))
+
+
+def _rows(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1, values.shape[-1] if values.ndim else 1)
+
+
+class _Mistakes:
+    def __init__(self, scene: WeightScene, trial: Trial, subject: str) -> None:
+        self.trial, self._scene, self._subject = trial, scene, subject
+        self._due, self._index = scene.reference[scene.name].values, trial.rows.positions
+
+    def within(self) -> Iterator[Hypothesis]:
+        scene, trial, due = self._scene, self.trial, self._due
+        expected, actual = trial.rows.expected, trial.rows.actual
+        yield self._is("all zeros", np.zeros_like(expected))
+        if scene.name in NORMS:
+            for change in (1, -1):
+                words = offset_words(scene.spec.norm_offset if scene.spec else 0, change)
+                claim = f"{self._subject} is off by {change:+}, as when a conversion {words}"
+                yield Hypothesis("weights", claim, OFFSET, expected + change)
+        if due.ndim > 1:
+            yield self._is("transposed", self._pick(due.swapaxes(-1, -2).reshape(due.shape)))
+            if due.shape[-1] != due.shape[-2]:
+                turned = due.reshape(*due.shape[:-2], due.shape[-1], due.shape[-2]).swapaxes(-1, -2)
+                yield self._is("transposed", self._pick(turned))
+        outside = scene.reference_at(None) if scene.name == "logits" else {}
+        for name, values in self._alike({**outside, **scene.reference}):
+            if (scene.name, name) == ("logits", "embed"):
+                claim = f"{trial.who}'s output head is the embedding, though the model has a head of its own"
+                yield Hypothesis(
+                    "weights", claim, "Check whether the config ties the word embeddings.", values
+                )
+            elif name != scene.name:
+                yield self._is(f"that of {name}", values)
+        if scene.name in ("q", "k") and due.ndim == 2:
+            yield from self._permutations()
+        factor = trial.factor(expected)
+        if np.linalg.norm((factor * expected - actual)[trial.failing]) < LEFT_OVER * np.linalg.norm(
+            actual[trial.failing]
+        ):
+            yield self._is(f"{times(factor)} times what it should be", factor * expected, 1)
+        shift = float((actual - expected)[trial.failing].mean())
+        yield self._is(f"off by {number(shift)} in every value", expected + shift, 1)
+        yield from self._packings()
+        yield from roundings(trial, self._subject)
+
+    def other_layers(self) -> Iterator[Hypothesis]:
+        scene, own = self._scene, self._scene.layer
+        if scene.spec and own is not None:
+            for layer in sorted(range(len(scene.spec.layers)), key=lambda layer: abs(layer - own))[1:]:
+                for name, values in self._alike(scene.reference_at(layer)):
+                    if name == scene.name:
+                        yield self._is(f"that of layer {layer}", values)
+
+    def _permutations(self) -> Iterator[Hypothesis]:
+        """Converters reorder each head's rows from two halves to pairs, and engines' readers undo that."""
+        spec, count = self._scene.spec, len(self._due)
+        right = count // spec.head_dim if spec else 0
+        orders = {
+            heads: np.arange(count).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+            for heads in range(1, min(count // 4, 256) + 1)
+            if count % (2 * heads) == 0
+        }
+        for heads, order in orders.items():
+            how = (
+                f"as {heads} heads, though it has {right}"
+                if right and heads != right
+                else f"as {heads} heads"
+            )
+            tried = [
+                (f"permuted for interleaved RoPE, {how}", order),
+                (
+                    f"permuted back from interleaved RoPE without having been permuted, {how}",
+                    np.argsort(order),
+                ),
+            ]
+            if right in orders and heads != right:
+                tried.append((tried[0][0], order[np.argsort(orders[right])]))
+                tried.append(
+                    (f"permuted back from interleaved RoPE, {how}", orders[right][np.argsort(order)])
+                )
+            for words, rows in tried:
+                hypothesis = self._is(words, widen(self._due[rows[self._index]]))
+                yield replace(
+                    hypothesis, advice="Permute q by the number of heads and k by that of KV heads, once."
+                )
+
+    def _packings(self) -> Iterator[Hypothesis]:
+        rows = self.trial.rows
+        count, width = rows.expected.shape
+
+        def packed(how: str, values: np.ndarray, freedom: int = 0) -> Hypothesis:
+            return Hypothesis(
+                "weights", f"{self._subject} has {how}", _PACKING, values.reshape(count, width), freedom
+            )
+
+        if width % 2 == 0:
+            how = "neighbouring values swapped, as when the two nibbles of each byte are"
+            yield packed(how, rows.expected.reshape(count, -1, 2)[..., ::-1])
+        declared = (integer_format(rows.format) or (0, None))[1]
+        for size in dict.fromkeys((declared or width, width, 8, 32, 64, 128, 256)):
+            if width % size or size % 2:
+                continue
+            halves = rows.expected.reshape(count, -1, 2, size // 2)
+            how = f"the halves of each block of {size} swapped, as when the two nibbles of each byte are"
+            yield packed(how, halves[:, :, ::-1])
+            for values in (halves, halves.reshape(count, -1, size // 2, 2)):
+                yield packed(
+                    f"its values packed in the wrong order, in blocks of {size}", values.swapaxes(2, 3)
+                )
+            if size < _SMALLEST_GROUP or self._due.ndim < 2:
+                continue
+            x, y = (values.reshape(count, -1, size) for values in (rows.expected, rows.actual))
+            groups, freedom = "each row" if size == width else f"each group of {size}", 2 + (size < width)
+            gains = np.nan_to_num((x * y).sum(-1, keepdims=True) / (x * x).sum(-1, keepdims=True))
+            if np.linalg.norm(gains * x - y) < LEFT_OVER * np.linalg.norm(y):
+                low, high = (number(f(gains[self.trial.failing])) for f in (np.min, np.max))
+                yield packed(
+                    f"a wrong scale for {groups}, by factors from {low} to {high}", gains * x, freedom
+                )
+            shifts = (y - x).mean(-1, keepdims=True)
+            how = f"a wrong zero point: {groups} is shifted, by up to {number(np.abs(shifts).max())}"
+            yield packed(how, x + shifts, freedom)
+            jumps = np.sign(y - x) * np.abs(y - x).mean(-1, keepdims=True)
+            yield packed(
+                "a wrong zero point: signed and unsigned values are confused", x + jumps, freedom + 2
+            )
+
+    def _alike(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, np.ndarray]]:
+        return (
+            (name, self._pick(w.values)) for name, w in weights.items() if w.values.shape == self._due.shape
+        )
+
+    def _pick(self, values: np.ndarray) -> np.ndarray:
+        return widen(_rows(values)[self._index])
+
+    def _is(self, what: str, values: np.ndarray, freedom: int = 0) -> Hypothesis:
+        return Hypothesis("weights", f"{self._subject} is {what}", _CONVERT, values, freedom)
