@@ -28,6 +28,7 @@ from bisect_hooks.decoder.config import override, read_spec
 Named = tuple[int | None, str]
 Tensors = dict[Named, tuple[str, list[Part]]]  # the format, and the rows
 _NUMBERED = re.compile(r"(\D*[._-])(\d{1,3})((?:[._-].*)?)")
+_APART = (*CACHES, "logits")  # often kept in another format than the rest
 _LISTED = 6
 
 
@@ -59,8 +60,8 @@ class Reader:
         for piece in sorted(catch.pieces, key=lambda p: (pieces.order.get(p.point.name, 0), p.layer or 0)):
             groups.setdefault(self._name(piece, stack), []).append(piece)
         stored = {named: IMPLIED_FORMAT[found[0].values.dtype.name] for named, found in groups.items()}
-        usual = Counter(format for named, format in stored.items() if named[1] not in CACHES)
-        dtype = self._dtype or max(usual, key=usual.__getitem__, default="float32")
+        usual = Counter(format for named, format in stored.items() if named[1] not in _APART)
+        dtype = self._dtype or max(usual, key=usual.__getitem__, default=self._description.dtype)
         tensors: Tensors = {}
         for named, found in groups.items():
             found = [piece for piece in found if piece.point.asked] or found  # a tap wins over a hook
@@ -78,7 +79,7 @@ class Reader:
                 raise Refusal(f"{point.name} has the format {point.format}. Use one like float16 or int8/64.")
             tensors[named] = point.format or coarsest((stored[named], dtype)), parts
             self._origins.setdefault(label(*named), Origin(point.name, point.source))
-        if len(groups) > 1 or not self._origins.keys() - {"logits"}:  # logits alone say little of the rest
+        if usual:
             self._description = replace(self._description, dtype=dtype)
         if catch.device != "cpu":
             self._description = replace(self._description, device=catch.device, matmul=catch.matmul)
