@@ -91,7 +91,10 @@ def _cause(fit: Fit, trial: Trial) -> Cause:
             f" (not in every row: first {f'in decode step {step}' if step else f'at position {position:,}'})"
         )
     match = f"to within {fit.left:.1g}" if fit.left else "exactly"
-    evidence += f". This reproduces {trial.who}'s tensor {match}."
+    if np.isfinite(trial.rows.actual[trial.failing]).all():
+        evidence += f". This reproduces {trial.who}'s tensor {match}."
+    else:
+        evidence += ". This accounts for the rows that are not finite."
     return Cause(
         kind=hypothesis.kind, evidence=evidence, advice=hypothesis.advice, attended=hypothesis.attended
     )

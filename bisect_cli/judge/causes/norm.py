@@ -51,9 +51,9 @@ def norm_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
 
     if raw.size != np.prod(shape) or not trial.is_referee(norm(unit(x))):
         return
-    for offset in (1, -1):
-        claim = f"{who} {offset_words(spec.norm_offset, offset)}"
-        yield Hypothesis("norm", claim, OFFSET, norm(unit(x), weight + offset))
+    for change in (1, -1):
+        claim = f"{who} {offset_words(spec.norm_offset, change)}"
+        yield Hypothesis("norm", claim, OFFSET, norm(unit(x), weight + change))
     yield Hypothesis("norm", f"{who} does not apply the norm's weight", OFFSET, norm(unit(x), 1.0))
     verb = (
         "does not subtract the mean, as LayerNorm must"
@@ -84,7 +84,9 @@ def norm_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
             f"{who}'s norm applies another weight than it loaded: channel {channel} is multiplied by "
             f"{number(used[channel])}, not {number(weight[channel])}"
         )
-        yield Hypothesis("norm", claim, "Check which weight reaches this norm.", norm(unit(x), used), 4)
+        changes = np.abs(used - weight)
+        if np.median(changes) > 0.1 * changes.mean():  # a fault in a few channels could be any kernel's
+            yield Hypothesis("norm", claim, "Check which weight reaches this norm.", norm(unit(x), used), 4)
 
 
 def offset_words(due: float, change: int) -> str:

@@ -43,14 +43,15 @@ def overflows(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
 def score_overflows(trial: Trial, attention: Attention) -> Iterator[Hypothesis]:
     for what, factor in (("An attention score", attention.spec.attn_scale), ("A query times a key", 1.0)):
         products = attention.products * factor
-        peak = np.abs(products[trial.first][:, attention.mask[trial.first]]).max(initial=0)
+        peak = np.abs(products * attention.mask[:, None])[trial.failing].max()
         if peak > FLOAT16_MAX:
             scores = attention.capped(round_to(products, "float16") * (attention.spec.attn_scale / factor))
             lost = ((np.abs(scores) == np.inf) & attention.mask[:, None]).any((1, 2))
             # Scores this large are so coarse that a row which survives says nothing either way.
-            survived = np.isfinite(trial.rows.actual).all(1) | ~lost
-            values = np.where(survived[:, None], trial.rows.actual, np.nan)
-            if not survived[trial.first]:
+            survived = np.isfinite(trial.rows.actual).all(1)
+            values = np.where(lost[:, None], np.nan, trial.rows.expected)
+            values[survived] = trial.rows.actual[survived]
+            if not survived.all():
                 claim = (
                     f"{what} reaches {number(peak)}, past {_LIMIT}, and {trial.who}'s softmax is not finite"
                 )

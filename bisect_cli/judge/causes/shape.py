@@ -9,6 +9,7 @@ from bisect_cli.judge.faults import Scene
 from bisect_hooks.core.names import BY_HEAD
 
 MOST = 0.95  # of the squared error
+STANDS_OUT = 30  # times the squared error of the median head or channel
 
 
 def shape(scene: Scene, trial: Trial) -> str:
@@ -33,8 +34,8 @@ def shape(scene: Scene, trial: Trial) -> str:
 def _holders(noun: str, squares: np.ndarray) -> tuple[str, np.ndarray]:
     order = np.argsort(-squares, kind="stable")
     count = int(np.searchsorted(np.cumsum(squares[order]), MOST * squares.sum())) + 1
-    touched = np.flatnonzero(squares > 1e-4 * squares.mean())
-    chosen = touched if 2 * len(touched) <= len(squares) else np.sort(order[:count])
-    if chosen is not touched and 4 * count > len(squares):
+    floor = max(STANDS_OUT * squares[order[len(order) // 2]], squares[order[count - 1]] / STANDS_OUT)
+    chosen = np.flatnonzero(squares > floor)
+    if count > len(chosen):
         return f"spread over the {len(squares):,} {noun}s", order
     return f"nearly all in {listed(noun, chosen)} of {len(squares):,}", chosen

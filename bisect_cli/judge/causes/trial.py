@@ -64,7 +64,7 @@ class Trial:
         chosen = [failing[: count // 4], worst, _spread(failing, count // 2), _spread(healthy, count // 4)]
         index = order[np.unique(np.concatenate(chosen))]
         arrays = {name: value[index] for name, value in vars(whole).items() if isinstance(value, np.ndarray)}
-        return cls(replace(whole, **arrays), index, who, other)  # type: ignore[arg-type]
+        return cls(replace(whole, **arrays), index, who, other)
 
     @cached_property
     def failing(self) -> np.ndarray:
@@ -104,6 +104,8 @@ class Trial:
         rows = self.rows
         if hypothesis.values.shape != rows.actual.shape:
             return None
+        if hypothesis.kind != "overflow" and not np.isfinite(hypothesis.values[self.failing]).all():
+            return None  # a fit that broke down must not pass for the side's NaN
         gaps = self.gaps(hypothesis.values)
         missed = gaps > rows.allowances
         if missed[self.failing].mean() > CHANCE_MISSES * hypothesis.rounds:
