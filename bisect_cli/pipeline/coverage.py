@@ -17,6 +17,8 @@ _BORDERS = {
     "window": "the sliding window",
     "original_context": "the original context",
     "chunk": "a prefill chunk",
+    "rotation": "the length at which the cache rotates",
+    "cache_quantization": "the length at which the cache is quantised",
 }
 
 

@@ -95,6 +95,11 @@ def read_spec(config: Mapping[str, Any]) -> Spec:
     return _read(_Reader(text_config(config)))
 
 
+def read_dequantized_spec(config: Mapping[str, Any]) -> Spec:
+    """For an engine that gives its weights dequantised, so that the way they are stored is no obstacle."""
+    return read_spec({**text_config(config), "quantization": None, "quantization_config": None})
+
+
 class _Reader:
     """A config under all the spellings of its keys, with its family's defaults."""
 

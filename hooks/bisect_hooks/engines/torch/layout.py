@@ -11,45 +11,11 @@ from torch import nn
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import rename
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.decoder.modules import FINAL_NORMS, INPUT_OF, ROLES
 
-
-def _table(**ours: str) -> dict[str, str]:
-    return {own: name for name, spellings in ours.items() for own in spellings.split()}
-
-
-# The names that transformers' models give their modules, by the block that holds them.
-_MODULES = {
-    "layer": _table(
-        attention="self_attn attn attention self_attention",
-        mlp="mlp feed_forward ffn block_sparse_moe",
-        attn_norm="input_layernorm ln_1 attention_norm",
-        post_attn_norm="post_self_attn_layernorm",
-        mlp_norm="post_attention_layernorm pre_feedforward_layernorm ln_2 ffn_norm",
-        post_mlp_norm="post_feedforward_layernorm post_mlp_layernorm",
-        up="fc1",
-        mlp_out="fc2",
-    ),
-    "attention": _table(
-        q="q_proj",
-        k="k_proj",
-        v="v_proj",
-        qkv="qkv_proj c_attn",
-        q_norm="q_norm q_layernorm",
-        k_norm="k_norm k_layernorm",
-        attn_out="o_proj out_proj c_proj dense",
-    ),
-    "mlp": _table(
-        gate="gate_proj",
-        up="up_proj c_fc fc1 fc_in dense_h_to_4h",
-        gate_up="gate_up_proj",
-        mlp_out="down_proj c_proj fc2 fc_out dense_4h_to_h",
-    ),
-}
-_FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layernorm", "final_layer_norm")
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _ACTIVATIONS = ("act", "act_fn", "activation_fn")
 _OTHER_MODALITIES = ("vision", "visual", "audio", "multi_modal")
-_INPUT_OF = {"attn_out": "attn", "mlp_out": "act"}
 
 
 @dataclass(frozen=True)
@@ -96,9 +62,7 @@ def find_layout(model: Any, spec: Spec, names: Mapping[str, str]) -> Layout:
         layers.append(reader.layer)
         points += reader.points
     beside = {name: (path, child) for name, path, child in _children(trunk, modules[trunk])}
-    points += [
-        Point(None, ("final_norm",), *beside[n], owns_weight=True) for n in _FINAL_NORMS if n in beside
-    ]
+    points += [Point(None, ("final_norm",), *beside[n], owns_weight=True) for n in FINAL_NORMS if n in beside]
     tables = [beside[name][1] for name in _POSITION_TABLES if name in beside]
     return Layout(
         trunk,
@@ -152,7 +116,7 @@ class _LayerReader:
         self.layer = Layer(path, module, self._blocks.get("attention"), self._experts)
 
     def _walk(self, parent_path: str, parent: nn.Module, block: str) -> None:
-        table = dict(_MODULES[block])
+        table = dict(ROLES[block])
         if hasattr(parent, "pre_feedforward_layernorm") or hasattr(parent, "post_feedforward_layernorm"):
             # The MLP's norms have names of their own here, so this one is on the attention's output.
             table["post_attention_layernorm"] = "post_attn_norm"
@@ -165,7 +129,7 @@ class _LayerReader:
                 made = "attn_out" if role == "attention" else "mlp_out"
                 self._blocks[role] = Point(self._number, (made,), path, module)
                 self._walk(path, module, role)
-            elif role is not None and role not in _MODULES:
+            elif role is not None and role not in ROLES:
                 self._add(role, path, module, block)
             elif next(module.children(), None) is not None:
                 self._walk(path, module, block)
@@ -181,8 +145,8 @@ class _LayerReader:
             point = replace(point, tensors=("q", "k", "v"), shares=shares)
         elif role == "gate_up":
             point = replace(point, tensors=("gate", "up"), shares=(1, 1))
-        elif role in _INPUT_OF:
-            self.points.append(Point(self._number, (_INPUT_OF[role],), path, module, "input"))
+        elif role in INPUT_OF:
+            self.points.append(Point(self._number, (INPUT_OF[role],), path, module, "input"))
             # What flows on is the block's output, which a patch may have changed after the projection.
             point = point if block == "layer" else replace(point, at="weight")
         self.points.append(point)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.engines.torch.config import RELEASE, load_config
@@ -52,10 +52,6 @@ def load_model(settings: Settings) -> Any:
             "Use a whole checkpoint, with its own config."
         )
     return (model if device is None else model.to(device)).eval()
-
-
-def first_line(error: BaseException) -> str:
-    return " ".join(str(error).strip().split("\n\n")[0].split())[:300].rstrip(".") or type(error).__name__
 
 
 def _cannot(what: str, error: Exception, check: str) -> Refusal:

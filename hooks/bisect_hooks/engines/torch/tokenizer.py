@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import transformers
 
-from bisect_hooks.core.engine import Messages, Tokenizer
+from bisect_hooks.core.engine import Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.engines.torch.loading import first_line
-
-_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
+from bisect_hooks.text.auto import Auto, has_vocabulary
 
 
 def open_tokenizer(path: Path, remote_code: bool) -> Tokenizer | None:
@@ -20,48 +17,12 @@ def open_tokenizer(path: Path, remote_code: bool) -> Tokenizer | None:
         from bisect_hooks.text import load_tokenizer
 
         return load_tokenizer(path)
-    if not any(any(path.glob(pattern)) for pattern in _VOCABULARIES):
+    if not has_vocabulary(path):
         return None
     try:
-        return _Auto(transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=remote_code))
+        return Auto(transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=remote_code))
     except Exception as error:  # the tokenizers library raises plain Exception
         raise Refusal(
             f"transformers {transformers.__version__} cannot load the tokenizer in {path}: {first_line(error)}. "
             "Name another with -s tokenizer=PATH."
         ) from error
-
-
-class _Auto:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._size = len(tokenizer)  # a model's vocabulary is often padded past it
-        self._pieces: dict[int, str] = {}
-
-    def encode(self, text: str) -> Sequence[int]:
-        return self._tokenizer(text)["input_ids"]
-
-    def encode_chat(self, messages: Messages) -> Sequence[int]:
-        if not getattr(self._tokenizer, "chat_template", None):
-            raise Refusal("The model's tokenizer has no chat template. Give a plain prompt, without --chat.")
-        try:
-            text = self._tokenizer.apply_chat_template(
-                [dict(message) for message in messages], tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a template raises whatever it likes
-            raise Refusal(f"The chat template failed: {first_line(error)}. Check the messages.") from error
-        return self._tokenizer(text, add_special_tokens=False)["input_ids"]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        known = [token for token in ids if token < self._size]
-        return self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
-
-    def pieces(self, ids: Sequence[int]) -> Sequence[str]:
-        self._pieces.update({token: self._piece(token) for token in set(ids) - self._pieces.keys()})
-        return [self._pieces[token] for token in ids]
-
-    def _piece(self, token: int) -> str:
-        if token >= self._size:
-            return f"<{token}>"
-        text, own = self.decode([token]), self._tokenizer.convert_ids_to_tokens(token) or ""
-        # Decoded alone, a sentencepiece token loses its leading space.
-        return own.replace("\u2581", " ") if own.startswith("\u2581") else text

@@ -1,0 +1,179 @@
+"""The mlx engine: a model of mlx-lm, driven by its own `generate_step`."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+from mlx.utils import tree_flatten
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache
+
+from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Description, Note, Request, Rows, Site, Tokens, Watch, Weight
+from bisect_hooks.core.user_code import load_function
+from bisect_hooks.decoder.modules import find_places, origins
+from bisect_hooks.engines.mlx.arrays import MLX, format_of
+from bisect_hooks.engines.mlx.cache import is_readable, read_cache
+from bisect_hooks.engines.mlx.hooks import Watcher
+from bisect_hooks.engines.mlx.loading import LIBRARY, load_model, open_tokenizer, spec_of
+from bisect_hooks.engines.mlx.weights import read_weights
+
+_LOOP_KEYS = ("prefill_step_size", "max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start")
+_OURS = ("prompt", "model", "max_tokens", "sampler", "logits_processors", "prompt_cache")
+_UNBATCHED = Note(
+    "batch", "The prompts of a batch ran one after another, not through mlx-lm's BatchGenerator."
+)
+
+
+def load(settings: Settings) -> Engine:
+    options = _loop_options(settings)
+    patch = load_function(settings["patch"]) if "patch" in settings else None
+    model, config = load_model(settings)
+    if patch is not None:
+        patch(model)
+    return MlxEngine(model, config, options, settings)
+
+
+def _loop_options(settings: Settings) -> dict[str, Any]:
+    """The arguments of `generate_step`, with this release's defaults."""
+    known = {k: p.default for k, p in inspect.signature(generate_step).parameters.items() if k not in _OURS}
+    given = {key: settings[key] for key in _LOOP_KEYS if key in settings} | family(settings, "engine_args.")
+    for key in given.keys() - known.keys():
+        nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+        raise Refusal(f"The generation loop of {LIBRARY} takes no {key} from you. Did you mean {nearest}?")
+    return {key: known[key] for key in _LOOP_KEYS} | given
+
+
+class MlxEngine(Engine):
+    def __init__(
+        self, model: Any, config: dict[str, Any], options: dict[str, Any], settings: Settings
+    ) -> None:
+        self._model, self._options, self._settings = model, options, settings
+        self._spec = spec_of(config)
+        self._modules = dict(model.named_modules())
+        paths = {id(module): path for path, module in self._modules.items()}
+        layers = [paths[id(layer)] for layer in model.layers]
+        self._places = find_places(self._modules, layers, settings.get("names", {}))
+        self._description = self._describe(config.get("eos_token_id"))
+
+    def describe(self) -> Description:
+        return self._description
+
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        notes = self._description.notes
+        if _UNBATCHED not in notes and any(len(request.sequences) > 1 for request in requests):
+            self._description = replace(self._description, notes=(*notes, _UNBATCHED))
+        return [[self._generate(r, n, watch, tap) for n in range(len(r.sequences))] for r in requests]
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        return read_weights(self._modules, [p for p in self._places if p.layer == layer], self._spec)
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        path = Path(self._settings.get("tokenizer", self._settings["model"]))
+        return open_tokenizer(path, self._settings.get("trust_remote_code", False))
+
+    def _new_cache(self) -> list[Any]:
+        return make_prompt_cache(self._model, max_kv_size=self._options["max_kv_size"])
+
+    def _generate(self, request: Request, sequence: int, watch: Watch, tap: Tap) -> Tokens:
+        prompt, caches = request.sequences[sequence], self._new_cache()
+        chosen: list[int] = []
+
+        def offer(
+            layer: int | None, tensor: str, positions: np.ndarray, values: Any, format: str | None = None
+        ) -> Rows | None:
+            return tap(
+                Site(request.index, sequence, len(chosen), layer, tensor), positions, values, format, MLX
+            )
+
+        def read_out(tokens: Any, logits: Any) -> Any:
+            """The cache is still as attention saw it: the loop may quantise it next."""
+            for layer, cache in enumerate(caches if len(caches) == len(self._model.layers) else ()):
+                for entry in read_cache(cache) if any(watch.wants(layer, name) for name in CACHES) else ():
+                    offer(layer, *entry)
+            offer(None, "logits", np.array([len(prompt) - 1 + len(chosen)]), logits)
+            return logits
+
+        def choose(logprobs: Any) -> Any:
+            chosen.append(mx.argmax(logprobs, axis=-1).item())
+            return mx.array([(request.forced[sequence] if request.forced else chosen)[len(chosen) - 1]])
+
+        hooked = tap.replaces or not watch.blind
+        with Watcher(self._spec, offer).watching(self._modules, self._places) if hooked else nullcontext():
+            # The loop works one step ahead of the tokens that it yields.
+            loop = generate_step(
+                mx.array(prompt),
+                self._model,
+                max_tokens=request.steps - 1,
+                sampler=choose,
+                logits_processors=[read_out],
+                prompt_cache=caches,
+                **self._options,
+            )
+            try:
+                list(loop)
+            except (ValueError, NotImplementedError) as error:
+                if self._options["kv_bits"] is None:
+                    raise
+                raise Refusal(
+                    f"{LIBRARY} failed with a quantised cache: {first_line(error)}. "
+                    "Change kv_bits or kv_group_size, or leave them out."
+                ) from error
+        return tuple(chosen)
+
+    def _describe(self, stop: int | list[int] | None) -> Description:
+        floats = [p for _, p in tree_flatten(self._model.parameters()) if mx.issubdtype(p.dtype, mx.floating)]
+        dtype, options = format_of(max(floats, key=lambda p: p.size).dtype), self._options
+        borders = {"chunk": options["prefill_step_size"], "rotation": options["max_kv_size"]}
+        borders["cache_quantization"] = options["kv_bits"] and options["quantized_kv_start"]
+        return Description(
+            engine="mlx",
+            spec=self._spec,
+            dtype=dtype,
+            device="cpu" if mx.default_device() == mx.cpu else "gpu",
+            versions={"mlx": mx.__version__, "mlx-lm": mlx_lm.__version__},
+            settings={} if "dtype" in self._settings else {"dtype": dtype},
+            origins=origins(self._places, {path: _source(m) for path, m in self._modules.items()}),
+            stop_ids=None if stop is None else tuple(stop) if isinstance(stop, list) else (stop,),
+            borders={kind: position for kind, position in borders.items() if position},
+            notes=self._notes(),
+            patchable=True,
+        )
+
+    def _notes(self) -> tuple[Note, ...]:
+        notes, caches = [], self._new_cache()
+        if unread := sorted({type(cache).__name__ for cache in caches if not is_readable(cache)}):
+            notes.append(Note("cache", f"Caches of these kinds were not read: {', '.join(unread)}."))
+        if len(caches) != len(self._model.layers):
+            notes.append(Note("cache", "The model has not one cache for each layer, so none was read."))
+        if self._options["max_kv_size"] and hasattr(self._model, "make_cache"):
+            notes.append(
+                Note("cache", "mlx-lm ignores max_kv_size for this model, which makes its own cache.")
+            )
+        return tuple(notes)
+
+
+def _source(module: Any) -> str | None:
+    """MLX's own layers say nothing of a model."""
+    code = getattr(type(module).__call__, "__code__", None)
+    if code is None or type(module).__module__.startswith("mlx."):
+        return None
+    return f"{code.co_filename}:{code.co_firstlineno}"

@@ -1,0 +1,79 @@
+import pytest
+
+from bisect_cli.case.types import Case, Options, Prompt, Side
+from bisect_cli.errors import NoVerdict
+from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.workers.pool import Pool
+from tests.checkpoints import make_checkpoint
+from tests.conformance import check_engine
+from tests.environments import environment, interpreter
+
+pytestmark = pytest.mark.environment
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with Pool(cache=False) as pool:
+        yield pool
+
+
+def on_mlx(folder, **settings):
+    python = str(interpreter(environment("mlx")))
+    return {"engine": "mlx", "model": str(folder), "python": python, "dtype": "float32", **settings}
+
+
+def compare(pool, folder, lengths=(14,), steps=4, **settings):
+    prompts = tuple(Prompt(token_ids=tuple(range(5, 5 + length))) for length in lengths)
+    sides = Side("a", {"engine": "jax", "model": str(folder)}), Side("b", on_mlx(folder, **settings))
+    return compare_in(pool, Case(*sides, prompts, Options(steps=steps)))
+
+
+def where(report):
+    assert report.verdict == "diverge", report.summary
+    return report.first.layer, report.first.tensor, report.first.position, report.first.side
+
+
+def test_llama_conforms_when_the_prompt_is_cut_into_chunks(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, num_hidden_layers=2)
+    report = check_engine(on_mlx(folder, prefill_step_size=2), folder, pool=pool)
+    assert report.coverage.weights and not report.coverage.unpaired
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "tensors"),
+    [
+        ("gemma3", {}, {"q_norm", "post_attn_norm", "k_cache"}),  # a rotating cache, and heads before tokens
+        ("qwen3", {"use_sliding_window": False, "head_dim": 16}, {"q_norm", "k_norm"}),  # tokens before heads
+        ("phi3", {"sliding_window": None}, {"q", "k", "v", "gate", "up"}),  # fused projections
+        ("mixtral", {"sliding_window": None}, {"router", "mlp_out"}),
+    ],
+)
+def test_other_families_agree_even_with_as_many_tokens_as_heads(pool, tmp_path, family, config, tensors):
+    report = compare(pool, make_checkpoint(tmp_path, family, num_hidden_layers=2, **config), (5, 14))
+    assert report.verdict == "agree", report.summary
+    assert tensors <= set(report.coverage.tensors) and not report.coverage.unpaired
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_quantised_weights_and_a_cache_quantised_on_the_way_make_no_fault(pool, tmp_path, dtype):
+    folder = make_checkpoint(tmp_path, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
+    cache = {"kv_bits": 8, "kv_group_size": 32, "quantized_kv_start": 15}
+    report = compare(pool, folder, dtype=dtype, q_bits=8, q_group_size=32, **cache)
+    assert report.verdict == "agree", report.summary
+    assert report.coverage.cache and report.coverage.weights
+
+
+def test_a_window_that_mlx_lm_ignores_is_found_where_it_first_matters(pool, tmp_path):
+    report = compare(pool, make_checkpoint(tmp_path, "mistral", num_hidden_layers=2))
+    assert where(report) == (0, "attn", 8, "b")
+
+
+def test_max_kv_size_shows_as_the_first_position_that_the_ring_drops(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, "qwen2", num_hidden_layers=2, use_sliding_window=False)
+    report = compare(pool, folder, (6,), 6, max_kv_size=8)
+    assert where(report) == (0, "k_cache", 4, "b") and report.first.step == 3
+
+
+def test_a_cache_that_cannot_be_quantised_is_refused(pool, tmp_path):
+    with pytest.raises(NoVerdict, match="Change kv_bits or kv_group_size"):
+        compare(pool, make_checkpoint(tmp_path, num_hidden_layers=1), kv_bits=8, quantized_kv_start=0)
