@@ -70,7 +70,9 @@ def _verdict(
         return "diverge", _diverges(first, len(passes.all.lines) > 1), first.causes
     if why := shortfall(outcome):
         return "inconclusive", f"NO VERDICT: nothing compared differs, but {why}.", []
-    a, b = (f"{s.description.engine} in {s.description.dtype}" for s in (passes.a, passes.b))
+    # As described after the run: some engines learn their format only from the tensors that they see.
+    ran = (trace.manifest.description for trace in (outcome.traces.a, outcome.traces.b))
+    a, b = (f"{description.engine} in {description.dtype}" for description in ran)
     if kl is not None and kl > max_kl:
         traces = outcome.traces.a, outcome.traces.b
         formats = {weight.format for trace in traces for weight in trace.manifest.weights.values()}

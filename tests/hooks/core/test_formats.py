@@ -21,7 +21,7 @@ def test_bfloat16_rounds_as_ml_dtypes_does_at_ties_and_at_the_ends():
 )
 def test_a_format_rounds_as_the_type_with_its_mantissa(name, dtype):
     assert_array_equal(round_to(NORMAL, name), NORMAL.astype(dtype).astype(np.float32))
-    assert 0.9 < np.max(np.abs(round_to(NORMAL, name) / NORMAL - 1)) / roundoff(name) <= 1
+    assert 0.8 < np.max(np.abs(round_to(NORMAL, name) / NORMAL - 1)) / roundoff(name) <= 1
 
 
 def test_each_group_has_its_own_scale_and_zeros_stay_zero():

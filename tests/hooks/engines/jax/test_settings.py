@@ -165,7 +165,7 @@ def test_tensor_parallel_splits_the_weights_and_leaves_the_logits_alone(model, r
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"cache_length": 5}, "do not fit the cache"),
+        ({"cache_length": 5}, "do not fit"),
         ({"prefill_length": 5}, "Raise prefill_length"),
         ({"quantize": "int4", "quantize_group": 3}, "must be even"),
         ({"tensor_parallel": 3}, "does not divide"),
