@@ -30,6 +30,9 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
         faults = evidence.beyond_reach.ordered()[:1]
     if faults and faults[0].finding.method == "drift":
         faults = faults[:1]  # all after it has drifted too
+    # Zero times NaN is NaN, so one lost value spoils even the rows that attention masks it from.
+    lost = [fault for fault in faults if fault.finding.error is None and fault.finding.stage != "weights"]
+    faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
     if not faults:
         faults = _in_outputs(
             passes.pairs(passes.sifted, lines=passes.all.lines) if passes.sifted else pairs, options
