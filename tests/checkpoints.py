@@ -46,7 +46,7 @@ def make_checkpoint(folder, family="llama", seed=0, **overrides):
     config |= {"pad_token_id": 0, **({} if family == "gpt2" else _SIZES), **_CONFIGS[family], **overrides}
     spec, random = read_spec(config), np.random.default_rng(seed)
     arrays = {}
-    for key, shape in (_gpt2_shapes(spec) if family == "gpt2" else _shapes(spec, config)).items():
+    for key, shape in (_gpt2_shapes(spec) if family == "gpt2" else weight_shapes(spec, config)).items():
         values = random.standard_normal(shape, np.float32)
         if len(shape) == 2:
             values *= shape[0 if ".c_" in key else 1] ** -0.5
@@ -60,7 +60,7 @@ def make_checkpoint(folder, family="llama", seed=0, **overrides):
     return folder
 
 
-def _shapes(spec, config):
+def weight_shapes(spec, config):
     hidden, q, kv = spec.hidden, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     modules = {"model.embed_tokens": (spec.vocab, hidden), "model.norm": (hidden,)}
     if not spec.tied:

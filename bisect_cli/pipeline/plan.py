@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import psutil
 
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.pipeline.requests import DEFAULT_PROMPT
 from bisect_cli.pipeline.watch import default_rows, values_per_row
 from bisect_cli.report.model import Plan, Report, SideReport, Sides
@@ -39,10 +40,16 @@ def must_take_turns(case: Case) -> bool:
         exclusive = engine_info(side.settings["engine"]).exclusive
         if exclusive and exclusive(side.settings):
             return True
-    return (
-        sum(_need(side, case).memory for side in live) + RUNTIME_BYTES
-        > 0.8 * psutil.virtual_memory().available
-    )
+    return sum(_need(side, case).memory for side in live) + RUNTIME_BYTES > _room()
+
+
+def _room() -> float:
+    """The system reports the host's memory, so under a container's or a scheduler's limit the user has to say."""
+    given = os.environ.get("BISECT_CLI_MEMORY_GB")
+    try:
+        return float(given) * 2**30 if given else 0.8 * psutil.virtual_memory().available
+    except ValueError:
+        raise CaseError("BISECT_CLI_MEMORY_GB must be a number of gigabytes, such as 16.") from None
 
 
 def dry_run(case: Case) -> Report:

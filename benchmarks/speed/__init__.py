@@ -1,0 +1,1 @@
+"""What a verdict costs, as ratios to running the model. `python -m benchmarks.speed --help`."""

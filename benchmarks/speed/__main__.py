@@ -1,0 +1,159 @@
+"""Measures each target and prints it as a line of a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.large import make_large
+from benchmarks.speed.meter import Cost, measure
+from bisect_cli.workers.models import resolve
+from tests.checkpoints import make_checkpoint
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS = 16
+GB = 2**30
+Settings = dict[str, Any]
+Lines = Iterator[tuple[str, str]]
+
+
+def sides(engine: str, model: Path | None = None, **b: Any) -> tuple[Settings, Settings]:
+    """A healthy pair: two attention kernels in float32, unless `b` says otherwise."""
+    a = {"engine": engine, "model": str(model or resolve(MODEL)), "dtype": "float32"}
+    return a, a | (b or {"attention": "eager" if engine == "torch" else "sdpa"})
+
+
+def plain(side: Settings, length: int, steps: int = STEPS) -> Cost:
+    return measure(
+        [sys.executable, "-m", "benchmarks.speed.plain", json.dumps(side), str(length), str(steps)]
+    )
+
+
+def run(
+    a: Settings, b: Settings, length: int, *more: str, cache: str | None = None, **variables: str
+) -> Cost:
+    """Cold, unless a `cache` folder is given."""
+    words = [
+        word
+        for flag, side in (("-a", a), ("-b", b))
+        for k, v in side.items()
+        if k != "model"
+        for word in (flag, f"{k}={v}")
+    ]
+    command = [sys.executable, "-m", "bisect_cli", "run", a["model"], *words, "--prompt-length", str(length)]
+    with tempfile.TemporaryDirectory() as cold:
+        return measure([*command, "--json", "-", *more], {"BISECT_CLI_CACHE": cache or cold, **variables})
+
+
+def verdict(cost: Cost) -> str:
+    return json.loads(cost.stdout)["verdict"]
+
+
+def against_plain(a: Settings, b: Settings, length: int) -> str:
+    whole, alone = run(a, b, length), sum(plain(side, length).cpu for side in (a, b))
+    return f"{whole.cpu / alone:.2f} ({whole.cpu:.0f} s over {alone:.0f} s; {verdict(whole)})"
+
+
+def cold(options: argparse.Namespace) -> Lines:
+    for engine in options.engines:
+        for length in options.tokens:
+            yield f"cold run over plain, {engine}, {length:,} tokens", against_plain(*sides(engine), length)
+
+
+def narrow(options: argparse.Namespace) -> Lines:
+    for engine in options.engines:
+        yield (
+            f"the same with B in bfloat16, {engine}, 512 tokens",
+            against_plain(*sides(engine, dtype="bfloat16"), 512),
+        )
+
+
+def forward(options: argparse.Namespace) -> Lines:
+    for engine in options.engines:
+        ratios = json.loads(
+            measure([sys.executable, "-m", "benchmarks.speed.forward", engine, str(resolve(MODEL))]).stdout
+        )
+        beside = f" (transformers' debugger: {ratios['debugger']:.2f})" if "debugger" in ratios else ""
+        yield f"watched forward pass over plain, {engine}, 512 tokens", f"{ratios['watched']:.2f}{beside}"
+
+
+def second(options: argparse.Namespace) -> Lines:
+    a, b = sides("torch")
+    with tempfile.TemporaryDirectory() as cache:
+        first, again = run(a, b, 512, cache=cache), run(a, a | {"cache": "static"}, 512, cache=cache)
+    yield "a second run with only B changed, over the first", f"{again.cpu / first.cpu:.2f}"
+
+
+def memory(options: argparse.Namespace) -> Lines:
+    for engine in options.engines:
+        a, b = sides(engine)
+        whole, larger = (
+            run(a, b, 2048, BISECT_CLI_MEMORY_GB="1"),
+            max(plain(side, 2048).memory for side in (a, b)),
+        )
+        limit = (1.25 * larger + GB) / GB
+        yield (
+            f"peak memory when it is short, {engine}, 2,048 tokens",
+            f"{whole.memory / GB:.2f} GB; the target is {limit:.2f}",
+        )
+
+
+def growth(options: argparse.Namespace) -> Lines:
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "max_position_embeddings": 8192}
+    with tempfile.TemporaryDirectory() as folder:
+        costs = {}
+        for layers, length in ((4, 400), (4, 4000), (40, 400)):
+            a, b = sides(
+                "torch", make_checkpoint(Path(folder) / str(layers), num_hidden_layers=layers, **sizes)
+            )
+            costs[layers, length] = run(a, b, length), plain(a, length), plain(b, length)
+    for what, key in (("tokens", (4, 4000)), ("layers", (40, 400))):
+        (run_0, *plain_0), (run_1, *plain_1) = costs[4, 400], costs[key]
+        words = []
+        for name in ("cpu", "memory"):
+            theirs = sum(getattr(c, name) for c in plain_1) / sum(getattr(c, name) for c in plain_0)
+            words.append(f"{name} x{getattr(run_1, name) / getattr(run_0, name):.2f} (plain x{theirs:.2f})")
+        yield f"ten times the {what}, torch, a small Llama", "; ".join(words)
+
+
+def bundle(options: argparse.Namespace) -> Lines:
+    patch = f"{Path(__file__).parents[2] / 'examples' / 'my_change.py'}:apply"
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "bug.zip"
+        whole = run(*sides("torch", patch=patch), 4096, "--bundle", str(path))
+        size = path.stat().st_size / 1e6
+    yield "a bundle with sketches and the culprit's layer, 4,096 tokens", f"{size:.1f} MB ({verdict(whole)})"
+
+
+def large(options: argparse.Namespace) -> Lines:
+    with tempfile.TemporaryDirectory() as folder:
+        a = {
+            "engine": "jax",
+            "model": str(make_large(Path(folder))),
+            "dtype": "bfloat16",
+            "cache_length": 2048,
+        }
+        whole = run(a, a | {"cache_length": 8192}, 32, "--steps", "4", BISECT_CLI_MEMORY_GB="16")
+    result = f"{verdict(whole)} in {whole.memory / GB:.1f} GB and {whole.wall:.0f} s"
+    yield "Gemma 3 4B's shapes, jax, bfloat16, cache of 8,192, 32 tokens, 4 steps", result
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], Lines]] = {
+    part.__name__: part for part in (cold, narrow, forward, second, memory, growth, bundle, large)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--engines", nargs="+", choices=("torch", "jax"), default=["torch", "jax"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[32, 512, 4096])
+    chosen = parser.parse_args()
+    print("| what | measured |\n|---|---|")
+    for name in chosen.only:
+        for line in PARTS[name](chosen):
+            print(f"| {line[0]} | {line[1]} |", flush=True)
