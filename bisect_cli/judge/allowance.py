@@ -128,7 +128,9 @@ def _allowances(
         sensitivity = UNKNOWN_SENSITIVITY if replay.sensitivity is None else replay.sensitivity / scale
         own += 2 * np.nan_to_num(sensitivity) * u
         carried = carried * (1 + np.nan_to_num(sensitivity) / 2)
-    if arithmetic.description.accumulate == "float16" and tensor in (*LINEARS, *NORMS, "attn"):
+    sums = [arithmetic.description.accumulate] * (tensor in (*LINEARS, *NORMS, "attn"))
+    sums += [arithmetic.description.attention_accumulate] * (tensor == "attn")
+    if "float16" in sums:
         # Each of a sum's n additions rounds, and the errors add up like a random walk.
         widths = [replay.flowed[name].shape[1] for name in inputs if name in replay.flowed]
         own += roundoff("float16") * np.sqrt(

@@ -119,7 +119,15 @@ class Replayer:
                 replay = run(given, spec, weights.used)
             else:
                 replay = self._read_patched(self._patched, layer, last, given, keys, values)
-            return replay, *judge_replay(layer, replay, grid, spec, arithmetic, inflow)
+            compared, flows = judge_replay(layer, replay, grid, spec, arithmetic, inflow)
+            rounding = [name for name in arithmetic.input_formats if name in compared]
+            if self._patched is None and any(compared[name].failing.any() for name in rounding):
+                # Which kernel runs can depend on the batch, and one that leaves its input exact is right too.
+                exact = run(given, spec, {n: replace(w, input_format=None) for n, w in weights.used.items()})
+                for name in rounding:
+                    _take_nearer(replay, exact, name)
+                compared, flows = judge_replay(layer, replay, grid, spec, arithmetic, inflow)
+            return replay, compared, flows
 
         def without(names: frozenset[str]) -> dict[str, Given]:
             return {name: rows for name, rows in given.items() if name not in names}
@@ -197,12 +205,12 @@ class Replayer:
         return replay
 
 
-def _take_nearer(replay: Replay, other: Replay) -> None:
+def _take_nearer(replay: Replay, other: Replay, tensor: str = "attn") -> None:
     """With a lossy cache, some engines attend to a step's own keys as made and others as stored. Both are right."""
-    side, first, second = replay.flowed["attn"], replay.own["attn"], other.own["attn"]
+    side, first, second = replay.flowed[tensor], replay.own[tensor], other.own[tensor]
     with np.errstate(all="ignore"):
         nearer = np.linalg.norm(second - side, axis=1) < np.linalg.norm(first - side, axis=1)
-    replay.own["attn"] = np.where(nearer[:, None], second, first)
+    replay.own[tensor] = np.where(nearer[:, None], second, first)
 
 
 def _unrecorded(

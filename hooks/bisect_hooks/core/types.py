@@ -140,6 +140,7 @@ class Description:
     notes: tuple[Note, ...] = ()  # what a report must disclose, listed under "not checked"
     patchable: bool = False  # it puts in place the rows that a tap returns
     disturbed: bool = False  # watching recompiles the model or switches its mode
+    attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
 
 
 @dataclass(frozen=True)
