@@ -1,0 +1,1 @@
+"""A GGUF on the user's own build of llama.cpp, read through its evaluation callback."""

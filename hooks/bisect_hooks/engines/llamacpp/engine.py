@@ -1,0 +1,108 @@
+"""The `llamacpp` engine: a GGUF on the user's own libllama."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.engines.llamacpp.generation import Generation
+from bisect_hooks.engines.llamacpp.graph import Graph
+from bisect_hooks.engines.llamacpp.library import Library
+from bisect_hooks.engines.llamacpp.locate import locate
+from bisect_hooks.engines.llamacpp.model import Model
+from bisect_hooks.engines.llamacpp.numbers import input_format_of
+from bisect_hooks.engines.llamacpp.tokenizer import LlamaTokenizer
+from bisect_hooks.engines.llamacpp.weights import read_weights
+from bisect_hooks.text import load_tokenizer
+
+_UNREAD_CACHE = Note(
+    "cache", "This build of llama.cpp saves its KV cache in an unknown form, so it was not read."
+)
+
+
+def load(settings: Settings) -> Engine:
+    if settings.get("dtype", "float32") != "float32":
+        raise Refusal(
+            "llama.cpp has no dtype: the file sets the weights' types. Set it for the other side only."
+        )
+    return LlamaCpp(_library(locate(settings.get("library"))), settings)
+
+
+# llama.cpp keeps a pointer to the Library's logger for as long as the process lives.
+_library = functools.cache(Library)
+
+
+class LlamaCpp(Engine):
+    def __init__(self, library: Library, settings: Settings) -> None:
+        self._library, self._settings = library, settings
+        self._model = model = Model(library, settings)
+        self._graph = Graph(library, model.file, model.spec, settings.get("names", {}))
+        self._notes: set[Note] = set()
+        self._tokenizer: Tokenizer | None = None
+        self._stop_ids: Tokens | None = None
+        if library.llama_vocab_type(model.vocab):
+            self._tokenizer = LlamaTokenizer(library, model.handle, settings.get("keep_template_bos", False))
+            ids = range(model.spec.vocab)
+            self._stop_ids = tuple(id for id in ids if library.llama_vocab_is_eog(model.vocab, id)) or None
+        if "tokenizer" in settings:
+            self._tokenizer = load_tokenizer(Path(settings["tokenizer"]))
+
+    def describe(self) -> Description:
+        model, settings = self._model, self._settings
+        limits = [settings.get("n_ctx"), model.spec.context if model.spec.learned_positions else None]
+        # A GPU's kernels may multiply and sum in float16, whatever the types of their tensors.
+        inside = "float16" if model.gpu else "float32"
+        return Description(
+            engine="llamacpp",
+            spec=model.spec,
+            matmul=inside,
+            accumulate=inside,
+            attention_accumulate="float32" if settings.get("flash_attn") is False else "float16",
+            device=model.gpu or "cpu",
+            versions={"ggml": self._library.version()},
+            origins=self._graph.origins,
+            stop_ids=self._stop_ids,
+            max_length=min(filter(None, limits), default=None),
+            borders={"chunk": min(settings.get("n_ubatch", 512), settings.get("n_batch", 2048))},
+            notes=tuple(self._notes),
+            disturbed=bool(model.gpu),  # reading a node stops a GPU backend from fusing it with the next
+        )
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        model = self._model
+        return {} if model.spec.unsupported else read_weights(model.file, model.spec, layer, bool(model.gpu))
+
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        model = self._model
+        sequences = max(len(request.sequences) for request in requests)
+        if sequences > 1 and model.recurrent:
+            raise Refusal("A recurrent model cannot be watched in a batch. Give each prompt by itself.")
+        cells = max(sum(len(prompt) + request.steps for prompt in request.sequences) for request in requests)
+        with model.context(cells, sequences, None if watch.blind else self._graph.callback) as context:
+            generation = Generation(model, context, self._graph, self._formats(), watch, tap)
+            chosen = [generation.run(request) for request in requests]
+        if generation.cache_unreadable:
+            self._notes.add(_UNREAD_CACHE)
+        return chosen
+
+    def _formats(self) -> dict[str, str]:
+        """Nodes are float32, but these are made in something narrower."""
+        model = self._model
+        # Queries and attention weights are rounded to suit the cache that they are multiplied with.
+        rounded = [input_format_of(type, bool(model.gpu)) or "float32" for type in model.cache_types]
+        if self._settings.get("flash_attn") is not False:
+            rounded.append("float16")
+        formats = {"attn": coarsest(rounded)}
+        if model.spec.activation == "gelu_tanh":  # looked up in a table of float16
+            formats["act"] = "float16"
+        return formats

@@ -1,0 +1,116 @@
+"""One request through llama_decode, the way llama.cpp's own programs drive it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Request, Site, Tokens, Watch
+from bisect_hooks.engines.llamacpp.cache import SMALLEST_ROTATION, read_cache, unrotate
+from bisect_hooks.engines.llamacpp.graph import Graph
+from bisect_hooks.engines.llamacpp.model import Model
+from bisect_hooks.engines.llamacpp.numbers import format_of
+from bisect_hooks.engines.llamacpp.weights import Conventions
+
+
+class Slot(NamedTuple):
+    """One token of a batch."""
+
+    sequence: int
+    position: int
+    token: int
+    output: bool  # its logits are asked for
+
+
+class Generation:
+    def __init__(
+        self, model: Model, context: int, graph: Graph, formats: Mapping[str, str], watch: Watch, tap: Tap
+    ) -> None:
+        self._model, self._library, self._context, self._graph = model, model.library, context, graph
+        self._formats, self._watch, self._tap = formats, watch, tap
+        self._conventions = Conventions(model.file, model.spec)
+        self.cache_unreadable = False
+
+    def run(self, request: Request) -> list[Tokens]:
+        library = self._library
+        library.llama_memory_clear(library.llama_get_memory(self._context), False)
+        chosen: list[list[int]] = [[] for _ in request.sequences]
+        slots = [
+            Slot(sequence, position, token, position == len(prompt) - 1)
+            for sequence, prompt in enumerate(request.sequences)
+            for position, token in enumerate(prompt)
+        ]
+        size = library.llama_n_batch(self._context)
+        for step in range(request.steps):
+            site = Site(request.index, 0, step, None, "logits")
+            for start in range(0, len(slots), size):
+                for slot, logits in self._decode(site, slots[start : start + size]):
+                    self._tap(site._replace(sequence=slot.sequence), np.array([slot.position]), logits[None])
+                    chosen[slot.sequence].append(int(logits.argmax()))
+            for sequence in range(len(chosen)):
+                self._offer_cache(site._replace(sequence=sequence))
+            fed = request.forced or chosen
+            slots = [Slot(n, len(p) + step, fed[n][step], True) for n, p in enumerate(request.sequences)]
+        return [tuple(tokens) for tokens in chosen]
+
+    def _decode(self, site: Site, slots: Sequence[Slot]) -> list[tuple[Slot, np.ndarray]]:
+        library = self._library
+        batch = library.llama_batch_init(len(slots), 0, 1)
+        batch.n_tokens = len(slots)
+        for index, slot in enumerate(slots):
+            batch.token[index], batch.pos[index], batch.logits[index] = slot.token, slot.position, slot.output
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot.sequence
+        self._graph.listen(self._watch, functools.partial(self._offer, site, np.array(slots)))
+        status = library.llama_decode(self._context, batch)
+        library.llama_batch_free(batch)
+        if self._graph.failure:
+            raise self._graph.failure
+        if status == 1:
+            raise Refusal("llama.cpp found no room in its cache. Raise n_ctx, or leave it out.")
+        if status:
+            raise Refusal(f"llama_decode failed: {library.complaint()}. Try the default settings.")
+        outputs = [(index, slot) for index, slot in enumerate(slots) if slot.output]
+        return [(slot, self._logits(index)) for index, slot in outputs]
+
+    def _logits(self, index: int) -> np.ndarray:
+        row = self._library.llama_get_logits_ith(self._context, index)
+        if not row:
+            raise Refusal("This model gives no logits. Name a GGUF of a model that generates text.")
+        return np.ctypeslib.as_array(row, (self._model.spec.vocab,)).copy()
+
+    def _offer(
+        self, site: Site, slots: np.ndarray, layer: int | None, tensor: str, values: np.ndarray, tokens: range
+    ) -> None:
+        slots = slots[tokens.start : tokens.stop]
+        if len(values) != len(slots):  # after its attention, the last layer keeps only the rows with logits
+            slots = slots[slots[:, 3] == 1]
+        if len(values) != len(slots):
+            return
+        for sequence in np.unique(slots[:, 0]).tolist():
+            rows = slots[:, 0] == sequence
+            at = site._replace(sequence=sequence, layer=layer, tensor=tensor)
+            self._tap(at, slots[rows, 1], values[rows], self._formats.get(tensor))
+
+    def _offer_cache(self, site: Site) -> None:
+        model, spec = self._model, self._model.spec
+        wanted = any(self._watch.wants(layer, cache) for layer in range(len(spec.layers)) for cache in CACHES)
+        if not wanted or spec.unsupported:
+            return
+        entries = read_cache(self._library, self._context, site.sequence, spec, model.cache_types)
+        self.cache_unreadable |= entries is None
+        for entry in entries or ():
+            if not self._watch.wants(entry.layer, entry.tensor):
+                continue
+            values = entry.values
+            if entry.tensor in model.rotated:  # keys by the largest power of two that divides a head
+                size = spec.head_dim & -spec.head_dim if entry.tensor == "k_cache" else SMALLEST_ROTATION
+                values = unrotate(values, size)
+            for tensor, part in self._conventions.undo(entry.tensor, values, 1):
+                at = site._replace(layer=entry.layer, tensor=tensor)
+                self._tap(at, entry.positions, part, format_of(entry.type))
