@@ -82,6 +82,10 @@ class Passes:
             self.progress(f"Running {side.upper()}", None)
             chosen = watch.choose(source.description, self.work.requests, self._options.rows, also)
             found[side] = source.record(self.job(side, chosen, found.get(self.leader)))
+            replayable = self.a.description.spec or source.description.spec
+            if source.live and replayable and watch.lacks_context(found[side]):
+                whole = watch.choose(source.description, self.work.requests, "all")
+                found[side] = source.record(self.job(side, whole, found.get(self.leader)))
         self._last = Traces(found["a"], found["b"])
         return self._last
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Request, Watch
 
 VALUE_BUDGET = 35_000_000  # recorded in full for a prompt: 128 rows of a 135M model, some 0.4 s to replay
@@ -61,6 +63,14 @@ def choose(
         return Watch(whole=whole)
     rows |= {*also, *(() if isinstance(asked, str) else asked)}
     return Watch(positions=tuple(sorted(rows)), whole=whole, sketch=("out",))
+
+
+def lacks_context(trace: Trace) -> bool:
+    """It has chosen rows of the layers, but not the keys and values that they attend to: none can be replayed."""
+    kept = trace.manifest.watch
+    tensors = {site.tensor for site in trace.sites() if site.layer is not None}
+    has_context = all(cache in tensors or written in tensors for cache, written in zip(CACHES, kept.whole))
+    return kept.positions is not None and bool(tensors) and not has_context
 
 
 def ranges(positions: Iterable[int]) -> list[tuple[int, int]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -60,9 +61,8 @@ def _joined(found: Sequence[Piece]) -> np.ndarray:
     shape = [size * count for size, (_, count) in zip(sizes, first.blocks)]
     whole = np.empty((*first.values.shape[:lead], *shape), first.values.dtype)
     for place, values in blocks.items():
-        whole[(..., *(slice(block * size, (block + 1) * size) for size, (block, _) in zip(sizes, place)))] = (
-            values
-        )
+        spans: list[Any] = [slice(n * size, (n + 1) * size) for size, (n, _) in zip(sizes, place)]
+        whole[(..., *spans)] = values
     return whole
 
 

@@ -48,7 +48,7 @@ def load(settings: Settings) -> Engine:
 class Loop(Engine):
     def __init__(self, model: Any, settings: Settings) -> None:
         self._model = model
-        self._module = model if library_of(model) else getattr(model, "module", None)
+        self._module: Any = model if library_of(model) else getattr(model, "module", None)
         self._cached = hasattr(model, "prefill") and hasattr(model, "decode")
         if not (self._cached or callable(model)):
             raise Refusal(f"The entry returned a {type(model).__name__}. It must return {_SHAPES}.")

@@ -83,11 +83,11 @@ def test_a_fault_in_a_plain_function_is_placed_in_its_layer(against_jax):
     assert place(against_jax("plain", fault=2)) == (0, 2, "out", "replay")
 
 
-def test_a_fault_is_found_though_a_long_prompt_is_recorded_at_few_rows(against_jax, monkeypatch):
+def test_a_long_prompt_is_replayed_though_no_keys_are_tapped(against_jax, monkeypatch):
     monkeypatch.setattr("bisect_cli.pipeline.watch.VALUE_BUDGET", 0)
     prompt = Prompt(token_ids=tuple(range(3, 83)))
     assert against_jax("plain", prompt).verdict == "agree"
-    assert place(against_jax("plain", prompt, fault=2))[:3] == (0, 2, "out")
+    assert place(against_jax("plain", prompt, fault=2)) == (0, 2, "out", "replay")
 
 
 def test_a_fault_in_decode_is_placed_at_its_step(against_jax):
