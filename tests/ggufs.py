@@ -82,6 +82,7 @@ class Mistake:
     layer: int | None
     tensor: str
     family: str = "llama"
+    quantised: bool = False  # it is made in a tensor's quantised bytes
 
 
 def _tensor(name, function):
@@ -134,10 +135,14 @@ MISTAKES = {
     "K permuted with Q's heads": Mistake(
         _tensor("blk.0.attn_k", lambda w: permute(_unpermute(w, 2), 4)), "weights", 0, "k"
     ),
-    "nibbles swapped": Mistake(_blocks("blk.1.ffn_up", "Q4_0", _swap_nibbles), "weights", 1, "up"),
-    "scale doubled": Mistake(_blocks("blk.2.attn_v", "Q8_0", _double_scales), "weights", 2, "v"),
+    "nibbles swapped": Mistake(
+        _blocks("blk.1.ffn_up", "Q4_0", _swap_nibbles), "weights", 1, "up", quantised=True
+    ),
+    "scale doubled": Mistake(
+        _blocks("blk.2.attn_v", "Q8_0", _double_scales), "weights", 2, "v", quantised=True
+    ),
     "zero point dropped": Mistake(
-        _blocks("blk.3.ffn_down", "Q4_1", _drop_zero_points), "weights", 3, "mlp_out"
+        _blocks("blk.3.ffn_down", "Q4_1", _drop_zero_points), "weights", 3, "mlp_out", quantised=True
     ),
     "1 added twice": Mistake(_tensor("blk.1.ffn_norm", lambda w: w + 1), "weights", 1, "mlp_norm", "gemma"),
     "1 not added": Mistake(_tensor("blk.1.attn_norm", lambda w: w - 1), "weights", 1, "attn_norm", "gemma"),

@@ -18,7 +18,9 @@ class SideBySide:
     def __init__(self, a: Recorded, b: Recorded, ledger: Ledger) -> None:
         self._a, self._b, self._ledger = a, b, ledger
         self.reach = Reach()
-        self._jumps = Jumps(coarsest(side.description.dtype for side in (a, b)))
+        self._jumps = Jumps(
+            coarsest(f for s in (a, b) for f in (s.description.dtype, s.description.narrowest))
+        )
         self._flipped_at = np.inf  # the first position at which the sides chose different experts
 
     def decide(

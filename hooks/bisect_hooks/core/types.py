@@ -128,6 +128,7 @@ class Description:
     dtype: str = "float32"
     matmul: str = "float32"  # what matrix products round float32 inputs to (tf32, or bfloat16 on a TPU)
     accumulate: str = "float32"  # what sums are kept in
+    angles: str = "float32"  # what RoPE's positions are multiplied by its frequencies in
     device: str = "cpu"  # anything else is an accelerator, by its name
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # what the engine chose where the user did not
@@ -139,8 +140,10 @@ class Description:
     )  # the engine's own (chunk, page): first position past
     notes: tuple[Note, ...] = ()  # what a report must disclose, listed under "not checked"
     patchable: bool = False  # it puts in place the rows that a tap returns
+    exact_scores: bool = False  # attention is known to keep its scores in float32, as fused kernels do
     disturbed: bool = False  # watching recompiles the model or switches its mode
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
+    narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
 
 
 @dataclass(frozen=True)

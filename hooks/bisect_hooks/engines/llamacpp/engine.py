@@ -17,7 +17,7 @@ from bisect_hooks.engines.llamacpp.graph import Graph
 from bisect_hooks.engines.llamacpp.library import Library
 from bisect_hooks.engines.llamacpp.locate import locate
 from bisect_hooks.engines.llamacpp.model import Model
-from bisect_hooks.engines.llamacpp.numbers import input_format_of
+from bisect_hooks.engines.llamacpp.numbers import format_of, input_format_of
 from bisect_hooks.engines.llamacpp.tokenizer import LlamaTokenizer
 from bisect_hooks.engines.llamacpp.weights import read_weights
 from bisect_hooks.text import load_tokenizer
@@ -59,12 +59,16 @@ class LlamaCpp(Engine):
         limits = [settings.get("n_ctx"), model.spec.context if model.spec.learned_positions else None]
         # A GPU's kernels may multiply and sum in float16, whatever the types of their tensors.
         inside = "float16" if model.gpu else "float32"
+        unseen = [self._formats()["attn"], *map(format_of, model.cache_types)]
+        if model.spec.unsupported:
+            unseen += [format_of(stored.type) for stored in model.file.tensors.values()]
         return Description(
             engine="llamacpp",
             spec=model.spec,
             matmul=inside,
             accumulate=inside,
             attention_accumulate="float32" if settings.get("flash_attn") is False else "float16",
+            narrowest=coarsest(unseen),
             device=model.gpu or "cpu",
             versions={"ggml": self._library.version()},
             origins=self._graph.origins,
