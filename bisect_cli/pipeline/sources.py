@@ -44,6 +44,7 @@ class Source:
     def __init__(self, side: Side, sources: Sources, fresh: bool) -> None:
         self.side, self._sources, self._fresh = side, sources, fresh
         self.recording = Trace(side.trace) if side.trace else None
+        self._fetched: dict[tuple[int, str], Weight | None] = {}
 
     @property
     def live(self) -> bool:
@@ -81,7 +82,16 @@ class Source:
         return self.recording or self.runner.record(job, fresh or self._fresh)
 
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
-        return self.runner.weights(layer, names) if self.live and names else {}
+        if not self.live or not names:
+            return {}
+        if layer is None or not self._sources.in_turn or self.description.spec is None:
+            return self.runner.weights(layer, names)
+        # Each turn loads a model anew, and later layers will mostly need the same names. They wait on disk.
+        for later in range(layer, max(len(self.description.spec.layers), layer + 1)):
+            if missing := [name for name in names if (later, name) not in self._fetched]:
+                found = self.runner.weights(later, missing)
+                self._fetched |= {(later, name): found.get(name) for name in missing}
+        return {name: weight for name in names if (weight := self._fetched[layer, name])}
 
 
 def _local(model: object) -> Path | None:
