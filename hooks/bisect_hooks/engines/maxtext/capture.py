@@ -93,7 +93,8 @@ class Capture:
             return call(layer, *arguments, **options)
         # A module does not know its own path, and is built anew for each trace.
         self._names = {id(_child(layer, path)): name for name, path in self._modules.items()}
-        self._layer = tensors = {}
+        tensors: Tensors = {}
+        self._layer = tensors
         result = call(layer, *arguments, **options)
         self._keep(tensors, "out", result[0] if isinstance(result, tuple) else result)
         self._layer, self._names = None, {}

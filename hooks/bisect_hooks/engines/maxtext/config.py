@@ -86,6 +86,7 @@ def initialize(file: Path, keys: Keys) -> Any:
     chosen = {**_LOCAL, **keys, "decode_sampling_strategy": "greedy"}
     if "hardware" not in chosen and chosen["skip_jax_distributed_system"]:
         chosen["hardware"] = jax.default_backend()
+    OmegaConf.clear_resolver("oc.env")  # or a stranger's file could put a secret in a path or an address
     nested = OmegaConf.create()
     for key, value in chosen.items():
         OmegaConf.update(nested, key, value)

@@ -52,10 +52,8 @@ class MaxText(Engine):
         self._config = config.initialize(file, keys)
         self._tokenizer = self._find_tokenizer(settings, config.read_file(file) | keys, checkpoint)
         self._layout = Layout(architecture.spec_of(self._config.get_keys()), self._config)
-        converted = checkpoint and not self._config.load_parameters_path
-        self._loaded = load_engine(
-            self._config, weights.to_maxtext(checkpoint, self._layout) if checkpoint and converted else None
-        )
+        source = None if self._config.load_parameters_path else checkpoint
+        self._loaded = load_engine(self._config, weights.to_maxtext(source, self._layout) if source else None)
         self._watched, self._unwatched = Watched(self._loaded, self._layout), Unwatched(self._loaded)
         self._caches = CacheReader(self._loaded.engine, self._layout)
         self._description = self._describe(checkpoint, keys)

@@ -129,6 +129,7 @@ def test_the_newest_release_is_right_with_a_long_cache_until_a_second_request_wr
     [
         ({"max_prefill_predict_length": 4096}, "max_target_length=2048 leaves no room"),
         ({"scan_layer": False}, "Did you mean scan_layers"),
+        ({"run_name": "${oc.env:PATH}"}, "oc.env"),
         ({"base_emb_dim": 64}, "another hidden than the checkpoint"),
     ],
 )
