@@ -1,0 +1,1 @@
+"""LiteRT: a .tflite, alone or in a bundle, on the CPU or the GPU accelerator."""

@@ -1,0 +1,89 @@
+"""A graph's constants as weights: dequantised, with the 1 that Gemma adds to its norms taken out again."""
+
+from __future__ import annotations
+
+import contextlib
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from bisect_hooks.core.types import Weight
+from bisect_hooks.engines.litert.anatomy import Anatomy
+from bisect_hooks.engines.litert.architecture import embedding
+from bisect_hooks.engines.litert.graph import DTYPES, Graph, Unfamiliar
+
+_BITS = {"INT8": 8, "INT4": 4, "INT2": 2}
+_XNNPACK_INPUT = "uint8/row"  # its integer kernels put each row of a float input on a grid with a zero point
+
+
+def read_weights(anatomy: Anatomy, layer: int | None, norm_offset: float, on_cpu: bool) -> dict[str, Weight]:
+    graph, weights = anatomy.graph, {}
+    if layer is None:
+        with contextlib.suppress(Unfamiliar):  # the Spec says so
+            weights["embed"] = _read(graph, embedding(anatomy)[0])
+    for (own, name), norm in anatomy.norms.items():
+        if own == layer:
+            values = np.ones(graph.shape(norm.output)[-1], np.float32)
+            stored = Weight(values) if norm.weight is None else _read(graph, norm.weight)
+            weights[name] = Weight(
+                values * stored.values.reshape(-1) - norm_offset, stored.format, stored.name
+            )
+    for (own, name), linear in anatomy.linears.items():
+        if own == layer:
+            _, matrix, *bias = linear.inputs
+            # Behind a DEQUANTIZE operator, the same integers go to a float kernel.
+            rounds = on_cpu and graph.type(matrix) in _BITS
+            weights[name] = _read(graph, matrix, _XNNPACK_INPUT if rounds else None)
+            if bias and bias[0] >= 0 and (found := _read(graph, bias[0])).values.any():
+                weights[f"{name}.bias"] = found
+    return weights
+
+
+def check_readable(anatomy: Anatomy) -> None:
+    """Notes, without reading them, the weights that are stored in a way that we do not know."""
+    for linear in anatomy.linears.values():
+        with anatomy.noting():
+            _stored(anatomy.graph, linear.inputs[1])
+
+
+def unpack(data: np.ndarray, bits: int) -> np.ndarray:
+    """Signed integers, from bytes that hold the first of them in their lowest bits."""
+    signed = data.view(np.int8)
+    return np.stack([(signed << (8 - bits - low)) >> (8 - bits) for low in range(0, 8, bits)], -1).reshape(-1)
+
+
+def _stored(graph: Graph, tensor: int) -> tuple[int, np.ndarray]:
+    while operator := graph.made_by(tensor, "DEQUANTIZE"):
+        tensor = operator.inputs[0]
+    data, kind = graph.bytes(tensor), graph.type(tensor)
+    if data is None or kind not in (*_BITS, "FLOAT32", "FLOAT16") or graph.tensors[tensor].sparsity:
+        raise Unfamiliar(f"weights that are {'outside the file or computed' if data is None else kind}")
+    return tensor, data
+
+
+def _read(graph: Graph, tensor: int, input_format: str | None = None) -> Weight:
+    tensor, data = _stored(graph, tensor)
+    kind, shape, name = graph.type(tensor), graph.shape(tensor), f"{graph.key} tensor {tensor}"
+    if kind not in _BITS:
+        return Weight(data.view(DTYPES[kind]).reshape(shape), kind.lower(), name)
+    values = unpack(data, _BITS[kind])[: np.prod(shape)].reshape(shape).astype(np.float32)
+    grid = graph.tensors[tensor].quantization
+    if isinstance(grid.details, schema.BlockwiseQuantizationT):
+        group, view = grid.details.blockSize, values.reshape(-1, grid.details.blockSize)
+        zeros, scales, axes = (
+            graph.constant(grid.details.zeroPoints),
+            graph.constant(grid.details.scales),
+            (-1, 1),
+        )
+    else:
+        group, view, zeros, scales = (
+            "row",
+            np.moveaxis(values, grid.quantizedDimension, -1),
+            grid.zeroPoint,
+            grid.scale,
+        )
+        axes = (1, -1)
+    if zeros is not None and np.any(zeros):
+        view -= np.reshape(zeros, axes)
+    view *= np.reshape(np.asarray(scales, np.float32), axes)
+    return Weight(values, f"int{_BITS[kind]}/{group}", name, input_format)
