@@ -10,7 +10,8 @@ from bisect_cli.judge.allowance import FLOOR
 from bisect_cli.judge.rows import distance, norms, scales
 from bisect_hooks.core.types import Rows
 
-JUMP = 6.0  # a row's drift over both its own in the layer before and the layer's usual one
+# A row's drift over both its own in the layers before and the layer's usual one. Healthy bfloat16 reaches 7.
+JUMP = 10.0
 MOST = 32
 
 

@@ -14,11 +14,13 @@ from bisect_cli.judge.weights import (
     sketch_distance,
 )
 from bisect_cli.pipeline.sources import Source
-from bisect_hooks.core.formats import FLOATS, round_to, roundoff
+from bisect_hooks.core.formats import FLOATS, round_to, roundoff, widen
 from bisect_hooks.core.names import unlabel
 from bisect_hooks.core.sketch import fingerprint, sketch_weight
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Fingerprint, Weight
+
+WIDENED = 1 << 25  # values
 
 
 @dataclass
@@ -54,12 +56,15 @@ class Reference:
     def __init__(
         self, layer: int | None, values: Mapping[str, Weight], known: Mapping[str, Fingerprint]
     ) -> None:
-        self.layer, self.values = layer, dict(values)
-        self._prints = dict(known)
-        made: dict[int, Fingerprint] = {}
-        for name, weight in values.items():
-            if name not in known:
-                self._prints[name] = made[id(weight)] = made.get(id(weight)) or fingerprint(weight)
+        # Widened once for both sides and every request, unless that would double a great deal of memory.
+        self.values = {
+            n: replace(w, values=widen(w.values)) if w.values.size <= WIDENED else w
+            for n, w in values.items()
+        }
+        self.layer, self._prints = layer, dict(known)
+        self._prints |= {
+            name: fingerprint(weight) for name, weight in self.values.items() if name not in known
+        }
 
     def examine(self, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float) -> SideWeights:
         side = SideWeights(prints, dict(self.values))

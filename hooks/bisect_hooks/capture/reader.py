@@ -15,12 +15,11 @@ from bisect_hooks.capture import pieces
 from bisect_hooks.capture.pieces import Catch, Piece
 from bisect_hooks.capture.rows import Misfit, Part, rows_of
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.formats import coarsest, is_format
+from bisect_hooks.core.formats import STORED, coarsest, is_format
 from bisect_hooks.core.names import CACHES, IN_LAYER, label, rename, unlabel
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import MAX_LAYERS
-from bisect_hooks.core.trace_writer import IMPLIED_FORMAT
 from bisect_hooks.core.types import Description, Note, Origin, Site
 from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import override, read_spec
@@ -59,7 +58,7 @@ class Reader:
         groups: dict[Named, list[Piece]] = {}
         for piece in sorted(catch.pieces, key=lambda p: (pieces.order.get(p.point.name, 0), p.layer or 0)):
             groups.setdefault(self._name(piece, stack), []).append(piece)
-        stored = {named: IMPLIED_FORMAT[found[0].values.dtype.name] for named, found in groups.items()}
+        stored = {named: STORED[found[0].values.dtype] for named, found in groups.items()}
         usual = Counter(format for named, format in stored.items() if named[1] not in _APART)
         dtype = self._dtype or max(usual, key=usual.__getitem__, default=self._description.dtype)
         tensors: Tensors = {}

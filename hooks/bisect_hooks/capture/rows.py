@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.capture.pieces import Piece
-from bisect_hooks.core.formats import roundoff, widen
-from bisect_hooks.core.trace_writer import IMPLIED_FORMAT
+from bisect_hooks.core.formats import STORED, roundoff, widen
 
 RECOMPUTED = 8  # in u: a few roundings
 Part = tuple[int, np.ndarray, np.ndarray]  # sequence, positions [row], values [row, channel]
@@ -74,7 +73,7 @@ def _same(first: np.ndarray, second: np.ndarray) -> bool:
         return True
     with np.errstate(all="ignore"):
         gap, size = (np.linalg.norm(x) for x in (widen(first) - widen(second), widen(first)))
-    return bool(gap <= RECOMPUTED * roundoff(IMPLIED_FORMAT[first.dtype.name]) * size)
+    return bool(gap <= RECOMPUTED * roundoff(STORED[first.dtype]) * size)
 
 
 def _by_sequence(values: np.ndarray, batch: int) -> np.ndarray:

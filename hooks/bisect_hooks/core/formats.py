@@ -1,7 +1,8 @@
 """Number formats: their names, what they can hold, and bfloat16 without a library that knows it.
 
 A format is a float type's name, or `int<bits>/<group>` for values that share one scale in groups along the
-last axis (`int4/32`; `int8/row` when the group is the whole row).
+last axis (`int4/32`; `int8/row` when the group is the whole row). `uint8/row` has a zero point too: its grid runs
+from the group's least value to its greatest.
 
 numpy has no bfloat16, so throughout this package **a uint16 array holds bfloat16 bits**. `widen` reads any of
 the three storage types as float32.
@@ -24,7 +25,8 @@ FLOATS = {
     "float8_e4m3": 2.0**-4,
     "float8_e5m2": 2.0**-3,
 }
-_INTEGER = re.compile(r"int([1-9]\d?)/([1-9]\d{0,8}|row)")
+STORED = {np.dtype(np.float32): "float32", np.dtype(np.float16): "float16", np.dtype(np.uint16): "bfloat16"}
+_INTEGER = re.compile(r"u?int([1-9]\d?)/([1-9]\d{0,8}|row)")
 
 
 def is_format(name: str) -> bool:
@@ -63,7 +65,7 @@ def bfloat16_bits(values: np.ndarray) -> np.ndarray:
 
 
 def round_to(values: np.ndarray, name: str) -> np.ndarray:
-    """`values` as float32, after a round trip through the format (symmetric, by largest value, if quantised)."""
+    """`values` as float32, after a round trip through the format (on a grid that just covers them, if quantised)."""
     if name == "bfloat16":
         return widen(values if values.dtype == np.uint16 else bfloat16_bits(values))
     values = widen(values)
@@ -72,7 +74,7 @@ def round_to(values: np.ndarray, name: str) -> np.ndarray:
             return values.astype(np.float16).astype(np.float32)
     integer = integer_format(name)
     if integer is not None:
-        step = quantization_step(values, *integer)
+        step = (_range_step if name.startswith("u") else quantization_step)(values, *integer)
         return np.rint(values / np.where(step == 0, 1, step)) * step
     if FLOATS[name] <= FLOATS["float32"]:
         return values
@@ -86,3 +88,12 @@ def quantization_step(values: np.ndarray, bits: int, group: int | None) -> np.nd
     group = min(group or width, width)
     peaks = np.maximum.reduceat(np.abs(values), np.arange(0, width, group), axis=-1)
     return np.repeat(peaks, group, axis=-1)[..., :width] / np.float32(max(2 ** (bits - 1) - 1, 1))
+
+
+def _range_step(values: np.ndarray, bits: int, group: int | None) -> np.ndarray:
+    """For each value, the step of a grid that just covers its group and zero."""
+    width = values.shape[-1]
+    group = min(group or width, width)
+    starts = np.arange(0, width, group)
+    high, low = (edge(edge.reduceat(values, starts, axis=-1), 0) for edge in (np.maximum, np.minimum))
+    return np.repeat(high - low, group, axis=-1)[..., :width] / np.float32(2**bits - 1)

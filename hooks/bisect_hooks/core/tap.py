@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bisect_hooks.core.formats import widen
+from bisect_hooks.core.formats import STORED, widen
 from bisect_hooks.core.names import CACHE_OF, CACHES, label
 from bisect_hooks.core.sketch import projection
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.trace_writer import IMPLIED_FORMAT, TraceWriter
+from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Request, Rows, Shard, Site, Watch
 
 
@@ -22,10 +22,8 @@ class Arrays:
     def take(self, values: Any, rows: np.ndarray | None) -> np.ndarray:
         """Some rows (None: all) on the host, as float32, float16 or bfloat16 bits. May be a view."""
         values = np.asarray(values)
-        if values.dtype.name == "bfloat16":
-            values = values.view(np.uint16)
-        elif values.dtype.name not in IMPLIED_FORMAT:
-            values = values.astype(np.float32)
+        if values.dtype not in STORED:
+            values = values.view(np.uint16) if values.dtype.name == "bfloat16" else values.astype(np.float32)
         return values if rows is None else values[rows]
 
     def project(self, values: Any, matrix: np.ndarray) -> np.ndarray:
@@ -103,7 +101,7 @@ class Recorder:
                 self._changed(site, CACHE_OF[site.tensor], shard, positions, host)
         if site.tensor == "logits" and site.layer is None and shard is None:
             self.logits[site[:3]] = host[-1]
-        format = format or IMPLIED_FORMAT[host.dtype.name]
+        format = format or STORED[host.dtype]
         self._writer.add(Rows(site, positions, host, format, shard=shard, held=held))
         return None
 

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.formats import coarsest, is_format, widen
+from bisect_hooks.core.formats import STORED, coarsest, is_format, widen
 from bisect_hooks.core.manifest import FORMAT, VERSION, Manifest, array_key, manifest_name, parse_key
 from bisect_hooks.core.names import in_order
 from bisect_hooks.core.tensorfile import TensorFile
-from bisect_hooks.core.trace_writer import IMPLIED_FORMAT
 from bisect_hooks.core.types import Output, Request, Rows, Shard, Site, Tokens
 from bisect_hooks.core.wire import from_json
 
@@ -82,7 +81,8 @@ class Trace:
         if not pieces:
             return None
         first = pieces[0]
-        if len(pieces) == 1 and first.shard is None and np.all(first.positions[1:] > first.positions[:-1]):
+        rising = len(first.positions) < 2 or (first.positions[1:] > first.positions[:-1]).all()
+        if len(pieces) == 1 and first.shard is None and rising:
             return Rows(site, first.positions, widen(first.values), first.format, sketch, held=first.held)
         widths = {piece.shard.width if piece.shard else piece.values.shape[1] for piece in pieces}
         if len(widths) > 1:
@@ -164,10 +164,11 @@ class Trace:
             raise ValueError
         if not 0 < values.shape[1] <= MAX_WIDTH:
             raise ValueError
-        if len(positions) and (positions.min() < 0 or positions.max() >= end):
+        places = positions.tolist()  # most pieces are one row, for which numpy's reductions are slow
+        if places and (min(places) < 0 or max(places) >= end):
             raise ValueError
         extra = json.loads(file.metadata[key]) if key in file.metadata else {}
-        format = extra.get("format", IMPLIED_FORMAT[values.dtype.name])
+        format = extra.get("format", STORED[values.dtype])
         shard = from_json(Shard, extra["shard"]) if "shard" in extra else None
         if shard is None and self.manifest.ranks > 1:
             shard = Shard(piece.rank, 0, values.shape[1])

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_hooks.core.formats import STORED
 from bisect_hooks.core.manifest import Manifest, array_key, manifest_name
 from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.types import Rows
 from bisect_hooks.core.wire import to_json
 
 PART_BYTES = 64 << 20
-IMPLIED_FORMAT = {"float32": "float32", "float16": "float16", "uint16": "bfloat16"}
 
 
 class TraceWriter:
@@ -38,7 +38,7 @@ class TraceWriter:
         if rows.held is not None:
             self._arrays[array_key(rows.site, piece, "held")] = _ranges(rows.held)
         extra: dict[str, object] = {}
-        if rows.format != IMPLIED_FORMAT[rows.values.dtype.name]:
+        if rows.format != STORED[rows.values.dtype]:
             extra["format"] = rows.format
         if rows.shard is not None:
             extra["shard"] = to_json(rows.shard)
@@ -69,6 +69,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def _ranges(positions: np.ndarray) -> np.ndarray:
     """[range, 2] of first and one past last."""
+    if len(positions) and (positions[1:] - positions[:-1] == 1).all():
+        return np.array([[positions[0], positions[-1] + 1]], np.int32)
     ordered = np.unique(positions)
     runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1)
     return np.array([[run[0], run[-1] + 1] for run in runs if len(run)], np.int32).reshape(-1, 2)

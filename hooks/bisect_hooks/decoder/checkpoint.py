@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import STORED
 from bisect_hooks.core.tensorfile import TensorFile
-from bisect_hooks.core.trace_writer import IMPLIED_FORMAT
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder.config import override, read_spec
 from bisect_hooks.decoder.families import FAMILIES
@@ -104,12 +104,12 @@ class Checkpoint:
             )
         if values.dtype == np.float64:
             values = values.astype(np.float32)
-        if values.dtype.name not in IMPLIED_FORMAT:
+        if values.dtype not in STORED:
             raise Refusal(
                 f"{key} is stored as {values.dtype}. Use a float32, float16 or bfloat16 checkpoint."
             )
         self._used.add(key)
-        return Weight(values, IMPLIED_FORMAT[values.dtype.name], key)
+        return Weight(values, STORED[values.dtype], key)
 
     def _module(self, name: str, module: str, *shape: int, bias: bool = False) -> dict[str, Weight]:
         weights = {name: self._read(f"{module}.weight", *shape)}
