@@ -3,12 +3,21 @@
 import sys
 
 # Python put this folder first on the path, where our types.py would hide the standard library's.
-if not getattr(sys.flags, "safe_path", False) and not sys.flags.isolated:
+if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False) and not sys.flags.isolated:
     del sys.path[0]
 
 import importlib.util
 import json
 import os
+
+
+def load_package() -> None:
+    # By file path: our package's folder on sys.path would bring all of our site-packages with it.
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    spec = importlib.util.spec_from_file_location("bisect_hooks", os.path.join(package, "__init__.py"))
+    assert spec is not None and spec.loader is not None
+    sys.modules["bisect_hooks"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["bisect_hooks"])
 
 
 def main() -> None:
@@ -30,13 +39,7 @@ def main() -> None:
         replies.flush()
         return
 
-    # By file path: our package's folder on sys.path would bring all of our site-packages with it.
-    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    spec = importlib.util.spec_from_file_location("bisect_hooks", os.path.join(package, "__init__.py"))
-    assert spec is not None and spec.loader is not None
-    sys.modules["bisect_hooks"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["bisect_hooks"])
-
+    load_package()
     from bisect_hooks.core.stamps import FileTracker
 
     tracker = FileTracker(ignored=sys.argv[1:])
@@ -49,3 +52,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":  # a process that the engine spawned, such as a rank
+    load_package()

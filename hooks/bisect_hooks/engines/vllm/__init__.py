@@ -1,0 +1,1 @@
+"""vLLM, in the user's own environment."""

@@ -1,0 +1,81 @@
+"""Weights as loaded: each rank reads its pieces, and the engine's process joins them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from bisect_hooks.core.names import LINEARS, NORMS
+from bisect_hooks.core.types import Weight
+from bisect_hooks.decoder.modules import INPUT_OF, Place
+from bisect_hooks.engines.torch.arrays import format_of, to_host
+from bisect_hooks.engines.vllm.structure import Structure
+
+_PROBE_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    weight: Weight
+    axis: int = 0
+    start: int = 0
+
+
+def read_pieces(structure: Structure, layer: int | None) -> list[Piece]:
+    places = [place for place in structure.places if place.layer == layer and place.role != "experts"]
+    with torch.inference_mode():
+        return [piece for place in places for piece in _of_module(structure, place)]
+
+
+def join(pieces: Iterable[Piece]) -> dict[str, Weight]:
+    by_name: dict[str, dict[int, Piece]] = {}
+    for piece in pieces:
+        by_name.setdefault(piece.name, {}).setdefault(piece.start, piece)
+    weights = {}
+    for name, found in by_name.items():
+        first, parts = found[0], [found[start].weight.values for start in sorted(found)]
+        values = np.concatenate(parts, first.axis) if parts[1:] else parts[0]
+        weights[name] = Weight(values, first.weight.format, first.weight.name)
+    if "embed" in weights:
+        weights.setdefault("logits", weights["embed"])
+    return weights
+
+
+def _of_module(structure: Structure, place: Place) -> Iterator[Piece]:
+    module = structure.modules[place.path]
+    if not set(place.tensors) <= {*LINEARS, *NORMS, "embed", "embed.positions"}:
+        return
+    for kind, suffix in (("weight", ""), ("bias", ".bias")):
+        values = _weight(module) if kind == "weight" else getattr(module, "bias", None)
+        if not isinstance(values, torch.Tensor):
+            continue
+        for name, part in zip(place.tensors, structure.split(place, values, 0)):
+            axis, start = int(kind == "weight" and place.input is not None), 0
+            if vocabulary := getattr(module, "shard_indices", None):  # split by token, and padded
+                start, part = vocabulary.org_vocab_start_index, part[: vocabulary.num_org_elements]
+            elif name in LINEARS:
+                shard = structure.shard(INPUT_OF[name] if axis else name, part.shape[axis])
+                start = shard.start if shard else 0
+            if len(part):
+                weight = Weight(to_host(part), format_of(part.dtype), f"{place.path}.{kind}")
+                yield Piece(name + suffix, weight, axis, start)
+
+
+def _weight(module: Any) -> torch.Tensor | None:
+    """None for a quantised one, whose format we could not tell."""
+    weight, method = getattr(module, "weight", None), getattr(module, "quant_method", None)
+    if method is not None and not type(method).__name__.startswith("Unquantized"):
+        return None
+    if weight is None or method is None or weight.numel():
+        return weight
+    # On a CPU the kernel packs its weight and drops the original. Its product with the identity is the weight.
+    width, rows = module.input_size_per_partition, []
+    for start in range(0, width, _PROBE_ROWS):
+        ones = torch.arange(start, min(start + _PROBE_ROWS, width), device=weight.device)
+        rows.append(method.apply(module, torch.nn.functional.one_hot(ones, width).to(weight.dtype)))
+    return torch.cat(rows).T.contiguous()
