@@ -9,7 +9,7 @@ import numpy as np
 from bisect_cli.judge.causes.activation import activations
 from bisect_cli.judge.causes.advice import with_flag
 from bisect_cli.judge.causes.attention import Attention
-from bisect_cli.judge.causes.cache import cache_faults
+from bisect_cli.judge.causes.cache import cache_faults, foreign_entry
 from bisect_cli.judge.causes.config import loaded_otherwise, routings
 from bisect_cli.judge.causes.layout import head_mappings, layouts
 from bisect_cli.judge.causes.mask import masks
@@ -41,6 +41,8 @@ def explain(fault: Fault, differences: Sequence[Difference] = ()) -> Finding:
         if fit and config and fit.hypothesis.kind == "config":
             fit = None
         causes = [with_flag(_cause(f, trial), found, differences) for f in (fit, config) if f]
+        if not causes and (foreign := foreign_entry(scene, trial)):
+            causes = [foreign]
         return (
             with_causes(found, *causes) if causes else found.model_copy(update={"shape": shape(scene, trial)})
         )

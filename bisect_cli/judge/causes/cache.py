@@ -9,9 +9,11 @@ import numpy as np
 from bisect_cli.judge.causes.rope import Pairs, fit_frequencies
 from bisect_cli.judge.causes.trial import Hypothesis, Trial, listed
 from bisect_cli.judge.faults import Scene
+from bisect_cli.report.model import Cause
 from bisect_hooks.core.history import History
 from bisect_hooks.core.names import CACHES
 
+_UNRELATED = 0.5  # a smaller error could be a narrow format
 _SLOTS = "Check the slot that each step writes to, and when the cache rolls or wraps."
 
 
@@ -48,6 +50,24 @@ def cache_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     how = "is shifted" if len(shifts) > 1 and np.ptp(shifts) == 0 else "is overwritten"
     claim = f"{when} {how} at {spoilt}: position {position:,} holds {held}"
     yield Hypothesis("cache", claim, _SLOTS, values, 2)
+
+
+def foreign_entry(scene: Scene, trial: Trial) -> Cause | None:
+    """Where the write itself was recorded, an entry unlike it is the cache's fault, whatever it holds."""
+    rows, row = trial.rows, trial.first
+    history = scene.keys if rows.tensor == "k_cache" else scene.values
+    if rows.tensor not in CACHES or not history or not history.written:
+        return None
+    written = next(_written(history, rows.steps[[row]]))[1][rows.positions[row]]
+    if not np.array_equal(written, rows.expected[row]) or not _UNRELATED < rows.errors[row] < np.inf:
+        return None
+    evidence = (
+        f"{trial.who}'s cache does not hold what was written for position {rows.positions[row]:,} "
+        f"(error {rows.errors[row]:.2g}), nor another entry of this sequence."
+    )
+    return Cause(
+        kind="cache", evidence=evidence, advice="Look for a lost write, or a slot shared between requests."
+    )
 
 
 def _written(history: History, steps: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -10,6 +10,7 @@ import numpy as np
 from bisect_cli.judge.causes.attention import Attention
 from bisect_cli.judge.causes.trial import LEFT_OVER, Hypothesis, Trial, number, times
 from bisect_cli.judge.faults import Scene
+from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.names import CACHES
 
 
@@ -32,6 +33,10 @@ def factors(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     ):
         return
     if rows.tensor in CACHES:
+        # A cache is held to its exact values, but the product was rounded to its format once more.
+        limit = np.minimum(2 * roundoff(rows.format), LEFT_OVER * rows.errors)
+        rounded = trial.gaps(values) <= limit
+        values = np.where(rounded[:, None], rows.actual, values)
         claim = f"{who}'s cache holds {times(factor)} times what was written"
         yield Hypothesis(
             "cache", claim, "Check the scales with which the cache is stored and read.", values, 1

@@ -18,8 +18,8 @@ def piece(values, positions=HELD):
     return Rows(Site(0, 0, 2, 0, "k_cache"), positions, values[positions].astype(np.float32))
 
 
-def explain_cache(values, positions=HELD):
-    history = replace(LAYER.history(KEYS), cached=[piece(values, positions)])
+def explain_cache(values, positions=HELD, format="float32"):
+    history = replace(LAYER.history(KEYS), cached=[replace(piece(values, positions), format=format)])
     return explained(Scene(check_cache(0, "k_cache", history), 20, SPEC, keys=history))
 
 
@@ -45,8 +45,15 @@ def test_a_hole_is_named():
     only_cause(explain_cache(KEYS, np.delete(HELD, 6)), "cache", "nothing, for position 6")
 
 
-def test_an_entry_of_unknown_origin_gets_no_cause():
-    found = explain_cache(at(4, np.random.default_rng(0).normal(size=32)))
+def test_a_scaled_entry_may_be_rounded_again():
+    scene = explain_cache(at(4, round_to(0.7 * KEYS[4], "float16")), format="float16")
+    only_cause(scene, "cache", "0.7 times")
+
+
+def test_a_foreign_entry_is_the_caches_fault_but_a_noisy_one_gets_no_cause():
+    noise = np.random.default_rng(0).normal(size=32)
+    only_cause(explain_cache(at(4, noise)), "cache", "does not hold what was written for position 4")
+    found = explain_cache(at(4, KEYS[4] + 0.1 * noise))
     assert not found.causes and "position 4" in found.shape
 
 
