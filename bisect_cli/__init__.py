@@ -9,10 +9,10 @@ from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.version import __version__
 
 if TYPE_CHECKING:
-    from bisect_cli.api import assert_agree, record, run
+    from bisect_cli.api import assert_agree, record, run, search
     from bisect_cli.report.model import Report
 
-__all__ = ["CaseError", "NoVerdict", "Report", "__version__", "assert_agree", "record", "run"]
+__all__ = ["CaseError", "NoVerdict", "Report", "__version__", "assert_agree", "record", "run", "search"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,14 +1,15 @@
-"""The Python API: `run`, `assert_agree` and `record`. The commands stand on the same two steps below them."""
+"""The Python API: `run`, `search`, `assert_agree` and `record`. The commands stand on the steps below them."""
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.bundle.read import Bundle, open_case
+from bisect_cli.case.build import Wishes
 from bisect_cli.case.command import command_line, quote
 from bisect_cli.case.recording import Recording, build_recording
 from bisect_cli.case.sides import Source
@@ -17,6 +18,10 @@ from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.report.model import Report
 from bisect_hooks.core.errors import Refusal
+
+if TYPE_CHECKING:
+    from bisect_cli.pipeline.outcome import Outcome
+    from bisect_cli.searching.axes import Spans
 
 PathLike = str | os.PathLike[str]
 Request = str | Sequence[int] | Mapping[str, Any]  # a text, token ids, or a line of a prompts file
@@ -51,10 +56,28 @@ class RunOptions(RecordOptions, total=False):
 def run(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Report:
     """Compare the trusted side `a` with the suspect side `b`, as `bisect-cli run` does.
 
-    A side is a model, a file of settings, a trace, or a table of settings. Without `b`, both start from `a`.
-    Raises CaseError if the case is wrong, and NoVerdict if a side refuses, crashes or hangs.
+    A side is a model, a file of settings, a trace, a bundle, or a table of settings. Without `b`, both start from
+    `a`. Raises CaseError if the case is wrong, and NoVerdict if a side refuses, crashes or hangs.
     """
-    return run_case(build_case(_wishes(a, b, options, RunOptions)), options.get("progress", silent))
+    case, bundle = open_case(_wishes(a, b, options, RunOptions))
+    return as_rerun(run_case(case, options.get("progress", silent)), bundle)
+
+
+def search(
+    a: Source,
+    b: Source | None = None,
+    *,
+    ranges: Spans = (),
+    versions: Spans = (),
+    **options: Unpack[RunOptions],
+) -> Report:
+    """Find what brings a fault on, as `bisect-cli search` does: the smallest case's report, with `search` set.
+
+    `ranges` is as `{"cache_length": (64, 4096)}`, and `versions` as `{"transformers": (GOOD, BAD)}`.
+    """
+    case, _ = open_case(_wishes(a, b, options, RunOptions))
+    progress = options.get("progress", silent)
+    return search_case(case, ranges, versions, progress, lambda trial: progress(trial, None))[1]
 
 
 def assert_agree(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Report:
@@ -86,14 +109,42 @@ def record(
     return recording.out
 
 
-def run_case(case: Case, progress: Progress = silent) -> Report:
+def run_case(
+    case: Case, progress: Progress = silent, inspect: Callable[[Outcome], None] | None = None
+) -> Report:
     from bisect_cli.pipeline.compare import compare  # late, so that a wrong case is refused at once
 
     try:
-        report = compare(case, progress)
+        report = compare(case, progress, inspect)
     except Refusal as refusal:
         raise NoVerdict(str(refusal), refused=True) from None
     return report.model_copy(update={"command": quote(command_line(case))})
+
+
+def as_rerun(report: Report, bundle: Bundle | None) -> Report:
+    return report if bundle is None else report.model_copy(update={"rerun": bundle.rerun(report)})
+
+
+def search_case(
+    case: Case,
+    ranges: Spans,
+    versions: Spans,
+    progress: Progress,
+    tell: Callable[[str], None],
+    inspect: Callable[[Outcome], None] | None = None,
+) -> tuple[Case, Report]:
+    """The smallest case, and its report. `tell` gets a line for each trial."""
+    from bisect_cli.searching.axes import read_axes
+
+    axes = read_axes(case, ranges, versions)
+    if case.options.dry_run:
+        return case, run_case(case, progress)
+
+    from bisect_cli.searching.live import search_live
+    from bisect_cli.searching.sentences import trial_line
+
+    case, report = search_live(case, axes, progress, lambda *trial: tell(trial_line(*trial)), inspect)
+    return case, report.model_copy(update={"command": quote(command_line(case))})
 
 
 def make_recording(recording: Recording, progress: Progress = silent) -> None:

@@ -4,7 +4,18 @@ from typing import Annotated
 
 import typer
 
-from bisect_cli.cli.options import DryRun, Input, Output, Running, Shared, Sides, Verdict, grouped
+from bisect_cli.cli.options import (
+    DryRun,
+    Input,
+    Output,
+    Results,
+    Running,
+    Shared,
+    Sides,
+    Sweeps,
+    Verdict,
+    grouped,
+)
 from bisect_cli.version import __version__
 
 app = typer.Typer(
@@ -39,7 +50,7 @@ def run(
     where: Sides,
     input: Input,
     verdict: Verdict,
-    output: Output,
+    output: Results,
     running: Running,
     dry_run: DryRun = False,
 ) -> int:
@@ -59,6 +70,36 @@ def run(
     check_sides(where, context.args)
     wishes = wishes_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
     return run_command(context.obj, wishes, output)
+
+
+@app.command(epilog=app.info.epilog, context_settings={"allow_extra_args": True})
+@grouped
+def search(
+    context: typer.Context,
+    where: Sides,
+    sweeps: Sweeps,
+    input: Input,
+    verdict: Verdict,
+    output: Results,
+    running: Running,
+    dry_run: DryRun = False,
+) -> int:
+    """Find the setting, boundary or release that brings a fault on.
+
+    Of the settings that differ, it finds those that matter and where each number turns bad, and then shrinks
+    the input. Run it again to resume after an interruption.
+
+    \b
+    bisect-cli search case.toml --markdown bug.md --bundle bug.zip
+    bisect-cli search MODEL -b engine=torch --range prompt_length=1..4096
+    bisect-cli search MODEL -s engine=torch --versions transformers=4.42.4..4.42.0
+    """
+    from bisect_cli.cli.search import search_command
+    from bisect_cli.cli.wishes import check_sides, wishes_of
+
+    check_sides(where, context.args)
+    wishes = wishes_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    return search_command(context.obj, wishes, sweeps, output)
 
 
 @app.command()
@@ -90,13 +131,15 @@ def record(
 @grouped
 def show(
     context: typer.Context,
-    path: Annotated[str, typer.Argument(metavar="REPORT.json|TRACE", help="What run or record wrote.")],
+    path: Annotated[
+        str, typer.Argument(metavar="REPORT.json|TRACE|BUNDLE.zip", help="What run or record wrote.")
+    ],
     layer: Annotated[int | None, typer.Option(metavar="N", help="Look into this layer.")] = None,
     tensor: Annotated[str | None, typer.Option(metavar="NAME", help="Look into this tensor.")] = None,
     *,
     output: Output,
 ) -> int:
-    """Draw a saved report or a trace."""
+    """Draw a saved report, a trace or a bundle."""
     from bisect_cli.cli.show import show_command
 
     return show_command(context.obj, path, layer, tensor, output)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_OUTPUTS = ("--json", "--markdown", "--html")
+_OUTPUTS = ("--json", "--markdown", "--html", "--bundle")
 
 
 @dataclass

@@ -89,6 +89,24 @@ class Output:
 
 
 @dataclass(frozen=True)
+class Results(Output):
+    bundle: Annotated[
+        Text, _option("--bundle", metavar="FILE.zip", help="A bug report to attach. It holds the prompt.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    ranges: Annotated[
+        Texts,
+        _option("--range", metavar="KEY=LOW..HIGH", help="Sweep a setting of B, prompt_length or steps."),
+    ] = None
+    versions: Annotated[
+        Texts, _option("--versions", metavar="PACKAGE=GOOD..BAD", help="Bisect a package's releases on B.")
+    ] = None
+
+
+@dataclass(frozen=True)
 class Running:
     timeout: Annotated[Text, _option("--timeout", metavar="SECONDS", help="For each call to a side.")] = None
     trust: Annotated[bool, _option("--trust", help="Obey a file's settings that run code.")] = False

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bisect_cli.cli.invocation import Invocation
@@ -33,15 +33,19 @@ def check_outputs(output: Output, inputs: Iterable[Path]) -> None:
         place = target if target == STDOUT else os.path.realpath(_path(target))
         if places.setdefault(place, view) != view and place != os.devnull:
             raise CaseError(f"--{places[place]} and --{view} both write to {target}. Give each its own file.")
+        if view == "bundle" and not target.lower().endswith(".zip"):
+            raise CaseError(f"--bundle writes a zip file, and {target!r} does not end in .zip. Try bug.zip.")
         if problem := _problem(target, inputs):
             raise CaseError(f"--{view} cannot write {target!r}: {problem}. Choose another path.")
 
 
-def write_outputs(invocation: Invocation, report: Report, output: Output) -> None:
+def write_outputs(
+    invocation: Invocation, report: Report, output: Output, pack: Callable[[], bytes] | None = None
+) -> None:
     """JSON goes last: if another view fails, the JSON says so, in step with the exit status."""
     for view, target in reversed(targets(output).items()):
         try:
-            _write(target, _render(view, report))
+            _write(target, pack() if pack and view == "bundle" else _render(view, report))
         except OSError as error:
             raise NoVerdict(f"--{view} could not write {target}: {error.strerror}.") from None
     invocation.json = None
@@ -120,8 +124,9 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".bisect-cli-{uuid.uuid4().hex}.tmp")
 
 
-def _write(target: str, text: str) -> None:
-    data = (text if text.endswith("\n") else text + "\n").encode(errors="backslashreplace")
+def _write(target: str, data: str | bytes) -> None:
+    if isinstance(data, str):
+        data = (data if data.endswith("\n") else data + "\n").encode(errors="backslashreplace")
     path = _path(target)
     if target in (STDOUT, "/dev/stdout"):
         sys.stdout.flush()

@@ -2,42 +2,65 @@
 
 from __future__ import annotations
 
-from bisect_cli.api import make_recording, run_case
-from bisect_cli.case.build import Wishes, build_case
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from bisect_cli.api import as_rerun, make_recording, run_case
+from bisect_cli.bundle.read import Bundle, holds, open_case
+from bisect_cli.case.build import Wishes
 from bisect_cli.case.files import collect_inputs
 from bisect_cli.case.recording import build_recording
 from bisect_cli.case.types import Case
 from bisect_cli.cli.invocation import Invocation
-from bisect_cli.cli.options import Output
+from bisect_cli.cli.options import Results
 from bisect_cli.cli.outputs import check_outputs, takes_stdout, write_outputs
 from bisect_cli.cli.terminal import console, show_progress
 from bisect_cli.report.model import Report
-from bisect_cli.report.text import plain
+from bisect_cli.report.text import plain, size
+
+if TYPE_CHECKING:
+    from bisect_cli.bundle.write import Bundler
 
 
-def run_command(invocation: Invocation, wishes: Wishes, output: Output) -> int:
-    case = checked_case(invocation, wishes, output)
+def run_command(invocation: Invocation, wishes: Wishes, output: Results) -> int:
+    case, bundle = checked_case(invocation, wishes, output)
+    bundler = bundler_for(output)
     with show_progress() as progress:
-        report = run_case(case, progress)
-    deliver(invocation, report, output)
+        report = as_rerun(run_case(case, progress, bundler and bundler.gather), bundle)
+    deliver(invocation, report, output, bundler and (lambda: bundler.pack(case, report)))
     return 0 if case.options.dry_run and report.error is None else report.exit_status
 
 
-def checked_case(invocation: Invocation, wishes: Wishes, output: Output) -> Case:
+def checked_case(invocation: Invocation, wishes: Wishes, output: Results) -> tuple[Case, Bundle | None]:
     """All that can be found wrong before an engine starts."""
     with collect_inputs(invocation.inputs):
-        case = build_case(wishes)
+        case, bundle = open_case(wishes)
     invocation.secrets.update(a=case.a.settings, b=case.b.settings)
     check_outputs(output, invocation.inputs)
-    return case
+    return case, bundle
 
 
-def deliver(invocation: Invocation, report: Report, output: Output) -> None:
+def bundler_for(output: Results) -> Bundler | None:
+    if output.bundle is None:
+        return None
+    from bisect_cli.bundle.write import Bundler
+
+    return Bundler()
+
+
+def deliver(
+    invocation: Invocation, report: Report, output: Results, pack: Callable[[], bytes] | None = None
+) -> None:
     """Draw the report, on standard error if a view has taken standard output, and write the views."""
     from bisect_cli.report.terminal import print_report
 
     print_report(report, console(stderr=takes_stdout(output)), report.command)
-    write_outputs(invocation, report, output)
+    write_outputs(invocation, report, output, pack)
+    if output.bundle:
+        written = Bundle(output.bundle)
+        notice = f"Wrote {output.bundle} ({size(written.path.stat().st_size)}). {holds(written.names)}"
+        print(plain(notice), file=sys.stderr)
 
 
 def record_command(wishes: Wishes, out: str, follow: str | None, table: str | None) -> int:

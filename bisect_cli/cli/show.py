@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from bisect_cli.bundle.read import Bundle, holds, is_bundle
+from bisect_cli.case.command import quote
 from bisect_cli.case.paths import existing
 from bisect_cli.case.sides import holds_trace
 from bisect_cli.cli.invocation import Invocation
@@ -11,6 +13,7 @@ from bisect_cli.cli.options import Output
 from bisect_cli.cli.outputs import check_outputs, takes_stdout, targets, write_outputs
 from bisect_cli.cli.terminal import console
 from bisect_cli.errors import CaseError
+from bisect_cli.report.text import clip, plain
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.trace import Trace
 
@@ -51,10 +54,14 @@ def _show_report(
     from bisect_cli.report.json_file import read_report
     from bisect_cli.report.terminal import print_drill, print_report
 
-    report = read_report(path)
+    bundle = Bundle(path) if is_bundle(path) else None
+    report = bundle.report if bundle else read_report(path)
     screen = console(stderr=takes_stdout(output))
     if layer is not None or tensor is not None:
         print_drill(report, screen, layer, tensor)
     elif not targets(output):
         print_report(report, screen, report.command)
+        if bundle:
+            screen.print(plain(f"This is a bundle. {clip(holds(bundle.names), 300)}"))
+            screen.print(plain(f"To run it again: {quote(['bisect-cli', 'run', str(path)])} -s model=MODEL"))
     write_outputs(invocation, report, output)

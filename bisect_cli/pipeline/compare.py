@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
@@ -24,17 +25,24 @@ from bisect_cli.progress import Progress, silent
 from bisect_cli.report.model import Report
 from bisect_cli.workers.pool import Pool
 
+Inspect = Callable[[Outcome], None]  # called while the outcome's traces still exist
 
-def compare(case: Case, progress: Progress = silent) -> Report:
+
+def compare(case: Case, progress: Progress = silent, inspect: Inspect | None = None) -> Report:
     if case.options.dry_run:
         return dry_run(case)
     with Pool(case.options.cache, case.options.timeout, progress) as pool:
         # The suspect always runs anew: a fault that comes and goes must not be answered from the store.
-        return compare_in(pool, case, progress, rerun_b=True)
+        return compare_in(pool, case, progress, rerun_b=True, inspect=inspect)
 
 
 def compare_in(
-    pool: Pool, case: Case, progress: Progress = silent, rerun_b: bool = False, confirming: bool = True
+    pool: Pool,
+    case: Case,
+    progress: Progress = silent,
+    rerun_b: bool = False,
+    confirming: bool = True,
+    inspect: Inspect | None = None,
 ) -> Report:
     """For callers that make many comparisons, and keep the workers alive between them."""
     if case.a.settings and case.a.settings == case.b.settings and case.options.steps == 1:
@@ -78,6 +86,8 @@ def compare_in(
     outcome = Outcome(case, passes, traces, own, pairs, referee, evidence, faults, warnings, unseen_rows=more)
     if confirming and faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
+    if inspect:
+        inspect(outcome)
     return write_report(outcome)
 
 

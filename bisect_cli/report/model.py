@@ -164,6 +164,10 @@ class Coverage(Model):
     """Prompt positions checked in full, as ranges of first and last. Null: all of them."""
     unpaired: dict[str, list[str]] = {}
     """For each side, its tensors with no partner."""
+    likely_pairs: list[Names] = []
+    """A layer's tensors that only one side has, each beside the other side's likeliest."""
+    names: dict[str, dict[str, str]] = {}
+    """For each side, a value of the setting `names` that would make those pairs."""
 
 
 class SideReport(Model):
@@ -293,6 +297,8 @@ class SearchTrial(Model):
 class Search(Model):
     settings: dict[str, Boundary] = {}
     versions: dict[str, Boundary] = {}
+    keep_float32: list[str] = []
+    """The fewest operations found that must stay in float32, as the setting of that name takes them."""
     runs: int = 0
     summary: list[str] = []
     """What brings the fault on, in sentences."""

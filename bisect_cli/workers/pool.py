@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import signal
 import threading
 from contextlib import ExitStack
@@ -57,6 +58,11 @@ class Pool:
     def scratch(self) -> Path:
         """A new empty folder, removed with the pool."""
         return self._folder.new()
+
+    def drop_traces(self) -> None:
+        """Between comparisons, or a long search fills the disk. The store keeps its own links to them."""
+        for manifest in self._folder.path.glob("*/manifest.json"):
+            shutil.rmtree(manifest.parent, ignore_errors=True)
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         """Only the main thread hears Ctrl-C, and it may be about to wait for others that wait for a side."""

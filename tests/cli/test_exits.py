@@ -26,7 +26,7 @@ def outcome(monkeypatch):
     """Sets how the comparison ends, and gives the list of cases that reach it."""
 
     def outcome(result):
-        def run_case(case, progress):
+        def run_case(case, progress, inspect):
             cases.append(case)
             if isinstance(result, BaseException):
                 raise result

@@ -1,0 +1,170 @@
+"""Opens a bundle. It is a stranger's file: only members with names of our own are read, each up to a limit."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.documents import parse_json
+from bisect_cli.case.files import MAX_SETTINGS_BYTES
+from bisect_cli.case.paths import FUNCTION, existing
+from bisect_cli.case.types import Case, Options, Prompt
+from bisect_cli.errors import CaseError
+from bisect_cli.report import json_file
+from bisect_cli.report.likeness import same_fault
+from bisect_cli.report.model import Report
+from bisect_cli.workers.cache import RESULTS, cache_root
+
+CASE, REPORT = "case.json", "report.json"
+MAX_BYTES = 25_000_000  # GitHub's limit for an attachment
+MAX_MEMBERS = 1000
+MAX_UNPACKED_BYTES = 256 << 20
+MAX_CASE_BYTES = 32 << 20
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
+
+
+def is_bundle(source: object) -> bool:
+    return (
+        isinstance(source, str | os.PathLike)
+        and str(source).lower().endswith(".zip")
+        and not os.path.isdir(source)
+    )
+
+
+def code_name(side: str, key: str) -> str:
+    return f"code/{side}_{key}.py"
+
+
+def holds(names: list[str]) -> str:
+    """What its author should know before sharing a bundle of these files."""
+    private = ["the prompt", "both outputs"]
+    private += ["activations"] if any(name.endswith((".npy", ".safetensors")) for name in names) else []
+    if any(name.startswith("culprit/weights/") for name in names) or (
+        "culprit/actual.npy" in names and "culprit/positions.npy" not in names
+    ):
+        private.append("the culprit's weight")
+    private += [name for name in names if name.startswith("code/")]
+    return f"It holds {', '.join(private[:-1])} and {private[-1]}."
+
+
+class Bundle:
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self.path = existing("The bundle", name, Path.cwd())
+        if self.path.stat().st_size > MAX_BYTES:
+            raise self._refusal(f"it is over the limit of {MAX_BYTES // 10**6} MB")
+        with self._opened() as archive:
+            members = archive.infolist()
+        if len(members) > MAX_MEMBERS:
+            raise self._refusal(f"it has more files than the limit of {MAX_MEMBERS:,}")
+        if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+            raise self._refusal(f"unpacked, it is over the limit of {MAX_UNPACKED_BYTES >> 20} MB")
+        names = [member.filename.replace("\\", "/") for member in members]
+        if any(name.startswith("/") or ":" in name or ".." in name.split("/") for name in names):
+            raise self._refusal("a file in it has a path that leaves its folder")
+        # Only deflate is unpacked a bounded piece at a time.
+        if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+            raise self._refusal("it is compressed by another method than deflate")
+        # Unpacked and zipped again, as a browser and a file manager may do, it has gained a folder.
+        tops = [name.removesuffix(REPORT) for name in names if f"/{name}".endswith(f"/{REPORT}")]
+        top = min(tops, key=len, default="")
+        self._members = {name.removeprefix(top): member for name, member in zip(names, members)}
+        self.names = list(self._members)
+        self.report = json_file.parse_report(
+            self._read(REPORT, json_file.MAX_BYTES), f"{REPORT} in {self.path}"
+        )
+
+    def case_file(self) -> Path:
+        """Written into the cache, as an ordinary case file: what runs code in it needs the user's say-so."""
+        document, files = self._case(), {}
+        for side in "ab":
+            for key in ("patch", "entry"):
+                match, name = FUNCTION.fullmatch(str(document[side].get(key, ""))), code_name(side, key)
+                # Where the file itself still is, it may have been mended since.
+                if match and name in self._members and not os.path.isfile(os.path.expanduser(match[1])):
+                    files[name] = self._read(name, MAX_SETTINGS_BYTES)
+                    document[side][key] = f"{name}:{match[2]}"
+        if requests := document.pop("requests", None):  # a file of prompts may be longer than one of settings
+            files["requests.jsonl"] = "\n".join(map(json.dumps, requests)).encode()
+            document["requests"] = "requests.jsonl"
+        files[CASE] = json.dumps(document).encode()
+        folder = cache_root() / RESULTS / f"bundle-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
+        folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        for name, data in files.items():
+            if not (path := folder / name).is_file() or path.read_bytes() != data:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(data)
+        os.utime(folder)  # the cache is trimmed by age
+        return folder / CASE
+
+    def rerun(self, report: Report) -> Literal["same", "another", "gone"] | None:
+        if report.verdict == "diverge":
+            return "same" if same_fault(self.report, report) else "another"
+        return "gone" if (self.report.verdict, report.verdict) == ("diverge", "agree") else None
+
+    def _case(self) -> dict[str, Any]:
+        """Narrower than a case file, which could put any of the reader's files into the prompt."""
+        try:
+            document = parse_json(self._read(CASE, MAX_CASE_BYTES).decode("utf-8-sig"))
+            sound = (
+                document.keys() <= {"a", "b", "run", "requests"}
+                and document.get("run", {}).keys() <= vars(Options()).keys()
+                and all(request.keys() <= vars(Prompt()).keys() for request in document.get("requests", []))
+            )
+            values = [value for part in ("a", "b", "run") for value in document[part].values()]
+        except CaseError:
+            raise
+        except (ValueError, AttributeError, KeyError, TypeError):
+            sound = False
+        if not sound:
+            raise self._refusal(f"its {CASE} is not as --bundle writes it")
+        if any(str(value).strip().replace("\\", "/").startswith("//") for value in values):
+            raise self._refusal(f"its {CASE} names a path on another machine")
+        return document
+
+    def _read(self, name: str, limit: int) -> bytes:
+        if name not in self._members:
+            raise self._refusal(f"it has no {name}")
+        with self._opened() as archive, archive.open(self._members[name]) as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise self._refusal(f"its {name} is over the limit of {limit >> 20} MB")
+        return data
+
+    @contextmanager
+    def _opened(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except _DAMAGE:
+            raise self._refusal("it is cut short, encrypted, or no zip file") from None
+
+    def _refusal(self, why: str) -> CaseError:
+        return CaseError(f"Cannot open {self.path} as a bundle: {why}. Ask for the file that --bundle wrote.")
+
+
+def open_case(wishes: Wishes) -> tuple[Case, Bundle | None]:
+    """As `build_case`, where a side may also be a bundle."""
+    bundles = {side: Bundle(str(source)) for side in "ab" if is_bundle(source := getattr(wishes, side))}
+    files: dict[str, Any] = {side: bundle.case_file() for side, bundle in bundles.items()}
+    try:
+        return build_case(replace(wishes, **files)), bundles.get("b", bundles.get("a"))
+    except CaseError as error:
+        message = str(error)
+        for side, file in files.items():
+            if str(file) in message and "does not exist" in message:
+                message = (
+                    message.partition("does not exist")[0]
+                    + "does not exist here. Set yours, as in -s model=PATH."
+                )
+            message = message.replace(str(file), str(bundles[side].path))
+        raise CaseError(message) from None

@@ -1,0 +1,126 @@
+"""Gathers a bundle's arrays while the traces still exist, and packs them with the case and the report."""
+
+from __future__ import annotations
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from bisect_cli.bundle.culprit import culprit_files
+from bisect_cli.bundle.privacy import shareable
+from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, code_name, holds
+from bisect_cli.bundle.traces import trimmed
+from bisect_cli.case.paths import FUNCTION
+from bisect_cli.case.secrets import REDACTED, redact
+from bisect_cli.case.types import Case, Options, Prompt
+from bisect_cli.errors import NoVerdict
+from bisect_cli.pipeline.outcome import Outcome
+from bisect_cli.report.json_file import to_json
+from bisect_cli.report.markdown import to_markdown
+from bisect_cli.report.model import Finding, Report
+
+ARRAY_BYTES = 22_000_000  # of the culprit and both traces, before compression
+MAX_CODE_BYTES = 1 << 20
+
+_README = """A bug report written by bisect-cli.
+
+{holds}
+
+    bisect-cli show THIS.zip                                   draws the report
+    bisect-cli run THIS.zip -s model=MODEL -s python=PYTHON    says: the same fault, another, or gone
+
+report.md, report.json    the report
+case.json                 the settings, the options and the prompt
+a.trace, b.trace          each side's sketches, and the culprit's layer
+culprit/                  the faulty operation, as arrays for numpy.load. expected and actual are [row, channel],
+                          and positions, steps and allowances say which rows. inputs/ has the layer's input ("in")
+                          and its earlier tensors on those rows, and for attention the keys and values by position.
+                          weights/ has the operation's own weight. Of a wrong weight, the first rows are given.
+code/                     the patch or entry files that the case names. Read them before you add --trust.
+"""
+
+
+class Bundler:
+    def __init__(self) -> None:
+        self._of: tuple[Case, Finding | None] | None = None
+        self._arrays: dict[str, bytes] = {}
+        self._left_out: list[str] = []
+
+    def gather(self, outcome: Outcome) -> None:
+        fault = outcome.faults[0] if outcome.faults else None
+        culprit = fault.finding if fault else None
+        self._of = outcome.case, culprit
+        self._arrays, self._left_out = culprit_files(fault) if fault else ({}, [])
+        lines = outcome.passes.work.lines
+        line = next((line for line in lines if culprit and line.number == culprit.request), lines[0])
+        room = (ARRAY_BYTES - sum(map(len, self._arrays.values()))) // 2
+        for side, trace in (("a", outcome.traces.a), ("b", outcome.traces.b)):
+            files = trimmed(trace, line, culprit, outcome.case, room)
+            self._arrays |= {f"{side}.trace/{name}": data for name, data in files.items()}
+            self._left_out += [] if files else [f"{side}.trace"]
+
+    def pack(self, case: Case, report: Report) -> bytes:
+        shared = Report.model_validate(shareable(json.loads(to_json(report)), case))
+        texts = {
+            REPORT: to_json(shared),
+            "report.md": to_markdown(shared),
+            CASE: json.dumps(_case_file(case, report), indent=1),
+            **_code(case),
+        }
+        files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+        # After a search that was not repeatable, what was gathered is another run's.
+        files |= self._arrays if self._of == (case, report.first) else {}
+        left_out = list(self._left_out)
+        for folder in ("a.trace", "b.trace", "culprit", None):
+            readme = _README.format(holds=holds(list(files)))
+            readme += f"\nLeft out, for its size: {', '.join(left_out)}\n" if left_out else ""
+            if len(data := _zipped({"README.txt": readme.encode(), **files})) < MAX_BYTES:
+                return data
+            files = {name: content for name, content in files.items() if not name.startswith(f"{folder}/")}
+            left_out.append(str(folder))
+        raise NoVerdict(
+            "The case and its report alone are over a bundle's 25 MB. Use fewer or shorter prompts."
+        )
+
+
+def _zipped(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def _case_file(case: Case, report: Report) -> dict[str, Any]:
+    """A side that was a trace becomes the settings that it was recorded with."""
+    document: dict[str, Any] = {}
+    for side, shown in ((case.a, report.sides.a), (case.b, report.sides.b)):
+        settings = shareable(redact(shown.settings if side.trace else side.settings), case)
+        document[side.name] = {key: value for key, value in settings.items() if REDACTED not in str(value)}
+    options = {key: value for key, value in asdict(case.options).items() if value != getattr(Options(), key)}
+    run = {key: value for key, value in options.items() if key not in ("cache", "dry_run")}
+    prompts = case.prompts
+    if report.requests and (case.a.trace or case.b.trace):
+        prompts = tuple(
+            Prompt(None, None, tuple(r.token_ids), None, r.batch, r.series) for r in report.requests
+        )
+        run["steps"] = len(report.requests[0].b.tokens) or case.options.steps
+    requests = [
+        {key: value for key, value in vars(prompt).items() if value is not None} for prompt in prompts
+    ]
+    return document | shareable({"run": run} | ({"requests": requests} if requests else {}), case)
+
+
+def _code(case: Case) -> dict[str, str]:
+    files = {}
+    for side in (case.a, case.b):
+        for key in ("patch", "entry"):
+            match = FUNCTION.fullmatch(str(side.settings.get(key, "")))
+            if match and (path := Path(match[1])).is_file() and path.stat().st_size <= MAX_CODE_BYTES:
+                text = path.read_text(encoding="utf-8-sig", errors="replace")
+                files[code_name(side.name, key)] = shareable(text, case)
+    return files

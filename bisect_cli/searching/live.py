@@ -1,0 +1,51 @@
+"""A search on real engines: one pool for all its trials."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from bisect_cli.case.types import Case, Side
+from bisect_cli.errors import NoVerdict
+from bisect_cli.pipeline import requests
+from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.pipeline.outcome import Outcome
+from bisect_cli.pipeline.sources import Sources
+from bisect_cli.progress import Progress
+from bisect_cli.report.model import Report
+from bisect_cli.searching.axes import LENGTH, Axis
+from bisect_cli.searching.course import Course
+from bisect_cli.searching.trials import Tell, Trials
+from bisect_cli.workers.pool import Pool
+from bisect_hooks.core.errors import Refusal
+
+
+def search_live(
+    case: Case,
+    axes: Sequence[Axis],
+    progress: Progress,
+    tell: Tell,
+    inspect: Callable[[Outcome], None] | None = None,
+) -> tuple[Case, Report]:
+    """The smallest case, and its report. `inspect` sees each repeated trial, of which that case's is the last."""
+    with Pool(case.options.cache, case.options.timeout, progress) as pool:
+        last: list[Side] = []
+
+        def compare(trial: Case, anew: bool) -> Report:
+            # Stopped here, an earlier B never makes the pool push A out.
+            if last and (side := last.pop()).settings not in (trial.a.settings, trial.b.settings):
+                pool.runner(side).stop()
+            last.append(trial.b)
+            pool.drop_traces()
+            try:
+                return compare_in(
+                    pool, trial, progress, rerun_b=anew, confirming=anew, inspect=inspect if anew else None
+                )
+            except Refusal as refusal:
+                raise NoVerdict(str(refusal), refused=True) from None
+
+        ids: Sequence[int] = ()
+        if case.prompts and not case.prompts[-1].length and any(axis.key == LENGTH for axis in axes):
+            [ids] = requests.tokenize(Sources(pool).add(case.a), case.prompts[-1:])
+        course = Course(case, Trials(compare, tell), ids)
+        report = course.run(axes)
+        return course.case, report
