@@ -1,7 +1,7 @@
 """Converts a checkpoint to GGUF with the `gguf` package, and quantises it with llama.cpp's llama-quantize.
 
     python examples/llamacpp/make_gguf.py MODEL model-Q4_K_M.gguf --type Q4_K_M
-    python examples/llamacpp/make_gguf.py MODEL badly-converted.gguf --permute-k-with-all-heads
+    python examples/llamacpp/make_gguf.py MODEL badly-converted.gguf --permute-q-with-kv-heads
 
 It knows the families of the built-in decoder, and byte-level BPE vocabularies. For real work, use llama.cpp's
 convert_hf_to_gguf.py: this script is short so that a mistake is easy to make on purpose.
@@ -54,7 +54,7 @@ def permute(weight, heads):
     return weight.reshape(heads, 2, -1, *weight.shape[1:]).swapaxes(1, 2).reshape(weight.shape)
 
 
-def convert(folder, k_heads=None, pre="smollm"):
+def convert(folder, q_heads=None, pre="smollm"):
     checkpoint = Checkpoint(Path(folder))
     spec = checkpoint.spec
     architecture, tensors = ARCHITECTURES.get(spec.family, spec.family), {}
@@ -65,7 +65,7 @@ def convert(folder, k_heads=None, pre="smollm"):
             if name == "logits" and spec.tied:
                 continue
             if architecture == "llama" and name in ("q", "k"):
-                values = permute(values, spec.heads if name == "q" else k_heads or spec.kv_heads)
+                values = permute(values, (q_heads or spec.heads) if name == "q" else spec.kv_heads)
             if name in NORMS:
                 values = values + np.float32(spec.norm_offset)
             suffix = "_exps" * (values.ndim == 3) + (".weight" if name == key else ".bias")
@@ -167,7 +167,7 @@ def main():
     parser.add_argument("--type", default="F16", type=str.upper, help="F32, F16, BF16, Q8_0, Q4_K_M, ...")
     parser.add_argument("--pre", default="smollm", help="llama.cpp's name for the model's pre-tokeniser")
     parser.add_argument(
-        "--permute-k-with-all-heads", action="store_true", help="a converter's classic mistake"
+        "--permute-q-with-kv-heads", action="store_true", help="a converter's classic mistake"
     )
     arguments = parser.parse_args()
     if arguments.output.exists():
@@ -175,8 +175,8 @@ def main():
     if arguments.type not in FLOATS and not shutil.which("llama-quantize"):
         sys.exit("llama-quantize is not on the PATH. Run `conda install -c conda-forge llama.cpp`.")
     folder = resolve(arguments.model)
-    k_heads = Checkpoint(folder).spec.heads if arguments.permute_k_with_all_heads else None
-    conversion = convert(folder, k_heads, arguments.pre)
+    q_heads = Checkpoint(folder).spec.kv_heads if arguments.permute_q_with_kv_heads else None
+    conversion = convert(folder, q_heads, arguments.pre)
     (write if arguments.type in FLOATS else quantize)(conversion, arguments.output, arguments.type)
 
 

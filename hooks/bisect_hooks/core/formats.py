@@ -82,6 +82,16 @@ def round_to(values: np.ndarray, name: str) -> np.ndarray:
     return np.ldexp(np.rint(mantissa / FLOATS[name]) * np.float32(FLOATS[name]), exponent)
 
 
+def has_ties(values: np.ndarray, name: str) -> np.ndarray:
+    """[row]: whether a value is so nearly halfway between two steps that float32 may round it either way."""
+    integer = integer_format(name)
+    if integer is None:
+        return np.zeros(len(values), bool)
+    step = (_range_step if name.startswith("u") else quantization_step)(values, *integer)
+    steps = np.abs(values) / np.where(step == 0, 1, step)
+    return (np.abs(steps % 1 - 0.5) <= 8 * FLOATS["float32"] * steps).any(axis=-1)
+
+
 def quantization_step(values: np.ndarray, bits: int, group: int | None) -> np.ndarray:
     """For each value, the step of a symmetric grid that just covers its group."""
     width = values.shape[-1]
