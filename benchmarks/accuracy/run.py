@@ -13,13 +13,11 @@ from benchmarks.accuracy.context import Context, trusted
 from benchmarks.accuracy.local import LocalPool
 from benchmarks.accuracy.trial import Result, Trial, Truth
 from bisect_cli.case.types import Case, Side
-from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.outputs import kl
 from bisect_cli.pipeline.compare import compare_in
 from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.pipeline.requests import work_for, work_of
 from bisect_cli.report.model import Report
-from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import UNWATCHED
@@ -41,8 +39,8 @@ def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
         )
     try:
         report = compare_in(pool, trial.case, confirming=False)
-    except (NoVerdict, Refusal) as error:
-        report = Report(verdict="inconclusive", summary=str(error))
+    except Exception as error:  # whatever goes wrong, the user gets no verdict, and that is a miss
+        report = Report(verdict="inconclusive", summary=f"{type(error).__name__}: {error}")
     truth = trial.truth() if callable(trial.truth) else trial.truth
     result = score(result, report, truth)
     if trial.baselines and {"a", "b"} <= set(pool.watched):

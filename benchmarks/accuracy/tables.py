@@ -12,7 +12,7 @@ def markdown(results: Sequence[Result]) -> str:
     parts = []
     for name, own in grouped(results, lambda result: result.suite).items():
         suite = suites.load(name)
-        parts += [f"### {name.replace('_', ' ').capitalize()}", (suite.__doc__ or "").strip()]
+        parts += [f"### Suite `{name}`", (suite.__doc__ or "").strip()]
         parts.append(getattr(suite, "table", scores)(own))
     return "\n\n".join(parts) + "\n"
 
