@@ -9,8 +9,8 @@ import numpy as np
 from bisect_cli.report.model import Blame, Cause, Finding, Parting
 from bisect_hooks.core.types import Output, Tokens
 
-# Between ordinary 4-bit models and ruined ones; `docs/benchmarks.md` has the measurements.
-DEFAULT_MAX_KL = 1.5
+# Between 4-bit models (at most 0.86) and ruined ones (at least 1.3); `docs/benchmarks.md` has the measurements.
+DEFAULT_MAX_KL = 1.1
 NEAR_TIE = 6.0  # a margin within this many standard deviations of the logits' difference
 WIDEST_TIE = 1.0  # in logits: with more, one token is clearly ahead however noisy B is
 LOGPROB_LIMIT = 1.0  # nats, for a trace with nothing else: honest 16-bit and 8-bit runs stay far below
