@@ -8,6 +8,7 @@ from bisect_cli.case.command import quote
 from bisect_cli.pipeline.examine import plain_rule
 from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.requests import has_text
+from bisect_cli.pipeline.unpaired import suggest
 from bisect_cli.pipeline.watch import borders, ranges
 from bisect_cli.report.model import Coverage, Note
 from bisect_hooks.core.names import CACHES, in_order, label, matches
@@ -26,6 +27,7 @@ def coverage(outcome: Outcome) -> Coverage:
     evidence = outcome.evidence
     compared = {site for sites in evidence.compared.values() for site in sites}
     rows = outcome.traces.b.manifest.watch.positions
+    likely_pairs, names = suggest(outcome.pairs[0]) if outcome.pairs else ([], {})
     return Coverage(
         referee=None if plain_rule(outcome.case.options) else outcome.referee.name,
         tensors=in_order(sorted({tensor for _, tensor in compared})),
@@ -37,6 +39,8 @@ def coverage(outcome: Outcome) -> Coverage:
         unpaired={
             side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
         },
+        likely_pairs=likely_pairs,
+        names=names,
     )
 
 

@@ -38,6 +38,7 @@ def to_markdown(report: Report) -> str:
     if first := report.first:
         blocks += [_section(sections.culprit(first)), _table(tables.values(first.detail, first))]
     closing = [sections.other_findings(report), *sections.effects(report), *sections.limits(report)]
+    closing += sections.unpaired(report)
     blocks += map(_section, [*sections.explanation(report), *closing])
     if report.command:
         blocks += ["**To reproduce**", _fenced(report.command.split("\n"), "sh")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass
 
@@ -215,6 +216,18 @@ def limits(report: Report) -> list[Section]:
         Section("Checked", _coverage(report)),
         Section("Not checked", [_note(note) for note in report.not_checked]),
     )
+
+
+def unpaired(report: Report) -> list[Section]:
+    """For someone who ports a model: what found no partner, and the table that would give it one."""
+    coverage = report.coverage
+    width = max((len(names.a or "") for names in coverage.likely_pairs), default=0)
+    pairs = [f"A {names.a or '-':{width}}  B {names.b or '-'}" for names in coverage.likely_pairs]
+    guesses = []
+    for side, table in coverage.names.items():
+        guesses.append(f"A guess to start from. Save it as {side}.json, and add -{side} names={side}.json")
+        guesses += json.dumps(table, indent=1).splitlines()
+    return _filled(Section("Unpaired", pairs), Section("Names", guesses))
 
 
 def _note(note: Note) -> str:

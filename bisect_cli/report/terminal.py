@@ -43,6 +43,7 @@ def print_report(report: Report, console: Console, command: str | None = None) -
     screen.gap()
     _sections(screen, sections.effects(report))
     _sections(screen, sections.limits(report), MOST_NOTES)
+    _sections(screen, sections.unpaired(report))
     if command := command or report.command:
         screen.field(
             "Command", [Text(screen.safe(command))]
