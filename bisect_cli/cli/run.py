@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bisect_cli.api import as_rerun, make_recording, run_case
@@ -27,8 +28,8 @@ def run_command(invocation: Invocation, wishes: Wishes, output: Results) -> int:
     case, bundle = checked_case(invocation, wishes, output)
     bundler = bundler_for(output)
     with show_progress() as progress:
-        report = as_rerun(run_case(case, progress, bundler and bundler.gather), bundle)
-    deliver(invocation, report, output, bundler and (lambda: bundler.pack(case, report)))
+        report = as_rerun(run_case(case, progress, bundler.gather if bundler else None), bundle)
+    deliver(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)
     return 0 if case.options.dry_run and report.error is None else report.exit_status
 
 

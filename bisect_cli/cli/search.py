@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 
 from bisect_cli.api import search_case
 from bisect_cli.case.build import Wishes
@@ -18,9 +19,14 @@ def search_command(invocation: Invocation, wishes: Wishes, sweeps: Sweeps, outpu
     bundler = bundler_for(output)
     with show_progress() as progress:
         case, report = search_case(
-            case, sweeps.ranges or (), sweeps.versions or (), progress, _print, bundler and bundler.gather
+            case,
+            sweeps.ranges or (),
+            sweeps.versions or (),
+            progress,
+            _print,
+            bundler.gather if bundler else None,
         )
-    deliver(invocation, report, output, bundler and (lambda: bundler.pack(case, report)))
+    deliver(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)
     return 0 if case.options.dry_run and report.error is None else report.exit_status
 
 

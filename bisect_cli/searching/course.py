@@ -54,7 +54,7 @@ class Course:
             if not any(axis.key in (LENGTH, STEPS) for axis in axes):
                 self._shrink_input()
             self._doubt_edges()
-            report = trials.again(self.case, {}) or trials.report(self.case)
+            report = trials.again(self.case) or trials.report(self.case)
         notes = [sentences.NOT_REPEATABLE] if trials.unsteady else []
         notes += [sentences.A_IS_WRONG] if report.first and report.first.side == "a" else []
         search = Search(
@@ -186,9 +186,12 @@ class Course:
                 [len(p.token_ids or ()) or lengths[repr(p)] for p in part.prompts], part.steps
             )
 
-        least = shrink(
-            whole, ids, report.first, lambda part: self._trials.ask(given(part), {"input": amount(part)})
-        )
+        def ask(part: Input) -> Result:
+            cut = [f"{p.token_ids[0]}..{p.token_ids[-1]}" for p in part.prompts if p.token_ids]
+            ends = f" (ids {listed(cut, 3)})" if cut else ""
+            return self._trials.ask(given(part), {"input": amount(part) + ends})
+
+        least = shrink(whole, ids, report.first, ask)
         if least != whole:
             self.case = given(least)
             self._summary.append(f"The input shrinks to {amount(least)}, from {amount(whole)}.")
@@ -204,7 +207,7 @@ class Course:
             for place in edge.strays()[:1]:  # a second boundary, or chance?
                 value = edge.line.scale.value(place)
                 if (case := at(value)) and self._trials.knows(case):
-                    self._trials.again(case, {key: value})
+                    self._trials.again(case)
             self._notes += sentences.edge_notes(key, edge)
 
 

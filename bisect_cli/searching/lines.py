@@ -76,7 +76,8 @@ class Line:
             ran = sorted((p for p in self.seen if self.seen[p] != SKIPPED), key=lambda p: abs(p - start))
             for pair in pairwise(ran):
                 if (self.seen[pair[0]] == SAME) != (self.seen[pair[1]] == SAME):
-                    return self.narrow(*sorted(pair, key=lambda p: self.seen[p] == SAME))
+                    good, bad = sorted(pair, key=lambda p: self.seen[p] == SAME)
+                    return self.narrow(good, bad)
             place = self._between(start, end) if start in self.seen else start
         return None
 

@@ -65,7 +65,7 @@ def _follow_findings(report: Report | None, layers: int, ask: Ask) -> list[Opera
         found = {
             (layer, finding.tensor)
             for finding in report.findings
-            for layer in finding.layers or [finding.layer]
+            for layer in (finding.layer, *finding.layers)
             if finding.tensor in (*IN_LAYER, *OUTSIDE) and finding.stage in ("prefill", "decode")
         }
         if report.first is None or found <= kept or len(rounds) == MOST_ROUNDS:

@@ -27,6 +27,7 @@ class Trials:
     def __init__(self, compare: Compare, tell: Tell) -> None:
         self._compare, self._tell = compare, tell
         self._known: dict[str, Answer] = {}
+        self._changed: dict[str, Mapping[str, Any]] = {}
         self.sought: Report | None = None  # the first that diverged
         self.log: list[SearchTrial] = []
         self.unsteady = False  # some case gave two results
@@ -34,15 +35,15 @@ class Trials:
     def ask(self, case: Case, changed: Mapping[str, Any]) -> Result:
         """`changed` is how the log describes the case."""
         if (key := _key(case)) not in self._known:
-            self._known[key] = self._run(case, changed, False)
+            self._known[key], self._changed[key] = self._run(case, changed, False), changed
         return self._result(self._known[key])
 
     def knows(self, case: Case) -> bool:
         return _key(case) in self._known
 
-    def again(self, case: Case, changed: Mapping[str, Any]) -> Report | None:
+    def again(self, case: Case) -> Report | None:
         """Runs a known case anew. None if that gives another result."""
-        answer = self._run(case, changed, True)
+        answer = self._run(case, self._changed[_key(case)], True)
         if isinstance(answer, Report) and self._result(answer) == self._result(self._known[_key(case)]):
             return answer
         self.unsteady = True
