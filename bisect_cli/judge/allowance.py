@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bisect_cli.judge.rows import Compared, distance, norms, scales
-from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.formats import coarsest, has_ties, roundoff
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Description
@@ -21,11 +21,14 @@ from bisect_hooks.decoder.referee import Grid, Replay
 FLOOR = 2e-5  # healthy float32 stays near 1e-6; the exact GELU in place of the tanh form gives 2e-4
 CEILING = 0.1  # honest bfloat16 attention reaches 0.063; real precision bugs start at 0.23
 ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
+# A rounding costs 0.42 u on average and u at worst, which only a row held by a few channels can come near. So a
+# row that is spread over many gets this, in an operation that rounds no factor common to the whole row.
+SPREAD_ROUNDINGS = 1.7
 BLOCK_ROUNDINGS = 8  # for a whole expert block (2.6), or a module of an architecture that we do not know
-ANGLE_ROUNDING = 2.0**-24  # for each position: RoPE's angle is a float32 product
 FLOAT16_GRAIN = 2.0**-24  # the step between float16's subnormals
 UNKNOWN_SENSITIVITY = 8.0  # of attention to its scores, where it cannot be worked out
 
+_ROUNDED_BY_CHANNEL = ("q", "k", "v", "attn_out", "gate", "up", "mlp_out", "q_rope", "k_rope", "attn")
 _ATTENTION_END, _MLP_END = ("post_attn_norm", "attn_out"), ("post_mlp_norm", "mlp_out")
 # Each operand of an operation is the first of its alternatives that the layer has. "in" is the layer's input.
 _OPERANDS: dict[str, tuple[tuple[str, ...], ...]] = {
@@ -122,11 +125,16 @@ def _allowances(
     u = roundoff(format)
     block = bool(spec.unsupported) or (tensor == "mlp_out" and "act" not in replay.own)
     own = np.full(len(scale), (BLOCK_ROUNDINGS if block else ROUNDINGS) * u)
+    narrow = format == arithmetic.description.dtype and u > FLOOR
+    if narrow and not block and tensor in _ROUNDED_BY_CHANNEL:
+        share = _concentration(replay.own[tensor])
+        own = np.where(carried == 0, u * (SPREAD_ROUNDINGS + (ROUNDINGS - SPREAD_ROUNDINGS) * share), own)
     if tensor.endswith("_rope"):
-        own += ANGLE_ROUNDING * grid.positions
+        own += roundoff(arithmetic.description.angles) * grid.positions  # an angle is a rounded product
     if tensor == "attn":
         sensitivity = UNKNOWN_SENSITIVITY if replay.sensitivity is None else replay.sensitivity / scale
-        own += 2 * np.nan_to_num(sensitivity) * u
+        if not (narrow and not block and arithmetic.description.exact_scores):
+            own += 2 * np.nan_to_num(sensitivity) * u
         carried = carried * (1 + np.nan_to_num(sensitivity) / 2)
     sums = [arithmetic.description.accumulate] * (tensor in (*LINEARS, *NORMS, "attn"))
     sums += [arithmetic.description.attention_accumulate] * (tensor == "attn")
@@ -139,11 +147,19 @@ def _allowances(
     if tensor in arithmetic.input_formats:
         # The referee rounds the input as the kernel does, but lands on the same grid only from the same input.
         exact = (carried == 0) & (not block)
+        for name in replay.flowed.keys() & inputs:
+            exact &= ~has_ties(replay.flowed[name], arithmetic.input_formats[tensor])
         own += roundoff(arithmetic.input_formats[tensor]) * np.where(exact, 1, 4 * ROUNDINGS)
     if format == "float16":
         own += FLOAT16_GRAIN * replay.own[tensor].shape[1] ** 0.5 / scale
     allowances = np.clip(np.nan_to_num(np.hypot(own, carried), nan=CEILING), FLOOR, CEILING)
     return allowances + ROUNDINGS * arithmetic.slack.get(tensor, 0.0)
+
+
+def _concentration(values: np.ndarray) -> np.ndarray:
+    """[row]: 1 when one channel holds the row, and 1/sqrt(n) when n channels share it equally."""
+    shares = np.square(values / norms(values)[:, None].astype(np.float32))
+    return np.nan_to_num(norms(shares), nan=1.0)
 
 
 def _undecided(tensor: str, replay: Replay, spec: Spec, flows: Mapping[str, Inflow]) -> np.ndarray | bool:

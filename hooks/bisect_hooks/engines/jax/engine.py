@@ -96,6 +96,7 @@ class Decoder(Engine):
             engine="jax",
             spec=spec,
             dtype=formats.dtype,
+            exact_scores=formats.attention != "eager",
             device="cpu" if device.platform == "cpu" else device.device_kind,
             versions={"jax": jax.__version__},
             settings={

@@ -153,6 +153,7 @@ class TorchEngine(Engine):
             spec=self._spec,
             dtype=dtype,
             matmul=self._autocast or _matmul_format(device),
+            exact_scores=chosen["attention"] == "sdpa" and _sdpa_widens(device),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
             settings={key: value for key, value in chosen.items() if key not in self._settings},
@@ -176,6 +177,11 @@ class TorchEngine(Engine):
 def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     tokens = args[0] if args else kwargs.get("input_ids")
     generation.begin_pass((kwargs["inputs_embeds"] if tokens is None else tokens).shape[1])
+
+
+def _sdpa_widens(device: torch.device) -> bool:
+    """Before 2.5, its fallback worked in the inputs' format. Accelerators' kernels were not measured."""
+    return device.type == "cpu" and torch.__version__ >= "2.5"
 
 
 def _matmul_format(device: torch.device) -> str:
