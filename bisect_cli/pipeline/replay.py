@@ -55,8 +55,10 @@ class Replayer:
         return {"embed": self._embed, "final_norm": self._final_norm, "logits": self._logits}[last](weights)
 
     def _embed(self, weights: SideWeights) -> Replayed:
+        grid = self._grid  # a cause replays later, when the logits have narrowed it
+
         def run(given: Mapping[str, Given], spec: Spec, used: Mapping[str, Weight]) -> Replay:
-            return Referee(spec, used, self._grid).embed(self._side.tokens, given)
+            return Referee(spec, used, grid).embed(self._side.tokens, given)
 
         return self._judge(None, ["embed"], "embed", weights, run)
 
@@ -76,13 +78,13 @@ class Replayer:
         return self._judge(layer, tensors, "out", weights, run, keys, values)
 
     def _final_norm(self, weights: SideWeights) -> Replayed:
-        x = self._x
+        x, grid = self._x, self._grid
         return self._judge(
             None,
             ["final_norm"],
             "final_norm",
             weights,
-            lambda given, spec, used: Referee(spec, used, self._grid).final_norm(x, given),
+            lambda given, spec, used: Referee(spec, used, grid).final_norm(x, given),
         )
 
     def _logits(self, weights: SideWeights) -> Replayed:
