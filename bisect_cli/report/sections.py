@@ -70,8 +70,8 @@ def _boundary(report: Report) -> list[str]:
         for key, border in [*search.settings.items(), *search.versions.items()]
     ]
     return [
-        *search.summary,
         *borders,
+        *search.summary,
         *map(_note, search.notes),
         f"The search took {counted(search.runs, 'run')}.",
     ]

@@ -83,7 +83,7 @@ class Course:
         bad = moves.differences(case)
         if not bad:
             return
-        good = {key: case.a.settings.get(key, sides.a.loaded.get(key)) for key in bad}
+        good = {key: moves.as_number(key, case.a.settings.get(key, sides.a.loaded.get(key))) for key in bad}
         found = SettingsSearch(good, bad, lambda changes: self._ask(moves.from_a(case, changes), changes))
         for number, trigger in enumerate(found.triggers):
             self._summary.append(sentences.trigger(trigger, number == 0, len(bad) > len(trigger.changes)))
@@ -166,7 +166,7 @@ class Course:
         self._summary.append(
             f"The sides agree with {counted(len(kept.operations), 'operation')} in float32"
             f"{', and none can be spared' if kept.fewest else ' (not each was shown to be needed)'}: "
-            f"-b keep_float32={','.join(self._kept)}"
+            f"keep_float32={','.join(self._kept)}"
         )
 
     def _shrink_input(self) -> None:

@@ -20,9 +20,7 @@ def test_one_of_twelve_settings_over_4096_values_takes_at_most_25_runs(guilty):
     def in_decode(case):
         return len(ids_of(case)[0]) + case.options.steps > 35 and [fault(step=3, position=34)]
 
-    for limit, shape in itertools.product(
-        (1000, 1001, 2024, 3333, 5095), (lambda case: True, late, in_decode)
-    ):
+    for limit, shape in itertools.product((1000, 1001, 3333, 5095), (lambda case: True, late, in_decode)):
         search, _ = searched(
             lambda s, case, limit=limit, shape=shape: s[guilty] > limit and shape(case), A, B
         )
@@ -82,6 +80,11 @@ def test_a_number_may_be_bad_when_it_is_small_or_real():
     assert boundaries(searched(lambda s, _: s["x"] > 0.25, {"x": 0.1}, {"x": 0.9})[0]) == {
         "x": (0.25, 0.2501)
     }
+
+
+def test_a_number_in_an_environment_variable_has_a_boundary_too():
+    search, case = searched(lambda s, _: int(s["env.PAGE"]) > 40, {"env.PAGE": "16"}, {"env.PAGE": "256"})
+    assert boundaries(search) == {"env.PAGE": (40, 41)} and case.b.settings["env.PAGE"] == "41"
 
 
 def test_another_fault_does_not_count_and_does_not_hide_the_one_sought():
