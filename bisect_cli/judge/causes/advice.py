@@ -37,6 +37,7 @@ def with_flag(cause: Cause, found: Finding, differences: Sequence[Difference]) -
         topics = ("norm_dtype", *topics)
     settings = [d for d in differences if d.kind == "setting" and not d.key.startswith("env.")]
     for topic in topics:
+        flags = []
         for setting in sorted(settings, key=lambda setting: len(setting.key)):
             own, wanted = (setting.a, setting.b) if side == "a" else (setting.b, setting.a)
             if topic not in setting.key or own is None:
@@ -47,8 +48,11 @@ def with_flag(cause: Cause, found: Finding, differences: Sequence[Difference]) -
                 wanted = wanted if is_format(str(wanted)) and _is_better(cause, wanted, own) else "float32"
             if isinstance(wanted, str | int | float):
                 value = str(wanted).lower() if isinstance(wanted, bool) else wanted
-                flag = f"-{side} {shlex.quote(f'{setting.key}={value}')}"
-                return cause.model_copy(update={"advice": f"{cause.advice} Try {flag}"})
+                flags.append(f"-{side} {shlex.quote(f'{setting.key}={value}')}")
+        if flags:
+            # Lengths bound one another, so one changed alone may make no sense.
+            chosen = " ".join(flags if topic == "length" else flags[:1])
+            return cause.model_copy(update={"advice": f"{cause.advice} Try {chosen}"})
     return cause
 
 
