@@ -8,7 +8,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,7 @@ from bisect_hooks.text.tokenizer import TextTokenizer
 MAX_TOKENIZER_BYTES = 256 << 20  # Gemma's, the largest in use, has 33 MB
 _TASK_MODEL = "TF_LITE_PREFILL_DECODE"
 # Fields of MediaPipe's LlmParameters. Its current releases no longer ship the message's class.
-_START_ID, _STOPS, _START, _NORMALIZATIONS, _TEMPLATE = 4, 5, 6, 7, 8
-_ROLE_TEMPLATES = 19
+_START_ID, _STOPS, _START, _NORMALIZATIONS, _TEMPLATE, _ROLE_TEMPLATES = 4, 5, 6, 7, 8, 17
 
 
 @dataclass(frozen=True)
@@ -83,14 +82,12 @@ def mediapipe_tokenizer(
     def texts(message: bytes, *numbers: int) -> list[str]:
         return [fields(message).get(number, [b""])[0].decode() for number in numbers]
 
-    template = None
+    first, *around = texts(own.get(_TEMPLATE, [b""])[0], 1, 2, 3)
+    template = _template({"user": around}, first) if _TEMPLATE in own else None
     if _ROLE_TEMPLATES in own:
         roles = fields(own[_ROLE_TEMPLATES][0])
         affixes = [texts(roles.get(number, [b""])[0], 2, 3) for number in (1, 2, 3)]
-        template = _template(dict(zip(("user", "assistant", "system"), affixes)))
-    elif _TEMPLATE in own:
-        first, *around = texts(own[_TEMPLATE][0], 1, 2, 3)
-        template = _template({"user": around}, first)
+        template = _template(dict(zip(("user", "assistant", "system"), affixes)), first)
     tokenizer = from_sentencepiece(vocabulary, start, template)
     return tokenizer, _stop_ids(tokenizer, (stop.decode() for stop in own.get(_STOPS, ())))
 
