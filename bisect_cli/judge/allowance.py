@@ -135,6 +135,9 @@ def _allowances(
         sensitivity = UNKNOWN_SENSITIVITY if replay.sensitivity is None else replay.sensitivity / scale
         if not (narrow and not block and arithmetic.description.exact_scores):
             own += 2 * np.nan_to_num(sensitivity) * u
+        if arithmetic.description.accumulate == "float16":
+            # A score is itself a sum over a head's channels, whose terms may be large though they cancel.
+            own += roundoff("float16") * spec.head_dim**0.5 * (1 + np.nan_to_num(sensitivity))
         carried = carried * (1 + np.nan_to_num(sensitivity) / 2)
     sums = [arithmetic.description.accumulate] * (tensor in (*LINEARS, *NORMS, "attn"))
     sums += [arithmetic.description.attention_accumulate] * (tensor == "attn")
