@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_cli.judge.allowance import BLOCK_ROUNDINGS, FLOOR, ROUNDINGS
+from bisect_cli.judge.drift import FIRST_ROUNDINGS, GROSS, JUMP
 from bisect_cli.judge.rows import Compared, distance, median, norms, scales
 from bisect_cli.judge.weights import storage_error
 from bisect_hooks.core.formats import coarsest, roundoff
@@ -79,6 +80,27 @@ def check_stale(layer: int, kept: History, keys: History, values: History) -> Co
             rows = np.full(len(positions), step), positions, states[0][positions], states[2][positions]
             parts.append((*rows, scale, np.nan_to_num(allowances, nan=np.inf, posinf=np.inf)))
     return _joined(layer, "k_cache", parts, kept)
+
+
+def check_inherited(layer: int, tensor: str, own: History, other: History) -> Compared | None:
+    """Entries that a prefill found in its cache and did not compute (prefix caching), beside the other side's.
+
+    Nothing of this request can vouch for them, so they may be as far off as the entries that it did compute.
+    """
+    if not own.written or not own.cached or own.width != other.width:
+        return None
+    written = own.write(own.blank(), 0)
+    held = own.read_back(own.blank(), 0)
+    positions = held[held < written.min()] if len(written) else written
+    if not len(positions):
+        return None
+    expected, actual = other.at(0), own.at(0)
+    scale = scales(norms(expected))
+    computed = np.nan_to_num(distance(expected[written], actual[written], scale[written]), posinf=GROSS)
+    u = roundoff(coarsest(piece.format for piece in (*own.cached, *other.written, *other.cached)))
+    allowances = np.full(len(positions), np.clip(JUMP * computed.max() + FIRST_ROUNDINGS * u, FLOOR, GROSS))
+    rows = 0 * positions, positions, expected[positions], actual[positions], scale[positions]
+    return _joined(layer, tensor, [(*rows, allowances)], own)
 
 
 def _joined(layer: int, tensor: str, parts: Sequence[Part], history: History) -> Compared:
