@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.accuracy.context import HUB_MODELS, TEXTS, Context, case, trusted
+from benchmarks.accuracy.context import TEXTS, Context, case, trusted
 from benchmarks.accuracy.trial import HEALTHY, Place, Trial, Truth, fault_at
 from bisect_cli.case.types import Prompt
 from tests.checkpoints import make_checkpoint
@@ -28,13 +28,16 @@ def wrong_mask(first: int) -> Truth:
     return fault_at(Place(("decode",), 0, ("attn",), (first,), ("mask",)))
 
 
+def tiny_gemma(context: Context, layers: int, window: int) -> Path:
+    config = {"sliding_window_pattern": 6, "query_pre_attn_scalar": 16}
+    config |= {"num_hidden_layers": layers, "sliding_window": window}
+    return make_checkpoint(context.folder / f"gemma-{layers}-{window}", "gemma3", context.seed, **config)
+
+
 def trials(context: Context) -> Iterator[Trial]:
     small = context.folder / "small-gemma3"
     runpy.run_path(str(EXAMPLE))["main"](small)
-    like_gemma = {"sliding_window_pattern": 6, "query_pre_attn_scalar": 16, "sliding_window": 16}
-    gemma = make_checkpoint(
-        context.folder / "gemma-13", "gemma3", context.seed, num_hidden_layers=13, **like_gemma
-    )
+    gemma = tiny_gemma(context, layers=13, window=16)
     qwen = make_checkpoint(context.folder / "qwen-full", "qwen3", context.seed, use_sliding_window=False)
     llama, prompt = context.tiny("llama"), [context.tokens(6)]
     short, long, tiny = lengths(1024, 2048), lengths(4096, 8192), lengths(16, 32)
@@ -61,8 +64,9 @@ def trials(context: Context) -> Iterator[Trial]:
     yield trial("Llama with a long cache", "0.2.5", llama, long | {"scan_layers": False})
     yield trial("Qwen 3, sharded", "0.2.5", qwen, tiny | FLOAT32 | {"ici_tensor_parallelism": 2})
     yield trial("past the window", "0.2.5", small, short | FLOAT32, wrong_mask(1024), [context.tokens(1020)])
-    series = [Prompt(token_ids=context.tokens(n).token_ids, series="one") for n in (5, 20)]
-    yield trial("a wrapped ring", "0.2.7", gemma, lengths(32, 48) | FLOAT32, wrong_mask(25), series, 12)
+    series = [Prompt(token_ids=context.tokens(n).token_ids, series="one") for n in (5, 3)]
+    narrow = tiny_gemma(context, layers=6, window=8)  # a window as wide as the ring hides the fault
+    yield trial("a wrapped ring", "0.2.7", narrow, lengths(32, 48) | FLOAT32, wrong_mask(8), series, 12)
     yield trial("an int8 cache", "0.2.7", gemma, quantised)
     yield trial(
         "an int4 cache", "0.2.5", llama, quantised | {"kv_quant_dtype": "int4", "kv_quant_axis": "dkv"}
@@ -70,4 +74,6 @@ def trials(context: Context) -> Iterator[Trial]:
     yield trial("an fp8 cache", "0.2.5", llama, quantised | {"kv_quant_dtype": "fp8"})
     if context.hub:
         text = [Prompt(text=TEXTS["prose"])]
-        yield trial("SmolLM2", "0.2.5", HUB_MODELS["SmolLM2"], lengths(32, 64) | FLOAT32, prompts=text)
+        yield trial(
+            "SmolLM2", "0.2.5", context.hub_models()["SmolLM2"], lengths(32, 64) | FLOAT32, prompts=text
+        )

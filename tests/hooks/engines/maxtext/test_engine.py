@@ -62,6 +62,7 @@ def test_a_long_cache_breaks_gemmas_mask_at_once_and_a_short_one_past_the_window
         report = compare_in(pool, case)
         assert place(report) == ("b", 0, "decode", 1, 0, "attn"), report.summary
         assert report.causes[0].kind == "mask"
+        assert "-b max_target_length=2048 -b max_prefill_predict_length=1024" in report.causes[0].advice
         assert {(found.layer, found.tensor) for found in report.findings} <= {(n, "attn") for n in range(5)}
         assert {"k_cache", "v_cache"} <= set(report.coverage.tensors)
 
