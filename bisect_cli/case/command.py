@@ -14,12 +14,18 @@ from typing import Any
 from bisect_cli.case.documents import SUFFIXES, Bare
 from bisect_cli.case.entries import ASSIGNMENT
 from bisect_cli.case.secrets import redact, scrub
-from bisect_cli.case.settings import declared, default_engine
+from bisect_cli.case.settings import all_engines, declared, default_engine
+from bisect_cli.case.trust import runs_code
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.case.values import as_it_looks
-from bisect_hooks.core.settings import Setting
+from bisect_hooks.core.settings import EngineInfo, Setting
 from bisect_hooks.engines import engine_info
 
+_PLAIN_KEY = re.compile(r"[a-z][a-z0-9_.]*")
+_PLAIN_MODEL = re.compile(
+    r"(?![\\/]{2})([A-Za-z]:)?[\w./\\~][\w./\\~@+ -]*(?<! )"
+)  # no option, KEY=VALUE or FILE:FUNC
+_NO_MODEL = (*SUFFIXES, ".zip")
 _LONGEST_INLINE = 200  # characters of prompts, past which their file is named instead
 
 
@@ -41,6 +47,30 @@ def command_line(case: Case) -> list[str]:
                 argv += [flag, f"{key}={value}"]
     argv += _input(case) + _options(case.options)
     return [scrub(scrub(word, case.a.settings), case.b.settings) for word in argv]
+
+
+def record_words(settings: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """`bisect-cli record` with a trace's settings, and the keys that are left out.
+
+    The command line is trusted and the trace is not, so only what is known to run no code goes in.
+    """
+    info = next((info for info in all_engines() if info.name == settings.get("engine")), None)
+    model = settings.get("model")
+    plain = isinstance(model, str) and _PLAIN_MODEL.fullmatch(model) and not model.lower().endswith(_NO_MODEL)
+    argv, left_out = ["bisect-cli", "record", str(model) if plain else "MODEL"], []
+    for key, value in settings.items():
+        if key == "model":
+            continue
+        if info and _PLAIN_KEY.fullmatch(key) and _is_harmless(info, key, value):
+            argv += ["-s", f"{key}={_spelt(declared(info, key), key, value)}"]
+        else:
+            left_out.append(key)
+    return argv, left_out
+
+
+def _is_harmless(info: EngineInfo, key: str, value: Any) -> bool:
+    """A key that only the engine knows could mean anything."""
+    return declared(info, key) is not None and not runs_code(info, key, value)
 
 
 def quote(argv: Sequence[str], windows: bool = os.name == "nt") -> str:

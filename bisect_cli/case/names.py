@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping
 
 from bisect_cli.case.documents import flatten, parse_json, read_document
@@ -20,8 +21,8 @@ def names_table(entry: Entry) -> dict[str, str]:
     for name, ours in flatten(table):
         if not isinstance(ours, str) or not ours.strip():
             raise CaseError(f"names must give one of our names for {shown(name)}, such as attn_out.")
-        known = unlabel(ours.strip().lower())[1] in (*IN_LAYER, *OUTSIDE)
-        rows[name.strip()] = ours.strip().lower() if known else ours.strip()
+        tidy = unicodedata.normalize("NFKC", ours).strip().rstrip(".").lower()
+        rows[name.strip()] = tidy if unlabel(tidy)[1] in (*IN_LAYER, *OUTSIDE) else ours.strip()
     return rows
 
 

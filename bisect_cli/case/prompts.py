@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,9 @@ def prompt_from(item: Any, file: Path | None = None) -> Prompt:
         raise CaseError(f"A request needs exactly one of text, messages and token_ids. This one has {has}.")
     kind, value = kinds[0], fields[kinds[0]]
     groups: dict[str, Any] = {
-        key: as_text(key, fields[key]).strip() or None for key in _KEYS[-2:] if key in fields
+        key: unicodedata.normalize("NFKC", as_text(key, fields[key])).strip() or None
+        for key in _KEYS[-2:]
+        if key in fields
     }
     if kind == "token_ids":
         return Prompt(token_ids=token_ids(value), **groups)

@@ -11,6 +11,8 @@ from bisect_cli.case.paths import absolute, existing
 from bisect_cli.case.sides import holds_trace
 from bisect_cli.case.types import Options, Prompt, Side
 from bisect_cli.errors import CaseError
+from bisect_hooks.capture.destination import check_free
+from bisect_hooks.core.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ def _check_traces(target: Path, leader: Path | None) -> None:
         raise CaseError(f"{leader} is no trace. --follow needs a folder that `bisect-cli record` wrote.")
     if leader and target.resolve().is_relative_to(leader.resolve()):
         raise CaseError(f"{target} would replace the trace that it follows. Choose another name.")
-    if target.exists() and not holds_trace(target) and (target.is_file() or any(target.iterdir())):
-        raise CaseError(f"{target} exists and is no trace, so it is not replaced. Choose another name.")
+    try:
+        check_free(target)
+    except Refusal as refusal:
+        raise CaseError(str(refusal)) from None
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise CaseError(f"{target} cannot be written: {target.parent} is no folder that you can write to.")

@@ -93,6 +93,11 @@ def redact(settings: Mapping[str, Any]) -> dict[str, Any]:
     return hide(settings, False)
 
 
+def redact_loaded(loaded: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What an engine says that it chose may repeat a secret of the side's settings, under any key."""
+    return redact({"loaded": loaded, "given": settings})["loaded"]
+
+
 def scrub(text: str, settings: Mapping[str, Any]) -> str:
     """The text, without these settings' secrets or anything that has the shape of one."""
     return _without(text, _secrets_of(settings))

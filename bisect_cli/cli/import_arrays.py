@@ -56,7 +56,8 @@ def import_command(name: str, out: str, names: str | None, model: str | None, dt
 
 
 def _document(folder: Path, stem: str) -> Path | None:
-    return next((path for suffix in SUFFIXES if (path := folder / f"{stem}{suffix}").is_file()), None)
+    files = {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_file()}
+    return next((files[stem + suffix] for suffix in SUFFIXES if stem + suffix in files), None)
 
 
 def _read_tokens(folder: Path) -> _Tokens:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+from dataclasses import replace
 from pathlib import Path
 
 from bisect_cli.bundle.read import Bundle, holds, is_bundle
 from bisect_cli.case.command import quote
 from bisect_cli.case.paths import existing
+from bisect_cli.case.secrets import redact, redact_loaded
 from bisect_cli.case.sides import holds_trace
 from bisect_cli.cli.invocation import Invocation
 from bisect_cli.cli.options import Output
@@ -45,7 +48,11 @@ def _show_trace(path: Path, layer: int | None, tensor: str | None, output: Outpu
         )
     if views := list(targets(output)):
         raise CaseError(f"--{views[0]} is a view of a report, and {path} is a trace. Compare it with `run`.")
-    print_trace(Trace(path), console(), layer, tensor)
+    trace = Trace(path)
+    own, given = trace.manifest.description, trace.manifest.settings  # another program may have written them
+    own = replace(own, settings=redact_loaded(own.settings, given))
+    trace.manifest = replace(trace.manifest, description=own, settings=redact(given))
+    print_trace(trace, console(), layer, tensor)
 
 
 def _show_report(
@@ -61,6 +68,10 @@ def _show_report(
         print_drill(report, screen, layer, tensor)
     elif not targets(output):
         print_report(report, screen, report.command)
+        if report.command:
+            print(
+                "The commands above are as this file has them. Read one before you run it.", file=sys.stderr
+            )
         if bundle:
             screen.print(plain(f"This is a bundle. {clip(holds(bundle.names), 300)}"))
             screen.print(plain(f"To run it again: {quote(['bisect-cli', 'run', str(path)])} -s model=MODEL"))

@@ -18,7 +18,7 @@ from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.passes import Passes, Traces
 from bisect_cli.pipeline.plan import dry_run, must_take_turns
 from bisect_cli.pipeline.referees import choose_referee
-from bisect_cli.pipeline.related import require_common_weights
+from bisect_cli.pipeline.related import require_common_weights, require_known_tokens
 from bisect_cli.pipeline.reporting import write_report
 from bisect_cli.pipeline.sources import Sources
 from bisect_cli.progress import Progress, silent
@@ -59,6 +59,9 @@ def compare_in(
     traces = passes.record()
     require_common_weights(traces.a.manifest, traces.b.manifest)
     referee = choose_referee(sources, a, b, traces.a, options.referee)
+    for recording in (a.recording, b.recording):
+        if recording and referee.decoder and referee.spec:
+            require_known_tokens(referee.spec, recording)
 
     def look(traces: Traces) -> tuple[Traces, list[Pair], Evidence]:
         pairs = passes.pairs(traces, None if plain_rule(options) else referee.engine)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from bisect_cli.case.command import quote
+from bisect_cli.case.command import quote, record_words
 from bisect_cli.pipeline.examine import plain_rule
 from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.requests import has_text
@@ -98,16 +98,13 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
     )
     for source in (passes.a, passes.b) if wanted else ():
         if not source.live:
-            words = [
-                word
-                for key, value in source.settings.items()
-                if key != "model"
-                for word in ("-s", f"{key}={value}")
-            ]
-            command = ["bisect-cli", "record", str(source.settings.get("model", "MODEL")), *words]
+            command, left_out = record_words(source.settings)
             command += ["--follow", str(source.side.trace), "--rows", wanted, "-o", "zoom.trace"]
             message = f"{source.side.name.upper()}'s trace lacks rows that are worth a look. Get them with: "
-            yield Note(kind="rows", message=message + quote(command))
+            rest = (
+                f" (and its {', '.join(left_out)}, which may run code, if you trust them)" if left_out else ""
+            )
+            yield Note(kind="rows", message=message + quote(command) + rest)
     if passes.sifted:
         dug = ", ".join(str(line.number) for line in passes.work.lines)
         message = (

@@ -9,6 +9,7 @@ from bisect_cli.judge.weights import compare_fingerprints
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.trace import Trace
 
 UNRELATED = 0.5  # two independent weights are 1.4 apart
 
@@ -17,6 +18,20 @@ def require_same_size(a: Spec | None, b: Spec | None) -> None:
     sizes = [f"{len(spec.layers)} layers of width {spec.hidden}" for spec in (a, b) if spec]
     if len(set(sizes)) > 1:
         raise _different(" against ".join(sizes))
+
+
+def require_known_tokens(spec: Spec, trace: Trace) -> None:
+    """The decoder looks each token up, and with learned positions each position too."""
+    for request in trace.manifest.requests:
+        for sequence, prompt in enumerate(request.sequences):
+            fed = prompt + trace.fed(request.index, sequence)
+            if max(fed) >= spec.vocab:
+                why = f"the token id {max(fed)}, and the referee's vocabulary ends at {spec.vocab - 1}"
+            elif spec.learned_positions and len(fed) - 1 > (spec.context or 0):
+                why = f"{len(fed) - 1} positions, and the referee's model has {spec.context}"
+            else:
+                continue
+            raise NoVerdict(f"{trace.path} has {why}. Name its own model with --referee.", refused=True)
 
 
 def require_common_weights(a: Manifest, b: Manifest) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bisect_cli.case.secrets import redact
+from bisect_cli.case.secrets import redact, redact_loaded
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.models import resolve
@@ -62,7 +63,10 @@ class Source:
 
     @functools.cached_property
     def description(self) -> Description:
-        return self.recording.manifest.description if self.recording else self.runner.describe()
+        if self.recording is None:
+            return self.runner.describe()
+        description, settings = self.recording.manifest.description, self.recording.manifest.settings
+        return replace(description, settings=redact_loaded(description.settings, settings))
 
     @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
@@ -96,6 +100,10 @@ class Source:
 
 def _local(model: object) -> Path | None:
     # A network path would make this machine call whichever host a stranger's trace names.
-    if not isinstance(model, str) or model.replace("\\", "/").startswith("//"):
+    if (
+        not isinstance(model, str)
+        or not model.isprintable()
+        or model.replace("\\", "/").startswith(("//", "/??/"))
+    ):
         return None
     return resolve(model, download=False)

@@ -196,7 +196,7 @@ def test_record_takes_table_a_or_b_when_it_follows(write):
 
 @pytest.mark.parametrize(
     ("out", "follow", "message"),
-    [("notes", None, "is no trace"), ("t", "t", "would replace"), ("no/t", None, "cannot be written")],
+    [("notes", None, "left alone"), ("t", "t", "would replace"), ("no/t", None, "cannot be written")],
 )
 def test_record_replaces_nothing_but_another_trace(write, out, follow, message):
     write("t/manifest.json")

@@ -27,7 +27,9 @@ class History:
             found = (trace.pieces(Site(request, sequence, step, layer, tensor)) for step in steps)
             return [piece for step in found for piece in sorted(step, key=_highest_rank_first)]
 
-        return cls(len(asked.sequences[sequence]) + asked.steps, pieces(written), pieces(cache))
+        history = cls(len(asked.sequences[sequence]) + asked.steps, pieces(written), pieces(cache))
+        trace.require_room(cache, history.length * history.width)
+        return history
 
     @property
     def width(self) -> int:
@@ -51,7 +53,7 @@ class History:
     def at(self, step: int) -> np.ndarray:
         """The last known value of every position, after `step`."""
         state = self.blank()
-        for earlier in range(step + 1):
+        for earlier in [earlier for earlier in self.steps() if earlier <= step]:
             self.write(state, earlier)
             self.read_back(state, earlier)
         return state

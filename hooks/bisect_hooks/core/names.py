@@ -31,9 +31,13 @@ def label(layer: int | None, tensor: str) -> str:
 
 def unlabel(text: str) -> tuple[int | None, str]:
     parts = text.split(".", 2)
-    if len(parts) == 3 and parts[0] == "layers" and parts[1].isdecimal():
+    if len(parts) == 3 and parts[0] == "layers" and _is_number(parts[1]):
         return int(parts[1]), parts[2]
     return None, text
+
+
+def _is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) < 10
 
 
 def in_order(tensors: Iterable[str]) -> list[str]:
@@ -59,6 +63,6 @@ def rename(table: Mapping[str, str], own: str) -> tuple[int | None, str] | None:
     for key, ours in table.items():
         before, found, after = key.partition("{layer}")
         number = own[len(before) : len(own) - len(after)]
-        if found and own.startswith(before) and own.endswith(after) and number.isdecimal():
+        if found and own.startswith(before) and own.endswith(after) and _is_number(number):
             return int(number), ours
     return None

@@ -48,6 +48,8 @@ class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            if path.exists() and not path.is_file():  # a pipe or a device would be read for ever
+                raise ValueError
             with open(path, "rb") as file:
                 start = file.read(len(_LFS_POINTER))
                 if start == _LFS_POINTER:
@@ -62,7 +64,8 @@ class TensorFile:
             raise Refusal(f"{path} is cut short or damaged. Copy or download it again.") from None
 
     def _read_header(self, length: int) -> None:
-        self._data = 8 + length
+        self._data, self.size = 8 + length, len(self._map)
+        left = self.size - self._data  # arrays that overlap would make a small file a large one
         if length > MAX_HEADER or self._data > len(self._map):
             raise ValueError
         header = json.loads(self._map[8 : self._data])
@@ -74,7 +77,8 @@ class TensorFile:
             if len(shape) > 8 or not all(type(n) is int and 0 <= n < 2**48 for n in (start, end, *shape)):
                 raise ValueError
             size = math.prod(shape) * np.dtype(_DTYPES[code]).itemsize if code in _DTYPES else end - start
-            if end - start != size or self._data + end > len(self._map):
+            left -= size
+            if end - start != size or self._data + end > self.size or size < 0 or left < 0:
                 raise ValueError
             self.shapes[key], self._places[key] = shape, (code, start)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # saved b
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
+        if path.exists() and not path.is_file():  # a pipe or a device would be read for ever
+            raise ValueError("not a plain file")
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError(f"over the limit of {MAX_JSON_BYTES >> 20} MB")
         data = json.loads(path.read_bytes())
@@ -32,6 +35,17 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise Refusal(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from None
     return data
+
+
+def require_no_bom(folder: Path) -> None:
+    """For engines whose library reads these files itself, and fails on such a one or silently skips it."""
+    for path in sorted(path for path in folder.glob("*config.json") if path.is_file()):
+        with path.open("rb") as file:
+            if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise Refusal(
+                    f"{path} starts with a byte-order mark, which this engine's library cannot read. "
+                    "Save it as UTF-8 without BOM."
+                )
 
 
 class Checkpoint:

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.sense import MAX_LAYERS, check_spec
 from bisect_hooks.core.spec import LayerSpec, Rope, Spec
 from bisect_hooks.decoder.families import FAMILIES, Family
 
-MAX_LAYERS = 4096
 _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model"),
     "num_attention_heads": ("n_head", "n_heads", "attention_heads"),
@@ -65,9 +65,9 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     for path, value in changes.items():
         key, *inner = path.removeprefix("text_config.").split(".")
         if inner:
-            table = result[key] = dict(result.get(key) or {})
+            table = result[key] = _table(result.get(key), path)
             for part in inner[:-1]:
-                table[part] = table = dict(table.get(part) or {})
+                table[part] = table = _table(table.get(part), path)
             table[inner[-1]] = value
         else:
             result[key] = value
@@ -80,6 +80,12 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         if key in ("rope_theta", "rope_local_base_freq") and result.get("rope_parameters"):
             result["rope_parameters"] = _with_base(result["rope_parameters"], key, value)
     return result
+
+
+def _table(value: Any, path: str) -> dict[str, Any]:
+    if value and not isinstance(value, Mapping):
+        raise Refusal(f"config.{path} names a key inside {value!r:.40}, which is no table. Set it whole.")
+    return dict(value or {})
 
 
 def _with_base(tables: Mapping[str, Any], key: str, base: Any) -> dict[str, Any]:
@@ -132,7 +138,9 @@ class _Reader:
 
 def _read(reader: _Reader) -> Spec:
     try:
-        return _spec(reader)
+        spec = _spec(reader)
+        check_spec(spec)
+        return spec
     except (TypeError, ValueError, KeyError, AttributeError, ArithmeticError) as error:
         raise Refusal(f"The model's config has a missing or senseless value ({error}). Correct it.") from None
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.engine import Messages
-from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.text.chat import bounded
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
 
@@ -29,12 +30,10 @@ class Auto:
     def encode_chat(self, messages: Messages) -> Sequence[int]:
         if not self._template and not getattr(self._tokenizer, "chat_template", None):
             raise Refusal("The model's tokenizer has no chat template. Give a plain prompt, without --chat.")
-        try:
+        with bounded(messages):
             text = (self._template or self._tokenizer.apply_chat_template)(
                 [dict(message) for message in messages], tokenize=False, add_generation_prompt=True
             )
-        except Exception as error:  # a template raises whatever it likes
-            raise Refusal(f"The chat template failed: {first_line(error)}. Check the messages.") from error
         return self._tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:

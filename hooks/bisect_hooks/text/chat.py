@@ -13,31 +13,53 @@ from typing import Any
 
 from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.memory import capped
 from bisect_hooks.text.libraries import need
 
 MAX_ADDED = 1_000_000  # characters beyond the messages' own; real templates add a few thousand
 MAX_SECONDS = 5.0  # of CPU; real templates take milliseconds
+MAX_BYTES = 256 << 20  # of memory, beyond what the messages need
 _WAY_OUT = "Change the messages, or leave out --chat and give the prompt as plain text."
+
+
+class _TooSlow(BaseException):
+    """Not an Exception, which Jinja swallows while it works out constants."""
 
 
 def render_chat(template: str, messages: Messages, special: Mapping[str, str]) -> str:
     conversation = [dict(message) for message in messages]
-    limit = MAX_ADDED + 4 * len(str(conversation))
+    _environment()  # its imports are not the template's work
     parts, length = [], 0
+    with bounded(messages) as limit:
+        for part in _compiled(template).generate(
+            messages=conversation, add_generation_prompt=True, tools=None, documents=None, **special
+        ):
+            parts.append(part)
+            _check_size(length := length + len(part), limit)
+    return "".join(parts)
+
+
+@contextmanager
+def bounded(messages: Messages) -> Iterator[int]:
+    """For any library's rendering of `messages`: a failure is a Refusal. Yields the most characters allowed."""
+    limit = MAX_ADDED + 4 * len(str(messages))
     try:
-        compiled = _environment().from_string(template)
-        with _bounded(limit):
-            for part in compiled.generate(
-                messages=conversation, add_generation_prompt=True, tools=None, documents=None, **special
-            ):
-                parts.append(part)
-                _check_size(length := length + len(part), limit)
+        with capped(MAX_BYTES + 8 * limit), _watched(limit):
+            yield limit
     except Refusal:
         raise
-    except Exception as error:  # a template can raise whatever Python can
-        reason = str(error)[:200].rstrip(".") or type(error).__name__
-        raise Refusal(f"The model's chat template failed: {reason}. {_WAY_OUT}") from None
-    return "".join(parts)
+    except (Exception, _TooSlow) as error:  # a template can raise whatever Python can
+        reason = (
+            "it needs too much memory" if isinstance(error, MemoryError) else str(error)[:200].rstrip(".")
+        )
+        raise Refusal(
+            f"The model's chat template failed: {reason or type(error).__name__}. {_WAY_OUT}"
+        ) from None
+
+
+@functools.lru_cache(maxsize=4)
+def _compiled(template: str) -> Any:
+    return _environment().from_string(template)
 
 
 def _check_size(size: int, limit: int = MAX_ADDED) -> None:
@@ -46,15 +68,15 @@ def _check_size(size: int, limit: int = MAX_ADDED) -> None:
 
 
 @contextmanager
-def _bounded(limit: int) -> Iterator[None]:
+def _watched(limit: int) -> Iterator[None]:
     """Jinja's sandbox bounds neither time nor memory, so look at both as the template's own lines run."""
     deadline = time.thread_time() + MAX_SECONDS
 
     def on_line(frame: Any, event: str, argument: object) -> Any:
+        if time.thread_time() > deadline:
+            raise _TooSlow(f"it runs for more than {MAX_SECONDS:g} seconds")
         if frame.f_code.co_filename != "<template>":
             return None
-        if time.thread_time() > deadline:
-            raise TimeoutError(f"it runs for more than {MAX_SECONDS:g} seconds")
         for value in frame.f_locals.values():
             if isinstance(value, (str, list)):
                 _check_size(len(value), limit)

@@ -17,7 +17,7 @@ from bisect_hooks.core.engine import Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.decoder.checkpoint import read_json
+from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
 from bisect_hooks.decoder.config import override, read_dequantized_spec
 from bisect_hooks.text import load_tokenizer
 from bisect_hooks.text.auto import Auto, has_vocabulary
@@ -29,6 +29,7 @@ def load_model(settings: Settings) -> tuple[Any, dict[str, Any]]:
     folder = Path(settings["model"])
     if not (folder / "config.json").is_file():
         raise Refusal(f"{folder} has no config.json. Give the mlx engine a checkpoint folder or a hub id.")
+    require_no_bom(folder)
     written, changes = read_json(folder / "config.json"), family(settings, "config.")
     options: dict[str, Any] = {}
     if changes:

@@ -15,7 +15,7 @@ from vllm.platforms import current_platform
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import COMMON, Settings, family
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.decoder.checkpoint import read_json
+from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
 from bisect_hooks.decoder.config import override, read_dequantized_spec, text_config
 from bisect_hooks.text.auto import has_vocabulary
 
@@ -37,6 +37,7 @@ def read_config(settings: Settings) -> tuple[Spec, dict[str, Any]]:
     folder = Path(settings["model"])
     if not (folder / "config.json").is_file():
         raise Refusal(f"{folder} has no config.json. Give the vllm engine a checkpoint folder or a hub id.")
+    require_no_bom(folder)
     written = read_json(folder / "config.json")
     edited = override(written, family(settings, "config."))
     changed = {key: value for key, value in edited.items() if text_config(written).get(key) != value}
