@@ -121,7 +121,7 @@ def _roles(paths: Collection[str]) -> Iterator[tuple[str, str]]:
 
 def origins(places: Sequence[Place], sources: Mapping[str, str | None]) -> dict[str, Origin]:
     """`sources` has the `file:line` of each module whose code belongs to the model. Its holder's serves the rest."""
-    found = {}
+    found: dict[str, Origin] = {}
     for place in places:
         holder = place.path.rpartition(".")[0]
         source = sources.get(place.path) or sources.get(holder)

@@ -145,8 +145,8 @@ class VllmEngine(Engine):
                 "cache",
                 f"In {unread} layers no known layout gave back the K and V just written, so their cache was not read.",
             )
-        if self._config.model_config.quantization:
-            yield Note("weights", "Weights that vLLM keeps quantised were not read.")
+        if self._config.model_config.quantization and not hasattr(self._config.quant_config, "weight_bits"):
+            yield Note("weights", "Weights that are quantised other than by GPTQ or AWQ were not read.")
         if any(layer.experts for layer in self._spec.layers):
             yield Note("weights", "The experts' weights were not read.")
         if getattr(vllm.triton_utils, "HAS_TRITON", False) and hasattr(self._config, "use_v2_model_runner"):

@@ -62,20 +62,32 @@ def _of_module(structure: Structure, place: Place) -> Iterator[Piece]:
                 shard = structure.shard(INPUT_OF[name] if axis else name, part.shape[axis])
                 start = shard.start if shard else 0
             if len(part):
-                weight = Weight(to_host(part), format_of(part.dtype), f"{place.path}.{kind}")
+                format = (kind == "weight" and _integer_format(module)) or format_of(part.dtype)
+                weight = Weight(to_host(part), format, f"{place.path}.{kind}")
                 yield Piece(name + suffix, weight, axis, start)
 
 
+def _is_readable(module: Any) -> bool:
+    method = getattr(module, "quant_method", None)
+    return method is None or type(method).__name__.startswith("Unquantized") or bool(_integer_format(module))
+
+
+def _integer_format(module: Any) -> str | None:
+    """GPTQ and AWQ tell their grid."""
+    config = getattr(getattr(module, "quant_method", None), "quant_config", None)
+    bits, group = getattr(config, "weight_bits", None), getattr(config, "group_size", -1)
+    return f"int{bits}/{group if group > 0 else 'row'}" if bits else None
+
+
 def _weight(module: Any) -> torch.Tensor | None:
-    """None for a quantised one, whose format we could not tell."""
     weight, method = getattr(module, "weight", None), getattr(module, "quant_method", None)
-    if method is not None and not type(method).__name__.startswith("Unquantized"):
+    if not _is_readable(module):
         return None
-    if weight is None or method is None or weight.numel():
+    if method is None or (weight is not None and weight.numel() and not _integer_format(module)):
         return weight
-    # On a CPU the kernel packs its weight and drops the original. Its product with the identity is the weight.
-    width, rows = module.input_size_per_partition, []
+    # The kernel keeps the weight packed in a way of its own. Its product with the identity is the weight.
+    width, device, rows = module.input_size_per_partition, next(module.parameters()).device, []
     for start in range(0, width, _PROBE_ROWS):
-        ones = torch.arange(start, min(start + _PROBE_ROWS, width), device=weight.device)
-        rows.append(method.apply(module, torch.nn.functional.one_hot(ones, width).to(weight.dtype)))
+        ones = torch.arange(start, min(start + _PROBE_ROWS, width), device=device)
+        rows.append(method.apply(module, torch.nn.functional.one_hot(ones, width).to(module.params_dtype)))
     return torch.cat(rows).T.contiguous()
