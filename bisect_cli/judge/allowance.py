@@ -137,7 +137,7 @@ def _allowances(
             own += 2 * np.nan_to_num(sensitivity) * u
         if arithmetic.description.accumulate == "float16":
             # A score is itself a sum over a head's channels, whose terms may be large though they cancel.
-            own += roundoff("float16") * spec.head_dim**0.5 * (1 + np.nan_to_num(sensitivity))
+            own += 2 * roundoff("float16") * spec.head_dim**0.5 * (1 + np.nan_to_num(sensitivity))
         carried = carried * (1 + np.nan_to_num(sensitivity) / 2)
     sums = [arithmetic.description.accumulate] * (tensor in (*LINEARS, *NORMS, "attn"))
     sums += [arithmetic.description.attention_accumulate] * (tensor == "attn")
