@@ -1,5 +1,7 @@
 """MediaPipe's converter takes only true Gemma 2B shapes (1.3 GB), so these files are written here, in its layouts."""
 
+import shutil
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -10,7 +12,8 @@ from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.pipeline.compare import compare_in
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.formats import widen
+from bisect_hooks.core.formats import round_to, widen
+from bisect_hooks.core.tensorfile import TensorFile, write_tensors
 from bisect_hooks.decoder.checkpoint import Checkpoint
 from bisect_hooks.engines.litert import engine as litert
 from bisect_hooks.engines.mediapipe.engine import load
@@ -89,7 +92,16 @@ def side(path, **settings):
 
 
 def test_a_cpu_file_conforms(tmp_path):
-    check_engine(side(make_bin(tmp_path, "cpu")), TINY / "gemma", watched_atol=1e-5)
+    # The conformance test wants the very weights, so round the checkpoint's as the file does.
+    stored, rounded = TensorFile(TINY / "gemma" / "model.safetensors"), {}
+    for key in stored.shapes:
+        values = widen(stored[key])
+        rounded[key] = (
+            values if values.ndim == 1 else round_to(values, f"int{4 if '.mlp.' in key else 8}/row")
+        )
+    write_tensors(tmp_path / "model.safetensors", rounded, {"format": "pt"})
+    shutil.copy(TINY / "gemma" / "config.json", tmp_path)
+    check_engine(side(make_bin(tmp_path, "cpu")), tmp_path, watched_atol=1e-5)
 
 
 def test_a_gpu_file_has_the_same_weights_and_runs_in_float16(tmp_path):
