@@ -15,6 +15,7 @@ from bisect_cli.pipeline.evidence import Evidence
 from bisect_cli.pipeline.examine import Pair
 from bisect_cli.pipeline.passes import Passes
 from bisect_cli.pipeline.prose import PROBE
+from bisect_cli.pipeline.ranks import is_dispute, rank_at_fault
 from bisect_cli.pipeline.requests import has_text
 from bisect_cli.report.model import Finding, Names
 from bisect_hooks.core.names import label, matches
@@ -30,6 +31,8 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
         faults = evidence.beyond_reach.ordered()[:1]
     if faults and faults[0].finding.method == "drift":
         faults = faults[:1]  # all after it has drifted too
+    if faults and is_dispute(faults[0]):
+        faults = [fault for fault in faults if fault.finding.method != "drift"]
     # Zero times NaN is NaN, so one lost value spoils even the rows that attention masks it from.
     lost = [fault for fault in faults if fault.finding.error is None and fault.finding.stage != "weights"]
     faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
@@ -47,7 +50,10 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
     for index, (fault, twin) in enumerate(_with_twins(faults)):
         found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
         found = found.model_copy(update={"group": _group(found.layers, spec, twin)})
-        concluded.append(replace(fault, finding=_named(found, by_request.get(found.request))))
+        if sides := by_request.get(found.request):
+            rank = rank_at_fault(fault, sides.a if found.side == "a" else sides.b)
+            found = found.model_copy(update={"rank": rank})
+        concluded.append(replace(fault, finding=_named(found, sides)))
     return concluded
 
 

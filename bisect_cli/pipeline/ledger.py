@@ -37,11 +37,18 @@ class Ledger:
         self.evidence.trails.setdefault(self.request, []).append(Trail.of(rows, self._head_dim))
 
     def add(
-        self, faults: Faults, rows: Compared, side: Blame | None, method: Method, scene: Scene | None = None
+        self,
+        faults: Faults,
+        rows: Compared,
+        side: Blame | None,
+        method: Method,
+        scene: Scene | None = None,
+        **known: object,
     ) -> None:
+        """`known` are further fields of the finding."""
         before = self.order[: self.order.index(rows.tensor)] if rows.tensor in self.order else []
         last_known = max((IN_LAYER.index(name) for name in before if name in IN_LAYER), default=-1)
-        found = finding(rows, self.request, method, side, self._head_dim)
+        found = finding(rows, self.request, method, side, self._head_dim).model_copy(update=known)
         faults.add(
             Fault(found, scene and scene.about(rows), last_known + len(before) / (len(self.order) + 1))
         )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-import shutil
+import secrets
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from bisect_cli.case.types import Options, Prompt, Side
@@ -13,9 +15,15 @@ from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.pipeline import requests, watch
 from bisect_cli.pipeline.sources import Sources
 from bisect_cli.progress import Progress, silent
+from bisect_cli.workers.launch import digest
 from bisect_cli.workers.pool import Pool
+from bisect_cli.workers.runner import Runner
+from bisect_hooks.capture.destination import check_free, put_in_place
+from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job
-from bisect_hooks.core.trace import Trace, is_trace
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import UNWATCHED
+from bisect_hooks.core.wire import to_json
 
 
 def record_side(
@@ -25,9 +33,8 @@ def record_side(
     out: Path,
     follow: Path | None,
     progress: Progress = silent,
-) -> Trace:
-    if out.exists() and not is_trace(out) and not (out.is_dir() and not any(out.iterdir())):
-        raise CaseError(f"{out} exists and is not a trace, so it is left alone. Choose another name for -o.")
+) -> None:
+    check_free(out)
     leader = Trace(follow) if follow else None
     with Pool(options.cache, options.timeout, progress) as pool:
         source = Sources(pool).add(side)
@@ -42,22 +49,44 @@ def record_side(
         progress("Running the model", None)
         try:
             with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as beside:
-                source.runner.record_into(Job(asked, chosen), Path(beside) / "new")
-                _replace(out, Path(beside))
+                if source.runner.ranks > 1:
+                    _record_rank(source.runner, Job(asked, chosen), out, Path(beside))
+                    return
+                new = Path(beside) / "new"
+                source.runner.record_into(Job(asked, chosen), new)
+                if source.description.disturbed:  # whoever compares the trace cannot run this side again
+                    progress("Running the model unwatched", None)
+                    again = requests.work_of(Trace(new), None).following(Trace(new))
+                    source.runner.record_into(Job(again, UNWATCHED), new / UNWATCHED_FOLDER)
+                Trace(new)  # one that cannot be read must not take a sound one's place
+                put_in_place(out, Path(beside))
         except OSError as error:
             raise NoVerdict(
                 f"{out} cannot be written ({error.strerror}). Choose another place for -o."
             ) from None
-    return Trace(out)
 
 
-def _replace(out: Path, beside: Path) -> None:
-    """A folder cannot be renamed over another, so the old one steps aside, and comes back if the new one fails."""
-    old = beside / "old"
+def _record_rank(runner: Runner, job: Job, out: Path, beside: Path) -> None:
+    """One of several ranks, which may or may not share a file system.
+
+    They write to a folder named after this launch, so no earlier run's part can be among theirs. Only when all
+    have finished does it take the place of `out`: on each file system, by the rank that is first to move it.
+    """
+    asked = digest(to_json(job))
+    words = runner.exchange(asked + secrets.token_hex(8))
+    if others := [rank for rank, word in enumerate(words) if not word.startswith(words[0][: len(asked)])]:
+        raise CaseError(
+            f"Rank {others[0]} has other prompts, steps or rows than rank 0. Give every rank the same input."
+        )
+    launch = words[0][len(asked) :]
+    shared = out.with_name(f".{out.name}.{launch}")
     try:
-        if out.exists():
-            os.replace(out, old)
-        os.replace(beside / "new", out)
+        runner.record_into(replace(job, launch=launch), shared)
+        runner.exchange("written")
     finally:
-        if old.exists() and not out.exists():
-            shutil.move(old, out)
+        # After a failure too, so that it is deleted with `beside`, and never while another rank moves it.
+        with suppress(FileNotFoundError):
+            os.rename(shared, beside / "new")
+    if (beside / "new").exists():
+        put_in_place(out, beside)
+    runner.exchange("in place")

@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from bisect_cli.judge import blame
-from bisect_cli.judge.cache import check_cache, check_stale
+from bisect_cli.judge.cache import check_cache, check_inherited, check_stale
 from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.faults import Scene
 from bisect_cli.judge.headroom import headroom
 from bisect_cli.judge.rows import Compared
 from bisect_cli.pipeline.ledger import Ledger
+from bisect_cli.pipeline.ranks import Replicas
 from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.pipeline.referees import Referee
 from bisect_cli.pipeline.replay import Replayed, Replayer
@@ -25,6 +26,8 @@ from bisect_hooks.core.history import History
 from bisect_hooks.core.names import CACHES, in_order
 
 _OTHER: dict[Letter, Letter] = {"b": "a", "a": "b"}
+# A float16 cache or table of activations narrows these, and does not make a float16 model.
+_NARROW_ALONE = ("attn", "attn_out", "act", "mlp_out")
 
 
 class SequenceJudge:
@@ -40,6 +43,11 @@ class SequenceJudge:
         self._sides: dict[Letter, Recorded] = {"b": b, "a": a}
         self._referee, self._plain, self._ledger = referee, plain, ledger
         self._side_by_side = SideBySide(a, b, ledger)
+        self._replicas = {
+            k: Replicas(k, side, self._sides[_OTHER[k]], ledger)
+            for k, side in self._sides.items()
+            if side.trace.manifest.ranks > 1
+        }
         self._replayers = {
             k: Replayer(side, referee.spec, patched.get(k))
             for k, side in self._sides.items()
@@ -67,9 +75,12 @@ class SequenceJudge:
         explained = {name.split(".")[0] for name in wrong}
         if "router" in scenes["b"] and explained & {"gate", "up"}:
             explained.add("mlp_out")
+        for k, replicas in self._replicas.items():
+            scenes[k] = replicas.review(layer, present[k], scenes[k], explained)
         self._blame(scenes, explained)
         if layer is not None and self._plain is None:
             self._check_stale(layer, caches)
+            self._check_inherited(layer, caches)
 
         known = math.hypot(*(side.honest_error for side in weights.values()))
         if "b" in replayed:
@@ -103,6 +114,18 @@ class SequenceJudge:
             if stale and stale.failing.any() and not ledger.ignores(stale):
                 ledger.trail(stale)
                 ledger.add(ledger.evidence.faults, stale, k, "exact", self._cache_scene(k, stale, own))
+
+    def _check_inherited(self, layer: int, caches: Mapping[Letter, Sequence[History]]) -> None:
+        ledger = self._ledger
+        # After a fault the sides' entries differ anyway.
+        for k in () if ledger.evidence.faults or ledger.evidence.shared else caches:
+            for name, own, other in zip(CACHES, caches[k], caches[_OTHER[k]]):
+                rows = check_inherited(layer, name, own, other)
+                if rows and rows.failing.any() and not ledger.ignores(rows):
+                    ledger.trail(rows)
+                    ledger.add(
+                        ledger.evidence.faults, rows, k, "drift", self._cache_scene(k, rows, caches[k])
+                    )
 
     def _cache_scene(self, side: Letter, rows: Compared, caches: Sequence[History]) -> Scene:
         loaded, length = self._sides[side].description.spec, len(self._sides[side].line.prompt)
@@ -167,6 +190,6 @@ class SequenceJudge:
         evidence.folded |= replayed.folded
         if "float16" in (
             self._sides[side].description.dtype,
-            *(s.compared.format for s in replayed.scenes.values()),
+            *(s.compared.format for name, s in replayed.scenes.items() if name not in _NARROW_ALONE),
         ):
             evidence.headroom += headroom(side, layer, replayed.tensors)

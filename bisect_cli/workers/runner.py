@@ -10,7 +10,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.case.secrets import redact, scrub
+from bisect_cli.case.secrets import REDACTED, redact, redact_loaded, scrub
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.cache import is_full, needing_space
@@ -59,6 +59,16 @@ class Runner:
         with self._turn():
             return from_json(Description, self._describe()["description"])
 
+    @property
+    def ranks(self) -> int:
+        with self._turn():
+            return self._describe()["ranks"]
+
+    def exchange(self, word: str) -> list[str]:
+        """Waits for every rank, and returns each one's word."""
+        with self._turn():
+            return self._call("exchange", "waiting for the other ranks", {"word": word})
+
     def encode(self, prompts: Sequence[str | Messages]) -> list[Tokens]:
         if not prompts:
             return []
@@ -79,6 +89,11 @@ class Runner:
             folder = self._shared.folder.new()
             if self._stored(key, folder):
                 return Trace(folder)
+            if self.ranks > 1:
+                raise Failure(
+                    "is one of several ranks. Give each the command `record`, then compare the trace in one process.",
+                    refused=True,
+                )
             shutil.rmtree(folder)  # it may hold links to a damaged entry
             self._record(job, folder)
             trace = Trace(folder)
@@ -107,7 +122,9 @@ class Runner:
         return {name: Weight(**{**fields, "values": file[name]}) for name, fields in found.items()}
 
     def _record(self, job: Job, folder: Path) -> None:
-        job = replace(job, settings=redact(self.side.settings))
+        loaded = self._describe()["description"]["settings"]
+        redacted = {key: value for key, value in loaded.items() if REDACTED in str(value)}
+        job = replace(job, settings=redact(self.side.settings), redacted=redacted)
         self._call("record", "running the model", {"job": to_json(job), "folder": str(folder)})
 
     def _describe(self) -> dict[str, Any]:
@@ -116,6 +133,8 @@ class Runner:
             entry = self._stored(key)
             self._described = entry.value if entry else self._call("describe", "describing the model", {})
             if entry is None:
+                description = self._described["description"]
+                description["settings"] = redact_loaded(description["settings"], self.side.settings)
                 self._keep(key, self._described)
         return self._described
 

@@ -63,6 +63,10 @@ class Engine(ABC):
     def tokenizer(self) -> Tokenizer | None:
         return None
 
+    def exchange(self, word: str) -> Sequence[str]:
+        """Wait for every rank to call this, each with a word of the same length. Returns them all, by rank."""
+        return [word]
+
     def close(self) -> None:  # noqa: B027  (few engines have anything to stop)
         """Stop any process that the engine started."""
 

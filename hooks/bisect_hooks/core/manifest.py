@@ -9,6 +9,7 @@ from bisect_hooks.core.types import Description, Fingerprint, Output, Request, S
 
 FORMAT = "bisect-cli trace"
 VERSION = 1
+UNWATCHED_FOLDER = "unwatched"  # in the trace of a side that watching changes: its run on the same tokens
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Manifest:
     ranks: int = 1
     format: str = FORMAT
     version: int = VERSION
+    launch: str = ""  # with several ranks: a name that they agreed on, which is in each of their parts too
 
 
 def manifest_name(rank: int) -> str:

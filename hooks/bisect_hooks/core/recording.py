@@ -30,11 +30,13 @@ class Job:
     swap_labels: tuple[str, ...] | None = None  # at these tensors only
     cache_free: tuple[int, ...] | None = None  # run these steps of forced requests, each as a new prefill
     settings: dict[str, Any] = field(default_factory=dict)  # for the manifest, free of secrets
+    redacted: dict[str, Any] = field(default_factory=dict)  # in place of these of `Description.settings`
+    launch: str = ""  # for the manifest
 
 
 def record(engine: Engine, job: Job, folder: Path) -> None:
     _check_fit(engine, job.requests)
-    writer = TraceWriter(folder, engine.rank, engine.ranks)
+    writer = TraceWriter(folder, engine.rank, engine.ranks, job.launch)
     recorder = Recorder(writer, job.requests, job.watch)
     tap: Tap = recorder if job.swap is None else Swap(recorder, Trace(Path(job.swap)), job.swap_labels)
     outputs: dict[int, tuple[Output, ...]] = {}
@@ -50,7 +52,9 @@ def record(engine: Engine, job: Job, folder: Path) -> None:
         recorder.logits.clear()
     ordered = tuple(outputs[request.index] for request in job.requests)
     weights = {} if job.watch.blind else fingerprints(engine)
-    writer.finish(Manifest(engine.describe(), job.requests, ordered, (), job.settings, job.watch, weights))
+    description = engine.describe()
+    description = replace(description, settings={**description.settings, **job.redacted})
+    writer.finish(Manifest(description, job.requests, ordered, (), job.settings, job.watch, weights))
 
 
 @functools.lru_cache(maxsize=1)

@@ -38,5 +38,11 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
 
 
 def fingerprint(weight: Weight) -> Fingerprint:
-    sketch = tuple(float(value) if np.isfinite(value) else None for value in sketch_weight(weight.values))
-    return Fingerprint(tuple(weight.values.shape), sketch, weight.format, weight.name, weight.input_format)
+    def sketch(values: np.ndarray) -> tuple[float | None, ...]:
+        return tuple(float(value) if np.isfinite(value) else None for value in sketch_weight(values))
+
+    values, slab = weight.values, weight.slab
+    own = sketch(slab.of(values)) if slab and slab.stop > slab.start else ()
+    return Fingerprint(
+        tuple(values.shape), sketch(values), weight.format, weight.name, weight.input_format, slab, own
+    )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,17 +14,18 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED, coarsest, is_format, widen
 from bisect_hooks.core.manifest import FORMAT, VERSION, Manifest, array_key, manifest_name, parse_key
 from bisect_hooks.core.names import in_order
+from bisect_hooks.core.sense import MAX_LAYERS, MAX_RANKS, MAX_WIDTH, check_manifest
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.types import Output, Request, Rows, Shard, Site, Tokens
 from bisect_hooks.core.wire import from_json
 
 MAX_MANIFEST_BYTES = 256 << 20
-MAX_RANKS = 4096
-MAX_LAYERS = 4096
-MAX_WIDTH = 1 << 24
+# What one tensor may unfold to in memory. In a true trace, the rows that fill such an array are in its files.
+FREE_VALUES, VALUES_PER_BYTE = 1 << 22, 16
 
 
 def is_trace(path: Path) -> bool:
+    """Whether it looks like one, whole or not. That is too little to delete it for: see `capture.destination`."""
     return path.is_dir() and (any(path.glob("manifest*.json")) or any(path.glob("rank-*.safetensors")))
 
 
@@ -41,9 +44,23 @@ class Trace:
         self._files: list[TensorFile] = []
         self._pieces: dict[tuple[Site, bool], list[_Piece]] = {}
         self._steps: dict[tuple[int, int, int | None], dict[str, list[int]]] = {}
-        for rank in range(self.manifest.ranks):
-            for name in (self._read_manifest(rank) if rank else self.manifest).parts:
-                self._index(name, rank)
+        self.manifests = [self.manifest, *map(self._read_manifest, range(1, self.manifest.ranks))]  # by rank
+        self._held: Counter[Site] = Counter()  # positions that a cache's `held` may list, over all steps
+        parts = [(name, rank) for rank, manifest in enumerate(self.manifests) for name in manifest.parts]
+        if len({self._inside(name).resolve() for name, _ in parts}) < len(parts):
+            raise self._damaged("it lists a part twice")
+        for name, rank in parts:
+            self._index(name, rank)
+        self._room = FREE_VALUES + VALUES_PER_BYTE * sum(file.size for file in self._files)
+        for site, count in self._held.items():
+            self.require_room(site.tensor, count)
+
+    def require_room(self, tensor: str, values: int) -> None:
+        """Before making an array whose size the trace only claims."""
+        if values > self._room:
+            raise self._damaged(
+                f"its {tensor[:80]} would take {values:,} values, far more than its files hold"
+            )
 
     def request(self, index: int) -> Request:
         return self.manifest.requests[self._requests[index]]
@@ -88,6 +105,7 @@ class Trace:
         if len(widths) > 1:
             raise self._damaged(f"the pieces of {site.tensor} differ in width")
         positions = np.unique(np.concatenate([piece.positions for piece in pieces]))
+        self.require_room(site.tensor, len(positions) * max(widths))
         values = np.full((len(positions), widths.pop()), np.nan, np.float32)
         for piece in sorted(pieces, key=lambda piece: -piece.shard.rank if piece.shard else 0):
             start = piece.shard.start if piece.shard else 0
@@ -111,16 +129,19 @@ class Trace:
         return path
 
     def _read_manifest(self, rank: int) -> Manifest:
-        if rank and not (self.path / manifest_name(rank)).is_file():
+        if not (self.path / manifest_name(rank)).is_file() and (
+            rank or any(self.path.glob("manifest-*.json"))
+        ):
+            of = f" of {self.manifest.ranks}" if rank else ""
             raise Refusal(
-                f"The trace {self.path} lacks the part of rank {rank} of {self.manifest.ranks}. "
+                f"The trace {self.path} lacks the part of rank {rank}{of}. "
                 "Copy every rank's files into this one folder."
             )
         path = self._inside(manifest_name(rank))
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise self._damaged(f"{path.name} is over the limit of {MAX_MANIFEST_BYTES >> 20} MB")
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(path.read_bytes(), parse_float=_finite, parse_constant=_finite)
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError(f'its "format" is not "{FORMAT}"')
             if data.get("version") != VERSION:
@@ -129,16 +150,18 @@ class Trace:
                     f"release reads {VERSION}. Upgrade bisect-cli."
                 )
             manifest = from_json(Manifest, data)
-            _check(manifest)
+            check_manifest(manifest)
         except (ValueError, RecursionError) as error:
             raise self._damaged(f"in {path.name}, {error}") from None
-        if rank and (manifest.requests, manifest.ranks) != (self.manifest.requests, self.manifest.ranks):
+        if rank and _run_of(manifest) != _run_of(self.manifest):
             raise self._damaged(f"rank {rank} is from another run than rank 0")
         return manifest
 
     def _index(self, name: str, rank: int) -> None:
         file = TensorFile(self._inside(name))
         self._files.append(file)
+        if file.metadata.get("launch", "") != self.manifest.launch:
+            raise self._damaged(f"{name} is from another run than its manifest")
         for key in file.shapes:
             try:
                 site, number, role = parse_key(key)
@@ -149,6 +172,8 @@ class Trace:
                     raise ValueError
             except (ValueError, KeyError):
                 raise self._damaged(f"{name} holds {key[:80]!r}, which is no site of its requests") from None
+            if role == "held":
+                self._held[site._replace(step=0)] += len(request.sequences[site.sequence]) + request.steps
             if role in ("values", "sketch"):
                 self._pieces.setdefault((site, role == "sketch"), []).append(_Piece(file, number, rank))
             if role == "values":
@@ -179,27 +204,19 @@ class Trace:
         held = None
         if (held_key := array_key(site, piece.number, "held")) in file.shapes:
             mask = np.zeros(end, bool)
-            for first, last in file[held_key].tolist():
+            runs = file[held_key].tolist()
+            if not all(0 <= first <= last for first, last in runs) or sum(b - a for a, b in runs) > 2 * end:
+                raise ValueError
+            for first, last in runs:
                 mask[first:last] = True
             held = np.flatnonzero(mask)
         return Rows(site, positions.astype(np.int64), values, format, sketch, shard, held)
 
 
-def _check(manifest: Manifest) -> None:
-    if not 1 <= manifest.ranks <= MAX_RANKS:
-        raise ValueError(f"ranks is not between 1 and {MAX_RANKS}")
-    if not manifest.requests or len(manifest.outputs) != len(manifest.requests):
-        raise ValueError("there must be requests, and one list of outputs for each")
-    for request, outputs in zip(manifest.requests, manifest.outputs):
-        if request.steps < 1 or not request.sequences or not all(request.sequences):
-            raise ValueError(f"request {request.index} is empty")
-        for rows in ([output.tokens for output in outputs], request.forced):
-            if rows is not None and [len(row) for row in rows] != [request.steps] * len(request.sequences):
-                raise ValueError(f"request {request.index} needs {request.steps} tokens for each sequence")
-    description = manifest.description
-    formats = [description.dtype, description.matmul, description.accumulate]
-    for weight in manifest.weights.values():
-        formats += [weight.format, weight.input_format or "float32"]
-    for format in formats:
-        if not is_format(format):
-            raise ValueError(f"{format[:40]!r} is no number format")
+def _run_of(manifest: Manifest) -> tuple[object, ...]:
+    return manifest.launch, manifest.requests, manifest.ranks
+
+
+def _finite(text: str) -> float | None:
+    """Python's json writes NaN and Infinity where the format has null."""
+    return number if math.isfinite(number := float(text)) else None

@@ -21,9 +21,9 @@ PART_BYTES = 64 << 20
 class TraceWriter:
     """The manifest is written last and at once: a folder without it is no trace."""
 
-    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1, launch: str = "") -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.rank, self.ranks = folder, rank, ranks
+        self.folder, self.rank, self.ranks, self.launch = folder, rank, ranks, launch
         self._parts: list[str] = []
         self._arrays: dict[str, np.ndarray] = {}
         self._metadata: dict[str, str] = {}
@@ -50,12 +50,15 @@ class TraceWriter:
 
     def finish(self, manifest: Manifest) -> None:
         self._flush()
-        manifest = dataclasses.replace(manifest, parts=tuple(self._parts), rank=self.rank, ranks=self.ranks)
+        manifest = dataclasses.replace(
+            manifest, parts=tuple(self._parts), rank=self.rank, ranks=self.ranks, launch=self.launch
+        )
         write_manifest(self.folder, manifest)
 
     def _flush(self) -> None:
         if self._arrays:
             self._parts.append(f"rank-{self.rank}-part-{len(self._parts)}.safetensors")
+            self._metadata |= {"launch": self.launch} if self.launch else {}
             write_tensors(self.folder / self._parts[-1], self._arrays, self._metadata)
         self._arrays, self._metadata, self._bytes = {}, {}, 0
 

@@ -85,6 +85,18 @@ UNWATCHED = Watch(tensors=())
 
 
 @dataclass(frozen=True)
+class Slab:
+    """The part of a weight that one rank holds: `start:stop` along `axis`."""
+
+    axis: int
+    start: int
+    stop: int
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        return values[(slice(None),) * self.axis + (slice(self.start, self.stop),)]
+
+
+@dataclass(frozen=True)
 class Weight:
     """A weight as loaded, dequantised, with the engine's conventions undone (see `Engine.weights`)."""
 
@@ -92,6 +104,7 @@ class Weight:
     format: str = "float32"  # how the engine stores it
     name: str = ""  # the engine's own
     input_format: str | None = None  # what the kernel rounds its input to, when it does
+    slab: Slab | None = None  # of a sharded weight, whose `values` are still the whole
 
 
 @dataclass(frozen=True)
@@ -103,6 +116,8 @@ class Fingerprint:
     format: str = "float32"
     name: str = ""
     input_format: str | None = None
+    slab: Slab | None = None
+    slab_sketch: tuple[float | None, ...] = ()  # tells which rank holds the wrong part
 
 
 @dataclass(frozen=True)

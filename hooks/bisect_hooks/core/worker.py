@@ -64,6 +64,9 @@ class Calls:
         tokenizer = self.engine.tokenizer()
         return None if tokenizer is None else list(tokenizer.pieces(ids))
 
+    def exchange(self, word: str) -> object:
+        return self.engine.exchange(word)
+
     def record(self, job: dict[str, Any], folder: str) -> None:
         record(self.engine, from_json(Job, job), Path(folder))
 

@@ -18,6 +18,7 @@ from bisect_hooks.core.types import Description, Origin, Request, Tokens, Watch,
 from bisect_hooks.core.user_code import load_function
 from bisect_hooks.decoder import cache, model
 from bisect_hooks.decoder.checkpoint import Checkpoint
+from bisect_hooks.engines.jax import ranks
 from bisect_hooks.engines.jax.network import Formats
 from bisect_hooks.engines.jax.passes import DEFAULT_CHUNK, Generation, Model
 from bisect_hooks.engines.jax.weights import Parameters
@@ -46,6 +47,8 @@ class Decoder(Engine):
         if settings.get("attention") == "sdpa" and spec.attn_softcap:
             raise Refusal("attention=sdpa cannot apply this model's soft cap. Use attention=default.")
         self._tokenizer = load_tokenizer(Path(settings.get("tokenizer", settings["model"])))
+        ranks.join(settings)
+        self.rank, self.ranks = jax.process_index(), jax.process_count()
         self._parameters = Parameters(checkpoint, settings)
         self._model = Model(spec, self._parameters.arrays, _formats(settings, len(spec.layers)), settings)
         self._patch = load_function(settings["patch"]) if "patch" in settings else None
@@ -61,6 +64,13 @@ class Decoder(Engine):
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         return self._parameters.weights(layer)
+
+    def exchange(self, word: str) -> Sequence[str]:
+        return ranks.exchange(word) if self.ranks > 1 else [word]
+
+    def close(self) -> None:
+        if self.ranks > 1:  # waits for the others, which abort if the coordinator ends before them
+            jax.distributed.shutdown()
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         patch = self._apply_patch()
@@ -113,7 +123,7 @@ class Decoder(Engine):
             stop_ids=checkpoint.stop_ids(),
             max_length=min(filter(None, limits), default=None),
             borders={"chunk": settings.get("prefill_chunk", DEFAULT_CHUNK)},
-            patchable=True,
+            patchable=self.ranks == 1,
         )
 
 

@@ -20,6 +20,7 @@ from bisect_hooks.core.tap import HOST, Tap
 from bisect_hooks.core.types import Request, Site, Tokens, Watch
 from bisect_hooks.decoder import cache, rope
 from bisect_hooks.engines.jax import network
+from bisect_hooks.engines.jax.ranks import held, whole
 
 DEFAULT_CHUNK = 512  # bounds the memory of attention, and lets every long prompt share one compilation
 
@@ -78,7 +79,7 @@ class Generation:
             )
             logits = self._pass(None, lengths - 1, "logits", logits)
             self._offer_caches(lengths)
-            chosen.append(widen(HOST.take(logits, None))[:, 0].argmax(-1).tolist())
+            chosen.append(widen(HOST.take(whole(logits), None))[:, 0].argmax(-1).tolist())
             for index, sequence in enumerate(sequences):
                 sequence.append(request.forced[index][self._step] if request.forced else chosen[-1][index])
         return list(zip(*chosen))
@@ -102,7 +103,7 @@ class Generation:
             x = self._forward(tokens[:, start : start + chunk], positions[:, start : start + chunk], lengths)
             for index, row in enumerate(lengths[:, 0] - 1 - start):
                 if 0 <= row < chunk:
-                    last[index] = np.asarray(x)[index, row : row + 1]
+                    last[index] = whole(x)[index, row : row + 1]
         return np.stack([last[index] for index in range(len(sequences))])
 
     def _forward(self, tokens: np.ndarray, positions: np.ndarray, lengths: np.ndarray) -> Any:
@@ -141,26 +142,27 @@ class Generation:
             x = x if patched is x else jnp.asarray(patched, x.dtype)
         if tensor in CACHES or not (self._tap.replaces or self._watch.wants(layer, tensor)):
             return x
-        formats, host = self._model.formats[layer], np.asarray(x)
+        formats = self._model.formats[layer]
         format = coarsest((formats.of(tensor), formats.within(tensor)))
-        for sequence, places in enumerate(positions):
-            if count := int((places >= 0).sum()):
-                site = Site(self._request.index, sequence, self._step, layer, tensor)
-                if rows := self._tap(site, places[:count], host[sequence, :count], format):
-                    host = host.copy()
-                    host[sequence, rows.positions - places[0]] = rows.values
-                    x = jnp.asarray(host)
+        # Sketches and log-probabilities are made of whole rows.
+        for host, shard in held(x, gather=tensor == "logits" or tensor in self._watch.sketch):
+            for sequence, places in enumerate(positions):
+                if count := int((places >= 0).sum()):
+                    site = Site(self._request.index, sequence, self._step, layer, tensor)
+                    if rows := self._tap(site, places[:count], host[sequence, :count], format, shard=shard):
+                        host = host.copy()
+                        host[sequence, rows.positions - places[0]] = rows.values
+                        x = jnp.asarray(host)
         return x
 
     def _offer_caches(self, lengths: np.ndarray) -> None:
         format = f"int8/{self._model.spec.head_dim}" if self._cache_dtype == "int8" else self._cache_dtype
         for layer, both in enumerate(self._caches):
             for tensor, slots in zip(CACHES, both):
-                if self._watch.wants(layer, tensor):
-                    held = np.asarray(cache.read(slots))
+                for host, shard in held(cache.read(slots)) if self._watch.wants(layer, tensor) else ():
                     for sequence, (length,) in enumerate(lengths):
                         site = Site(self._request.index, sequence, self._step, layer, tensor)
-                        self._tap(site, np.arange(length), held[sequence, :length], format)
+                        self._tap(site, np.arange(length), host[sequence, :length], format, shard=shard)
 
 
 def _round_up(number: int, multiple: int) -> int:

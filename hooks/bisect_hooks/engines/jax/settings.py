@@ -33,6 +33,10 @@ INFO = EngineInfo(
         Setting("quantize", str, "Quantise the weights of the layers' linears.", ("none", "int8", "int4")),
         Setting("quantize_group", int, "Weights that share one scale. Default: 32.", minimum=2),
         Setting("tensor_parallel", int, "Shard heads and MLPs over this many devices.", minimum=1),
+        # It opens a port and calls a host, which a stranger's file must not do unasked.
+        Setting("coordinator", str, "HOST:PORT of rank 0, or auto: join jax.distributed.", runs_code=True),
+        Setting("processes", int, "How many join the coordinator. Default: the launcher's.", minimum=1),
+        Setting("rank", int, "Which of them this is, from 0. Default: the launcher's.", minimum=0),
         Setting("keep_float32", str, "Operations to do in float32 whatever dtype is: 3.attn_norm,*.out"),
         Setting(
             "patch", str, "FILE.py:FUNC, given the loaded model; returns a tap.", runs_code=True, path=True

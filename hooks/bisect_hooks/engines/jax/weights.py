@@ -16,6 +16,7 @@ from bisect_hooks.core.tap import HOST
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
 from bisect_hooks.decoder.quantize import QUANTIZED, Quantized, dequantize, quantize
+from bisect_hooks.engines.jax.ranks import slab_of, whole
 
 # Megatron's split: the first linears of a block by output, the last by input, so that one sum ends the block.
 _SHARDED_AXIS = {"q": -2, "k": -2, "v": -2, "gate": -2, "up": -2, "attn_out": -1, "mlp_out": -1}
@@ -28,8 +29,9 @@ class Parameters:
         self._group = settings.get("quantize_group", 32)
         if self._bits == 4 and self._group % 2:
             raise Refusal("int4 packs two values to a byte, so quantize_group must be even.")
+        devices = jax.device_count() if jax.process_count() > 1 else 1
         self.mesh = _mesh(
-            settings.get("tensor_parallel", 1), checkpoint.spec.heads * checkpoint.spec.head_dim
+            settings.get("tensor_parallel", devices), checkpoint.spec.heads * checkpoint.spec.head_dim
         )
         self.arrays: dict[int | None, dict[str, Any]] = {}
         self._names: dict[int | None, dict[str, str]] = {}
@@ -48,10 +50,10 @@ class Parameters:
         for name, array in self.arrays[layer].items():
             own = self._names[layer].get(name, name)
             if isinstance(array, Quantized):
-                values = round_to(dequantize(np, jax.tree.map(np.asarray, array)), self._dtype)
+                values = round_to(dequantize(np, jax.tree.map(whole, array)), self._dtype)
                 weights[name] = Weight(values, f"int{array.bits}/{self._group}", own)
             else:
-                weights[name] = Weight(HOST.take(array, None), self._dtype, own)
+                weights[name] = Weight(HOST.take(whole(array), None), self._dtype, own, slab=slab_of(array))
         return weights
 
     def _place(self, name: str, values: np.ndarray) -> Any:
@@ -71,15 +73,22 @@ class Parameters:
         axes: list[str | None] = [None] * values.ndim
         if axis is not None and values.shape[axis] % self.mesh.size == 0:
             axes[axis] = "model"
-        return jax.device_put(values, NamedSharding(self.mesh, PartitionSpec(*axes)))
+        # `device_put` would send the whole weight between processes, to check that each has the same.
+        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
+        return jax.make_array_from_callback(values.shape, sharding, lambda index: values[index])
 
 
 def _mesh(size: int, width: int) -> Any:
+    processes = jax.process_count()
+    if size % processes:
+        raise Refusal(f"tensor_parallel={size} cannot be shared by {processes} processes. Use a multiple.")
     if size == 1:
         return None
     if width % size:
         raise Refusal(f"tensor_parallel={size} does not divide the heads' {width} channels. Use a divisor.")
     devices = jax.devices() if len(jax.devices()) >= size else jax.devices("cpu")
+    own = [[device for device in devices if device.process_index == rank] for rank in range(processes)]
+    devices = [device for of_rank in own for device in of_rank[: size // processes]]
     if len(devices) < size:
         raise Refusal(f"tensor_parallel={size} needs that many devices. Set env.JAX_NUM_CPU_DEVICES={size}.")
-    return Mesh(np.array(devices[:size]), ("model",))
+    return Mesh(np.array(devices), ("model",))

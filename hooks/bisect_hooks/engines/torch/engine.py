@@ -28,6 +28,7 @@ from bisect_hooks.engines.torch.greedy import make_greedy, stop_ids
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import first_line, load_model
 from bisect_hooks.engines.torch.origins import find_origins
+from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
@@ -36,16 +37,18 @@ from bisect_hooks.engines.torch.weights import PLAIN, read_weights
 
 def load(settings: Settings) -> Engine:
     patch = load_function(settings["patch"]) if "patch" in settings else None
-    model = load_model(settings)
+    ranks = rank_count(settings)
+    model = load_model(settings, ranks)
     if patch is not None:
         with torch.no_grad():  # so that it can change weights in place
             patch(model)
-    return TorchEngine(model, settings)
+    return TorchEngine(model, settings, ranks)
 
 
 class TorchEngine(Engine):
-    def __init__(self, model: Any, settings: Settings) -> None:
+    def __init__(self, model: Any, settings: Settings, ranks: int = 1) -> None:
         self._model, self._settings = model, settings
+        self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
         self._spec = read_spec(as_loaded(model.config))
         self._layout = find_layout(model, self._spec, settings.get("names", {}))
@@ -58,6 +61,8 @@ class TorchEngine(Engine):
         return self._description
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        if self.ranks > 1:
+            tap = RankTap(tap, whole_widths(self._layout), self.rank, self.ranks)
         try:
             return [self._generate(request, watch, tap) for request in requests]
         finally:
@@ -68,6 +73,9 @@ class TorchEngine(Engine):
             return {}
         with torch.no_grad():
             return read_weights(self._model, self._layout, layer, self._autocast)
+
+    def exchange(self, word: str) -> Sequence[str]:
+        return exchange(word) if self.ranks > 1 else [word]
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -147,6 +155,7 @@ class TorchEngine(Engine):
             "attention": config._attn_implementation,
             "cache": "default",
             "device": str(device),
+            **({"tensor_parallel": self.ranks} if self.ranks > 1 else {}),
         }
         return Description(
             engine="torch",
@@ -160,7 +169,7 @@ class TorchEngine(Engine):
             origins=find_origins(model, self._layout, rotate),
             stop_ids=self._stop_ids,
             notes=self._notes(),
-            patchable=True,
+            patchable=self.ranks == 1,
         )
 
     def _notes(self) -> tuple[Note, ...]:

@@ -14,20 +14,24 @@ import transformers
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tensorfile import TensorFile
+from bisect_hooks.decoder.checkpoint import require_no_bom
 from bisect_hooks.engines.torch.config import RELEASE, load_config
 from bisect_hooks.engines.torch.layout import is_other_modality
+from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
 
 # What transformers and torch raise over a config, a setting or a file that they cannot use.
 _BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, AssertionError)
 
 
-def load_model(settings: Settings) -> Any:
+def load_model(settings: Settings, ranks: int = 1) -> Any:
     folder = Path(settings["model"])
     _check_files(folder)
     _hide_unusable_kernels()
     transformers.utils.logging.disable_progress_bar()
     device = _device(settings["device"]) if "device" in settings else None
     arguments = {"use_safetensors": True, "trust_remote_code": False, **family(settings, "engine_args.")}
+    if ranks > 1 and not arguments.keys() & {"tp_plan", "distributed_config"}:
+        arguments |= loading_arguments(ranks)
     if "dtype" in settings:
         arguments["dtype" if RELEASE >= (4, 56) else "torch_dtype"] = getattr(torch, settings["dtype"])
     try:
@@ -51,6 +55,8 @@ def load_model(settings: Settings) -> Any:
             f"{folder} lacks the weight {missing[0]}{more}, which transformers would fill at random. "
             "Use a whole checkpoint, with its own config."
         )
+    if ranks > 1:
+        check_sharded(model)
     return (model if device is None else model.to(device)).eval()
 
 
@@ -94,6 +100,7 @@ def _device(name: str) -> torch.device:
 def _check_files(folder: Path) -> None:
     if not (folder / "config.json").is_file():
         raise Refusal(f"{folder} has no config.json. Give the folder of a transformers checkpoint.")
+    require_no_bom(folder)
     index = folder / "model.safetensors.index.json"
     if index.is_file() and not (folder / "model.safetensors").is_file():
         try:

@@ -12,6 +12,12 @@ INFO = EngineInfo(
         Setting("cache", str, "default, none, static, or any other cache_implementation."),
         Setting("device", str, "cpu, cuda, cuda:1, mps, ... Default: cpu."),
         Setting(
+            "tensor_parallel",
+            int,
+            "Shard over this many ranks. Default: all that torchrun started.",
+            minimum=1,
+        ),
+        Setting(
             "autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16"), lossy=True
         ),
         Setting(

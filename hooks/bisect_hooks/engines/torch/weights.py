@@ -11,6 +11,7 @@ from bisect_hooks.core.names import LINEARS
 from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.torch.arrays import format_of, to_host
 from bisect_hooks.engines.torch.layout import Layout, Point, is_other_modality
+from bisect_hooks.engines.torch.ranks import slab_of, whole
 
 PLAIN = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _EXPERT_PARTS = {"gate": ("w1", "gate_proj"), "up": ("w3", "up_proj"), "mlp_out": ("w2", "down_proj")}
@@ -31,11 +32,19 @@ def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | 
         rest = [(name, f"{block.path}.{name}", p) for name, p in block.module.named_parameters()]
     named = {id(parameter) for *_, parameters in found for parameter in parameters}
     found += [
-        (name, p, path, []) for name, path, p in rest if id(p) not in named and not is_other_modality(path)
+        (name, whole(p), path, [p])
+        for name, path, p in rest
+        if id(p) not in named and not is_other_modality(path)
     ]
     return {
-        name: Weight(to_host(values), format_of(values.dtype), path, autocast if name in LINEARS else None)
-        for name, values, path, _ in found
+        name: Weight(
+            to_host(values),
+            format_of(values.dtype),
+            path,
+            autocast if name in LINEARS else None,
+            slab_of(parameters[0]) if parameters[0].shape == values.shape else None,
+        )
+        for name, values, path, parameters in found
         if values.dtype in PLAIN and not values.is_meta
     }
 
@@ -53,7 +62,8 @@ def _of_point(point: Point) -> Iterator[_Found]:
         parameter = getattr(module, kind, None)
         if not isinstance(parameter, torch.Tensor):
             continue
-        values = parameter.T if kind == "weight" and type(module).__name__ == "Conv1D" else parameter
+        values = whole(parameter)
+        values = values.T if kind == "weight" and type(module).__name__ == "Conv1D" else values
         unit, left = divmod(len(values), sum(point.shares))
         parts = () if left else values.split([unit * share for share in point.shares])
         for name, part in zip(point.tensors, parts):
@@ -79,13 +89,19 @@ def _experts(path: str, experts: Any) -> Iterator[_Found]:
                     getattr(getattr(each, own, None), "weight", None) for each in experts
                 ]
                 if all(parameter is not None for parameter in parameters):
-                    yield name, torch.stack(parameters), f"{path}.*.{own}.weight", parameters
+                    yield (
+                        name,
+                        torch.stack([whole(p) for p in parameters]),
+                        f"{path}.*.{own}.weight",
+                        parameters,
+                    )
         return
     fused, down = getattr(experts, "gate_up_proj", None), getattr(experts, "down_proj", None)
     if not isinstance(fused, torch.Tensor) or not isinstance(down, torch.Tensor) or down.ndim != 3:
         return
     count, hidden, width = down.shape
     if fused.shape == (count, 2 * width, hidden):  # some models store them [expert, in, out] instead
-        yield "gate", fused[:, :width], f"{path}.gate_up_proj", [fused]
-        yield "up", fused[:, width:], f"{path}.gate_up_proj", [fused]
-        yield "mlp_out", down, f"{path}.down_proj", [down]
+        both = whole(fused)
+        yield "gate", both[:, :width], f"{path}.gate_up_proj", [fused]
+        yield "up", both[:, width:], f"{path}.gate_up_proj", [fused]
+        yield "mlp_out", whole(down), f"{path}.down_proj", [down]
