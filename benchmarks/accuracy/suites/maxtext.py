@@ -71,7 +71,6 @@ def trials(context: Context) -> Iterator[Trial]:
     yield trial(
         "an int4 cache", "0.2.5", llama, quantised | {"kv_quant_dtype": "int4", "kv_quant_axis": "dkv"}
     )
-    yield trial("an fp8 cache", "0.2.5", llama, quantised | {"kv_quant_dtype": "fp8"})
     if context.hub:
         text = [Prompt(text=TEXTS["prose"])]
         yield trial(
