@@ -68,6 +68,7 @@ def _read(graph: Graph, tensor: int, input_format: str | None = None) -> Weight:
         return Weight(data.view(DTYPES[kind]).reshape(shape), kind.lower(), name)
     values = unpack(data, _BITS[kind])[: np.prod(shape)].reshape(shape).astype(np.float32)
     grid = graph.tensors[tensor].quantization
+    view: np.ndarray  # of the values, with an axis along which the scales run
     if isinstance(grid.details, schema.BlockwiseQuantizationT):
         group, view = grid.details.blockSize, values.reshape(-1, grid.details.blockSize)
         zeros, scales, axes = (
