@@ -36,7 +36,7 @@ def trials(
     if (
         first.side == "both"
         or (sparse and first.stage != "decode")
-        or any(c.kind == "flaky" for c in first.causes)
+        or any(c.kind in ("flaky", "replicas") for c in first.causes)  # no one set of rows is the side's
     ):
         return []
     bad: Letter = "a" if first.side == "a" else "b"

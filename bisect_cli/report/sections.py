@@ -169,6 +169,8 @@ def other_findings(report: Report) -> Section:
         parts = [where(earliest) + _measure(earliest)]
         if earliest.side in ("a", "both"):
             parts.append(_BLAME[earliest.side])
+        if earliest.rank is not None:
+            parts.append(f"on rank {earliest.rank}")
         parts += [cause.kind for cause in earliest.causes]
         if layers := _layers(earliest):
             parts.append(f"in {layers}")

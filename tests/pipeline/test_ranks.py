@@ -72,6 +72,12 @@ def test_causes_are_tested_on_the_wrong_replica_of_either_side(lab, healthy, tmp
     assert [cause.kind for cause in report.first.causes] == ["replicas", "scale"]
 
 
+def test_a_healthy_replica_is_not_carried_into_a_model_as_if_it_were_the_fault(lab, healthy, tmp_path):
+    b = spread(healthy, tmp_path, 2, "attn_out", {1: 1.1})
+    report = lab.run(None, b, prompts=(), steps=3, confirming=True)
+    assert (report.first.rank, report.confirmation) == (1, [])
+
+
 def test_without_a_referee_the_other_side_tells_which_replica_is_wrong(lab, healthy, tmp_path):
     away = {"model": str(tmp_path / "elsewhere")}
     a = spread(healthy, tmp_path / "a", 1, settings=away)

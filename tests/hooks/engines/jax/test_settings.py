@@ -34,7 +34,7 @@ class Keep:
     def __init__(self):
         self.chunks = defaultdict(list)
 
-    def __call__(self, site, positions, values, format=None):
+    def __call__(self, site, positions, values, format=None, shard=None):
         self.chunks[site.layer, site.tensor].append(np.array(widen(HOST.take(values, None))))
 
     def __getitem__(self, named):
@@ -143,7 +143,7 @@ import sys, json, numpy as np
 from bisect_hooks.core.types import Request, UNWATCHED
 from bisect_hooks.engines.jax.engine import load
 
-def tap(site, positions, values, format):
+def tap(site, positions, values, format, shard):
     logits.append(np.asarray(values)[-1].tolist())
 
 tap.replaces, logits = False, []
