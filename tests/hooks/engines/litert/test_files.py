@@ -21,7 +21,8 @@ def vocabulary():
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["hi there SYS U< >U M< >M"]),
         model_writer=model,
-        **{"model_type": "char", "bos_piece": "<bos>", "eos_piece": "<eos>", "minloglevel": 2},
+        **{"model_type": "char", "bos_piece": "<bos>", "eos_piece": "<eos>"},
+        **{"num_threads": 1, "minloglevel": 2},
     )
     return model.getvalue()
 

@@ -71,7 +71,11 @@ def make_bin(folder, backend, model="GEMMA_2B"):
         for own, kind, values in _tensors(f"params.lm.{at}{NAMES[name]}", widen(weight.values), backend)
     ]
     SentencePieceTrainer.train(
-        sentence_iterator=iter(["hi"]), model_prefix=str(folder / "pieces"), model_type="char", minloglevel=2
+        sentence_iterator=iter(["hi"]),
+        model_prefix=str(folder / "pieces"),
+        model_type="char",
+        num_threads=1,
+        minloglevel=2,
     )
     entries = {"backend": buffer(backend.encode()), "odml.infra.proto.LlmParameters": buffer(PARAMETERS)}
     entries |= {
