@@ -45,19 +45,21 @@ class Broke(AssertionError):
 
 
 def command(*words: object) -> tuple[int, str]:
-    """The exit status and all that was printed. Raises Broke."""
-    printed, start = io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace"), time.process_time()
+    """The exit status and all that was printed, standard error last. Raises Broke."""
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", "backslashreplace") for _ in range(2))
+    start = time.process_time()
     with (
-        contextlib.redirect_stdout(printed),
-        contextlib.redirect_stderr(printed),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
         mock.patch.dict(os.environ, BISECT_CLI_DEBUG="1", NO_COLOR="1", HF_HUB_OFFLINE="1"),
         warnings.catch_warnings(),
         capped(MEMORY_BYTES),
     ):
         warnings.simplefilter("error", RuntimeWarning)
         status = invoke([str(word) for word in words])
-    printed.seek(0)
-    text = printed.read()
+    out.seek(0)
+    err.seek(0)
+    text = out.read() + err.read()
     if "bisect-cli itself failed" in text or "Out of memory" in text:
         raise Broke("\n".join(line[:200] for line in text.splitlines()[-14:-1]))
     if "\x1b" in text:

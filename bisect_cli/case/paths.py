@@ -9,11 +9,12 @@ from pathlib import Path
 
 from bisect_cli.case.documents import SUFFIXES
 from bisect_cli.case.files import note_input
-from bisect_cli.case.values import suggestion
+from bisect_cli.case.values import shown, suggestion
 from bisect_cli.errors import CaseError
 
 FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a name's odd bytes
 _FILE_SUFFIXES = (
     *SUFFIXES,
     *(".gguf", ".tflite", ".task", ".litertlm", ".safetensors", ".model", ".trace", ".zip", ".jsonl", ".py"),
@@ -22,6 +23,8 @@ _FILE_SUFFIXES = (
 
 def absolute(text: str | os.PathLike[str], base: Path) -> Path:
     """Symbolic links stay: a virtual environment's interpreter is one, and so is each file of the hub's cache."""
+    if _NO_PATH.search(os.fspath(text)):
+        raise CaseError(f"{shown(os.fspath(text))} has a character that no path can have. Retype it.")
     text = os.path.expanduser(text)
     if "\\" in text and not os.path.exists(base / text):  # written on Windows
         text = text.replace("\\", "/")

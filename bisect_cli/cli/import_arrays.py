@@ -12,7 +12,7 @@ from bisect_cli.case.documents import SUFFIXES, read_document
 from bisect_cli.case.entries import Entry
 from bisect_cli.case.names import names_table
 from bisect_cli.case.paths import absolute, existing
-from bisect_cli.errors import CaseError
+from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.report.text import plain
 from bisect_hooks.capture.pieces import Point
 from bisect_hooks.capture.script import MAX_STEPS, record
@@ -50,6 +50,10 @@ def import_command(name: str, out: str, names: str | None, model: str | None, dt
                     step.chose(token, given.logprobs[number] if given.logprobs else None)
     except Refusal as refusal:
         raise CaseError(str(refusal)) from None
+    except OSError as error:
+        raise NoVerdict(
+            f"{trace} cannot be written ({error.strerror}). Choose another place for -o."
+        ) from None
     count = sum(map(len, files.values()))
     print(plain(f"Wrote {trace}: {len(given.tokens)} steps, from {count} .npy files."))
     return 0

@@ -15,9 +15,10 @@ from bisect_cli.pipeline.passes import Passes, Traces
 from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.report.model import Cause, Note
 from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.recording import Job
-from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.trace import Trace, is_trace
 from bisect_hooks.core.types import UNWATCHED, Watch
 
 # Another compilation of one model rounds in other places: it moves the logits as far as the format itself does.
@@ -30,7 +31,9 @@ def check(
 ) -> tuple[list[Fault], list[Note]]:
     """The faults, with what this shows added, and any warning."""
     b = passes.b
-    if not b.live or own.b is traces.b:
+    if not b.live:
+        return _check_recorded(traces.b, pairs, faults)
+    if own.b is traces.b:
         return faults, []
     forced = passes.work.following(traces.b)
     unwatched = own.b
@@ -64,6 +67,23 @@ def check(
         "each time. The layers were judged on the watched run, so they may not show the deployed one's fault."
     )
     return faults or [_in_cache(pairs, repeated) or Fault(found)], [Note(kind="watching", message=message)]
+
+
+def _check_recorded(
+    watched: Trace, pairs: Sequence[Pair], faults: list[Fault]
+) -> tuple[list[Fault], list[Note]]:
+    folder = watched.path / UNWATCHED_FOLDER
+    unwatched = Trace(folder) if is_trace(folder) else None
+    asked = [[(r.index, r.sequences) for r in t.manifest.requests] for t in (watched, unwatched or watched)]
+    moved = _moved(pairs, watched, unwatched) if unwatched and asked[0] == asked[1] else None
+    if moved is None:
+        return faults, []
+    found = finding(moved[1], moved[0], "drift", "b", None)
+    message = (
+        f"B's unwatched run has other logits than its watched one at step {found.step}. The layers were judged "
+        "on the watched run, so they may not show the deployed one's fault."
+    )
+    return faults or [Fault(found)], [Note(kind="watching", message=message)]
 
 
 def _same_steps(watched: Recorded, other: Trace) -> int:

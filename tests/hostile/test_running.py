@@ -3,16 +3,18 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.fuzz import command
+from bisect_cli.case.types import Options, Prompt
+from bisect_cli.errors import NoVerdict
+from bisect_cli.pipeline.record import record_side
 from bisect_hooks.capture.destination import check_free
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from tests.workers.conftest import cache  # noqa: F401  (it brings the toy engine)
+from tests.workers.toys import toy
 
-TOY = Path(__file__).with_name("toy.toml")
 SECRET = "swordfish"
 
 
@@ -20,9 +22,8 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def record(out, *settings):
-    words = [word for setting in settings for word in ("-s", setting)]
-    return command("record", TOY, *words, "--token-ids", "1,2", "--steps", 2, "-o", out)
+def record(out, **settings):
+    record_side(toy(**settings), [Prompt(token_ids=(1, 2))], Options(steps=2), out, None)
 
 
 @pytest.mark.parametrize("name", ["manifest.json", "notes.txt", f"{UNWATCHED_FOLDER}/notes.txt"])
@@ -33,7 +34,7 @@ def test_a_folder_with_a_file_of_the_users_is_never_replaced(samples, tmp_path, 
     (out / name).write_text('{"name": "my web app"}')
     (tmp_path / "tokens.json").write_text('{"prompt": [1], "tokens": [5]}')
     before = contents(tmp_path)
-    for status, text in (record(out), command("import", tmp_path, "-o", out)):
+    for status, text in (command("record", samples.model, "-o", out), command("import", tmp_path, "-o", out)):
         assert (status, "left alone" in text) == (2, True)
     assert contents(tmp_path) == before
 
@@ -46,11 +47,12 @@ def test_a_folder_with_a_file_of_the_users_is_never_replaced(samples, tmp_path, 
 def test_a_recording_that_fails_leaves_the_old_trace_and_nothing_else(samples, tmp_path, fault):
     out = shutil.copytree(samples.good, tmp_path / "out")
     before = contents(tmp_path)
-    assert record(out, f"on_run={fault}")[0] == 125
+    with pytest.raises(NoVerdict):
+        record(out, on_run=fault)
     assert (contents(tmp_path), list(tmp_path.iterdir())) == (before, [out])
 
 
 def test_a_secret_that_the_engine_repeats_is_not_recorded(tmp_path):
-    assert record(tmp_path / "out", f"env.MY_TOKEN={SECRET}", "say=os.environ['MY_TOKEN']")[0] == 0
+    record(tmp_path / "out", **{"env.MY_TOKEN": SECRET, "say": "os.environ['MY_TOKEN']"})
     text = (tmp_path / "out" / "manifest.json").read_text()
     assert (SECRET in text, json.loads(text)["description"]["settings"]["said"]) == (False, "<redacted>")

@@ -39,6 +39,13 @@ def test_a_batch_is_the_same_however_its_accent_is_stored():
     assert {prompt_from({"text": "x", "batch": name}).batch for name in ("\xe9", "e\u0301")} == {"\xe9"}
 
 
+@pytest.mark.parametrize("model", ["a\0b", "~\0", "\ud800"])
+def test_a_path_that_no_system_can_have_is_named(samples, model):
+    (case := samples.fresh() / "case.json").write_text(json.dumps({"model": model}))
+    status, text = command("run", case, "--dry-run")
+    assert (status, "no path can have" in text) == (2, True)
+
+
 def test_import_finds_its_files_in_any_letter_case(samples):
     folder = samples.fresh()
     (folder / "Tokens.JSON").write_text('{"prompt": [1], "tokens": [5]}')

@@ -41,6 +41,7 @@ def changed(samples, changes):
         ("requests/0/texts/0", json.loads("[" * 99 + "]" * 99), "nested deeper"),
         ("outputs/0/0/logprobs", [0.0], "needs 2 logprobs"),
         ("weights/embed/sketch", [], "needs a shape and a sketch"),
+        ("weights/embed/sketch/0", 1e308, "too large"),
         ("parts", [PART, f"./{PART}"], "a part twice"),
     ],
 )

@@ -17,9 +17,9 @@ from bisect_hooks.capture.rows import Misfit, Part, rows_of
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED, coarsest, is_format
 from bisect_hooks.core.names import CACHES, IN_LAYER, label, rename, unlabel
+from bisect_hooks.core.sense import MAX_LAYERS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.sense import MAX_LAYERS
 from bisect_hooks.core.types import Description, Note, Origin, Site
 from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import override, read_spec

@@ -16,6 +16,7 @@ MAX_WIDTH = 1 << 24
 MAX_POSITIONS = 1 << 22
 MAX_DEPTH = 64
 _LARGEST = 1e30  # of a Spec's numbers, which float32 has to hold
+_LARGEST_SUM = 1e60  # of a sketch, whose square float64 has to hold
 
 
 def check_manifest(manifest: Manifest) -> None:
@@ -33,6 +34,8 @@ def check_manifest(manifest: Manifest) -> None:
     for name, weight in manifest.weights.items():
         if not weight.sketch or min(weight.shape, default=0) < 0:
             raise ValueError(f"the weight {name[:80]!r} needs a shape and a sketch")
+        if any(abs(value or 0) > _LARGEST_SUM for value in (*weight.sketch, *weight.slab_sketch)):
+            raise ValueError(f"the sketch of the weight {name[:80]!r} is too large to be of float32 values")
     for format in _formats(manifest):
         if not is_format(format):
             raise ValueError(f"{format[:40]!r} is no number format")
