@@ -90,7 +90,7 @@ class Course:
             for key, value in trigger.changes.items():
                 if key in trigger.edges:
                     self._add_edge(key, trigger.edges[key], _varying(case, trigger.changes, key))
-                elif key not in trigger.to_run:
+                elif key in trigger.blamed:
                     ends = (redact({key: end})[key] for end in (good[key], value))
                     self._settings[key] = Boundary(good=next(ends), bad=next(ends))
                     if is_number(value) and good[key] is None:
@@ -148,24 +148,29 @@ class Course:
         if settings["engine"] != "jax" or not {"overflow", "precision"} & {c.kind for c in report.causes}:
             return
         layers, before = report.coverage.layers, settings.get("keep_float32", "").replace(",", " ").split()
+        skipped = False
 
         def ask(operations: Sequence[precision.Operation]) -> Report | None:
+            nonlocal skipped
             value = ",".join([*before, *precision.patterns(operations, layers)])
             trial = moves.with_setting(case, "keep_float32", value)
-            return (
-                None
-                if self._trials.ask(trial, {"keep_float32": value}) == SKIPPED
-                else self._trials.report(trial)
-            )
+            if self._trials.ask(trial, {"keep_float32": value}) == SKIPPED:
+                skipped = True
+                return None
+            return self._trials.report(trial)
 
         kept = precision.fewest_in_float32(report, layers, ask)
         if kept is None:
-            self._summary.append("The sides still diverge with every operation in float32.")
+            self._summary.append(
+                "No operations were found to keep in float32, but not every trial could run."
+                if skipped
+                else "The sides still diverge with every operation in float32."
+            )
             return
         self._kept = [*before, *precision.patterns(kept.operations, layers)]
         self._summary.append(
             f"The sides agree with {counted(len(kept.operations), 'operation')} in float32"
-            f"{', and none can be spared' if kept.fewest else ' (not each was shown to be needed)'}: "
+            f"{', and none can be spared' if kept.fewest and not skipped else ' (not each was shown to be needed)'}: "
             f"keep_float32={','.join(self._kept)}"
         )
 

@@ -44,16 +44,24 @@ def trigger(found: Trigger, first: bool, others_differ: bool) -> str:
     parts = [
         passes(key, found.edges[key]) if key in found.edges else spelt({key: value})
         for key, value in found.changes.items()
-        if key not in found.to_run
+        if key in found.blamed
     ]
     text = f"{'Wrong' if first else 'Also wrong'} as soon as {' and '.join(parts)}"
     text += ", together" if len(parts) > 1 else ""
-    if found.to_run:
+    if found.inseparable:
+        text += " (none of them can be changed back alone and still run)"
+    elif found.to_run:
         text += f", which runs only with {spelt({key: found.changes[key] for key in found.to_run})}"
     return text + (", with every other setting as in A." if others_differ else ".")
 
 
 def release(package: str, edge: Edge) -> str:
+    if not edge.exact:
+        earlier, later = sorted((edge.good, edge.bad), key=Version)
+        return (
+            f"{'Broken' if later == edge.bad else 'Fixed'} after {package} {earlier}, in {later} at the latest: "
+            "the releases between them could not run."
+        )
     if Version(edge.good) < Version(edge.bad):
         return f"Broken by {package} {edge.bad}: {edge.good} does not have the fault."
     return f"Fixed by {package} {edge.good}: {edge.bad} still has the fault."

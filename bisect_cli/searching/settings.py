@@ -19,6 +19,15 @@ class Trigger:
     edges: Mapping[str, Edge] = field(default_factory=dict)  # of the numbers among them
     to_run: Sequence[str] = ()  # without these the rest is refused, so they may be innocent
 
+    @property
+    def inseparable(self) -> bool:
+        """Each is needed to run, as an engine and its model file are, so none can be cleared."""
+        return len(self.to_run) == len(self.changes)
+
+    @property
+    def blamed(self) -> list[str]:
+        return [key for key in self.changes if self.inseparable or key not in self.to_run]
+
 
 class SettingsSearch:
     """`bad` is known to give the fault, and no change at all to be good. `ask` should remember its answers."""
@@ -37,7 +46,7 @@ class SettingsSearch:
         if result == SAME:
             needed = smallest_set(keys, lambda some: self._try(some) == SAME)
             self.triggers.append(self._tighten({key: self._bad[key] for key in needed}))
-            blamed = set(self.triggers[-1].changes) - set(self.triggers[-1].to_run) or set(needed)
+            blamed = self.triggers[-1].blamed or needed
             self._explore([key for key in keys if key not in blamed])
         elif result == SKIPPED and len(keys) > 1:
             self._explore(keys[: len(keys) // 2])

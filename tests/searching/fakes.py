@@ -35,6 +35,7 @@ def searched(rule, a, b, prompts=(PROMPT,), ranges=(), engine="maxtext"):
             verdict="diverge" if findings else "agree",
             first=findings[0] if findings else None,
             findings=findings,
+            causes=findings[0].causes if findings else [],
             requests=[RequestReport(token_ids=ids) for ids in ids_of(case)],
         )
 

@@ -6,6 +6,7 @@ import pytest
 
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.report.model import Cause
 from tests.searching.fakes import PROMPT, boundaries, fault, ids_of, notes, searched
 
 KEYS = [f"k{number:02}" for number in range(12)]
@@ -63,6 +64,38 @@ def test_a_setting_whose_good_value_is_refused_gets_no_boundary():
     search, _ = searched(rule, {"p": 1024, "t": 2048}, {"p": 4096, "t": 8192})
     assert boundaries(search) == {"p": (3000, 3001)}
     assert "runs only with t=8192" in search.summary[0]
+
+
+def test_settings_that_run_only_together_are_blamed_together():
+    search, _ = searched(
+        lambda s, _: None if s["file"] != s["reader"] else s["file"] == "new",
+        {"file": "old", "n": 1, "reader": "old"},
+        {"file": "new", "n": 2, "reader": "new"},
+    )
+    assert boundaries(search) == {"file": ("old", "new"), "reader": ("old", "new")}
+    assert "file=new and reader=new, together" in search.summary[0]
+
+
+@pytest.mark.parametrize(
+    ("both", "one", "words"),
+    [
+        (True, True, "still diverge"),
+        (None, None, "not every trial could run"),
+        (False, True, "none can be spared"),
+        (False, None, "not each was shown to be needed"),
+    ],
+)
+def test_a_trial_that_cannot_run_shows_nothing_about_float32(both, one, words):
+    overflow = [Cause(kind="overflow", evidence="")]
+    faults = [fault(tensor, causes=overflow) for tensor in ("attn_norm", "mlp_norm")]
+
+    def rule(s, _):
+        if "keep_float32" not in s:
+            return faults
+        return (both if "," in s["keep_float32"] else one) and faults
+
+    search, _ = searched(rule, {}, {"dtype": "float16"}, engine="jax")
+    assert words in search.summary[1]
 
 
 def test_refused_values_are_neither_good_nor_bad():

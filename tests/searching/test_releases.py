@@ -33,3 +33,13 @@ def test_the_two_neighbours_are_found_past_releases_that_cannot_run(order, bad, 
 
     edge = Line(listed([f"1.{minor}" for minor in range(41)][::order]), ask).sweep()
     assert release("x", edge).startswith(sentence)
+
+
+@pytest.mark.parametrize(
+    ("results", "verb"),
+    [(("agree", "skipped", "same fault"), "Broken"), (("same fault", "skipped", "agree"), "Fixed")],
+)
+def test_no_release_is_named_when_one_before_it_could_not_run(results, verb):
+    known = dict(zip(("1.0", "1.1", "1.2"), results))
+    edge = Line(listed(list(known)), known.get).sweep()
+    assert release("x", edge).startswith(f"{verb} after x 1.0, in 1.2 at the latest")
