@@ -10,7 +10,7 @@ import numpy as np
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.faults import Fault
-from bisect_cli.judge.outputs import kl
+from bisect_cli.judge.outputs import DEFAULT_MAX_KL, kl
 from bisect_cli.pipeline.passes import Passes, Traces
 from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.pipeline.referees import Referee
@@ -55,12 +55,14 @@ def trials(
         except NoVerdict:
             return None  # the verdict stands without it, and the report says that it is unconfirmed
 
-    passes.progress("Confirming the culprit", None)
     apart, found = _gap(traces.of(good), traces.of(bad), line), []
+    if not apart.kl:
+        return []  # the outputs are the same, so there is nothing to explain
+    passes.progress("Confirming the culprit", None)
     names = good.upper(), bad.upper()
     if healed := run(passes.source(bad), traces.of(good)):
         gap = _gap(traces.of(good), healed, line)
-        result = "answers as" if gap.closes(apart) else "still differs from"
+        result = gap.likeness if gap.closes(apart) else "still differs from"
         message = f"With {names[0]}'s {what} put in, {names[1]} {result} {names[0]}: {gap.against(apart)}."
         found.append(Trial(kind="heal", confirmed=gap.closes(apart), message=message, kl=gap.kl))
     healthy: Source | None = passes.source(good)
@@ -70,7 +72,7 @@ def trials(
         healthy = sources.add(Side("referee", {"engine": "jax", "model": model, **config})) if model else None
     if carried := run(healthy, traces.of(bad)):
         gap = _gap(traces.of(bad), carried, line)
-        result = "answers as" if gap.closes(apart) else "does not answer as"
+        result = gap.likeness if gap.closes(apart) else "does not answer as"
         message = f"With only {names[1]}'s {what} put in, a healthy model {result} {names[1]}: {gap.against(apart)}."
         found.append(Trial(kind="carry", confirmed=gap.closes(apart), message=message, kl=gap.kl))
     return found
@@ -92,6 +94,8 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
                 ["mlp_out"] if (layer, "router") in recorded and found.tensor in ("gate", "up") else tensors
             )
             sites |= {(layer, tensor) for tensor in tensors} & recorded
+    if (None, "final_norm") in sites and len(group) < len(findings):
+        return (), ""  # it alone decides the logits, and would bring the other faults' effects with it
     names = sorted({tensor for _, tensor in sites})
     return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else " and ".join(names)
 
@@ -103,7 +107,12 @@ class _Gap:
     steps: int
 
     def closes(self, apart: _Gap) -> bool:
-        return self.kl < np.inf and self.kl <= REMAINING * apart.kl
+        """Any finite garbage is within a share of an infinite KL, so there the usual limit decides."""
+        return self.kl <= (REMAINING * apart.kl if apart.kl < np.inf else DEFAULT_MAX_KL)
+
+    @property
+    def likeness(self) -> str:
+        return "answers as" if self.same == self.steps else "comes much closer to"
 
     def against(self, apart: _Gap) -> str:
         return (

@@ -63,7 +63,7 @@ def foreign_entry(scene: Scene, trial: Trial) -> Cause | None:
         return None
     evidence = (
         f"{trial.who}'s cache does not hold what was written for position {rows.positions[row]:,} "
-        f"(error {rows.errors[row]:.2g}), nor another entry of this sequence."
+        f"(error {rows.errors[row]:.2g})."
     )
     return Cause(
         kind="cache", evidence=evidence, advice="Look for a lost write, or a slot shared between requests."
