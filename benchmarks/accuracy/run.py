@@ -57,9 +57,9 @@ def score(result: Result, report: Report, truth: Truth) -> Result:
         return replace(result, right=report.verdict == "agree")
     first, places = report.first, [place for fault in truth.faults for place in fault]
     place = next((place for place in places if first and place.holds(first)), None)
-    if first is None or place is None:
-        return result
     kinds = {cause.kind for cause in report.causes}
+    if first is None or place is None:  # a miss earns no right cause, but may still state a wrong one
+        return result if any(kinds <= set(p.causes) for p in places) else replace(result, cause="wrong")
     return replace(
         result,
         right=all(any(p.holds(found) for p in fault for found in report.findings) for fault in truth.faults),

@@ -26,10 +26,20 @@ def scores(results: Sequence[Result], by: str = "kind") -> str:
         rows = [
             [name, len(g), sum(r.right for r in g), sum(r.late for r in g)]
             + [sum(r.cause == cause for r in g) for cause in ("right", "wrong")]
+            + [sum(r.extra > 0 for r in g)]
             + _baselines(g, True)
             for name, g in faults.items()
         ]
-        header = [by, "faults", "placed", "a later row", "right cause", "wrong cause", *others]
+        header = [
+            by,
+            "faults",
+            "placed",
+            "a later row",
+            "right cause",
+            "wrong cause",
+            "false findings too",
+            *others,
+        ]
         parts.append(table(header, rows))
     if small := [r for r in results if r.faulty and not r.counts]:
         parts.append(

@@ -23,6 +23,7 @@ class Place:
 
     def holds(self, found: Finding) -> bool:
         where = found.stage in self.stages and found.layer == self.layer and found.tensor in self.tensors
+        where = where and found.side != "a"  # every fault is B's
         return where and (
             self.positions is None or found.stage == "weights" or found.position in self.positions
         )

@@ -87,7 +87,9 @@ def reported(cause="mask", **changes):
     return Report(verdict="diverge", first=first, findings=[first], causes=[Cause(kind=cause, evidence="")])
 
 
-@pytest.mark.parametrize("change", [{"stage": "decode"}, {"layer": 2}, {"tensor": "q"}, {"position": 9}])
+@pytest.mark.parametrize(
+    "change", [{"stage": "decode"}, {"layer": 2}, {"tensor": "q"}, {"position": 9}, {"side": "a"}]
+)
 def test_any_wrong_part_of_a_place_is_a_miss(change):
     assert score(BLANK, reported(), TRUTH).right
     assert not score(BLANK, reported(**change), TRUTH).right
@@ -95,6 +97,8 @@ def test_any_wrong_part_of_a_place_is_a_miss(change):
 
 def test_a_wrong_cause_is_counted():
     assert [score(BLANK, reported(kind), TRUTH).cause for kind in ("mask", "rope")] == ["right", "wrong"]
+    misplaced = [score(BLANK, reported(kind, layer=2), TRUTH).cause for kind in ("mask", "rope")]
+    assert misplaced == ["none", "wrong"]
 
 
 @pytest.mark.parametrize("truth", [HEALTHY, TRUTH])

@@ -52,5 +52,5 @@ def table(results: Sequence[Result]) -> str:
 def _smallest(ladder: Sequence[Result]) -> str:
     caught = next((index for index, result in enumerate(ladder) if not result.right), len(ladder))
     if not caught:
-        return "none tried"
+        return f"over {100 * (ladder[0].size or 0):.2g}%" if ladder else "none tried"
     return f"{100 * (ladder[caught - 1].size or 0):.2g}%" + " or less" * (caught == len(ladder))
