@@ -50,7 +50,8 @@ def parting(a: Choices, b: Choices, steps: int) -> Parting | None:
     step = next((step for step in range(steps) if a.output.tokens[step] != b.output.tokens[step]), None)
     if step is None:
         return None
-    if step not in a.logits or step not in b.logits or b.output.tokens[step] >= len(a.logits[step]):
+    highest = max(a.output.tokens[step], b.output.tokens[step])
+    if step not in a.logits or step not in b.logits or highest >= len(a.logits[step]):
         return Parting(step=step)
     logits = a.logits[step]
     margin = float(logits[a.output.tokens[step]]) - float(logits[b.output.tokens[step]])

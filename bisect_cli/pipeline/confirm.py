@@ -16,6 +16,7 @@ from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.pipeline.referees import Referee
 from bisect_cli.pipeline.requests import Line
 from bisect_cli.pipeline.sources import Letter, Source, Sources
+from bisect_cli.pipeline.vocabulary import shared_vocabulary
 from bisect_cli.report.model import Finding, Trial
 from bisect_hooks.core.names import CACHES, NORMS, label
 from bisect_hooks.core.recording import Job
@@ -122,7 +123,8 @@ class _Gap:
 
 def _gap(first: Trace, second: Trace, line: Line) -> _Gap:
     steps = min(trace.request(line.request).steps for trace in (first, second))
-    a, b = (Recorded(trace, line, steps).choices for trace in (first, second))
+    vocab = shared_vocabulary(first, second)
+    a, b = (Recorded(trace, line, steps, vocab).choices for trace in (first, second))
     both = [(a.logits[step], b.logits[step]) for step in a.logits if step in b.logits]
     lost = [not np.isfinite(x).all() and not np.isfinite(y).all() for x, y in both]
     values = [0.0 if gone else kl(x, y) for (x, y), gone in zip(both, lost) if x.shape == y.shape]

@@ -9,6 +9,7 @@ from bisect_cli.pipeline.examine import plain_rule
 from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.requests import has_text
 from bisect_cli.pipeline.unpaired import suggest
+from bisect_cli.pipeline.vocabulary import shared_vocabulary
 from bisect_cli.pipeline.watch import borders, ranges
 from bisect_cli.report.model import Coverage, Note
 from bisect_hooks.core.names import CACHES, in_order, label, matches
@@ -139,6 +140,9 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
             kind="folded",
             message=f"Judged only by their block's end, as a constant is folded in: {', '.join(names)}.",
         )
+    if vocab := shared_vocabulary(outcome.traces.a, outcome.traces.b):
+        message = f"The vocabularies differ in size. Only the {vocab:,} tokens that both have were compared."
+        yield Note(kind="vocabulary", message=message)
     if not evidence.weights:
         yield Note(kind="weights", message="B's weights were not compared.")
     if not any(tensor in CACHES for compared in evidence.compared.values() for _, tensor in compared):

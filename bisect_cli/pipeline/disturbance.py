@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -59,8 +60,13 @@ def check(
         cause = Cause(
             kind="flaky", evidence=evidence, advice="Look for uninitialised memory, a race or dropout."
         )
-        first = faults[0] if faults else Fault(found)
-        return [Fault(with_causes(first.finding, cause), first.scene, first.rank), *faults[1:]], []
+        if (
+            not faults
+            or faults[0].finding.side == "a"
+            or faults[0].finding.stage not in ("prefill", "decode")
+        ):
+            return sorted([*faults, Fault(with_causes(found, cause))], key=lambda fault: fault.order), []
+        return [replace(faults[0], finding=with_causes(faults[0].finding, cause)), *faults[1:]], []
 
     message = (
         f"Watching changes B: unwatched, its logits at step {found.step} are {size} away from the watched ones, "
@@ -114,7 +120,7 @@ def _moved(pairs: Sequence[Pair], first: Trace, second: Trace) -> tuple[int, Com
 def _in_cache(pairs: Sequence[Pair], unwatched: Trace) -> Fault | None:
     """The cache can be read without hooks, and brackets the fault: it lies before the first entry that jumps."""
     for sides in pairs:
-        b = Recorded(unwatched, sides.b.line, sides.b.steps)
+        b = Recorded(unwatched, sides.b.line, sides.b.steps, sides.b.vocab)
         jumps = Jumps(b.description.dtype)
         for layer in unwatched.layers():
             for cache in CACHES:

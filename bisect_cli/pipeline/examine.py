@@ -97,9 +97,9 @@ def _reference(
 ) -> Reference:
     if referee.checkpoint:
         values = {n: w for n, w in referee.weights(layer, []).items() if _stage_of(layer, n) == last}
-        return Reference(layer, values, {})
+        return Reference(layer, values, {}, (a, b))
     names = list(a) if referee.decoder and replays else differing_names(a, b)
-    return Reference(layer, referee.weights(layer, names), a)
+    return Reference(layer, referee.weights(layer, names), a, (a, b))
 
 
 def _wrong_weights(

@@ -17,6 +17,7 @@ from bisect_cli.pipeline.recorded import Recorded
 from bisect_cli.pipeline.related import require_same_size
 from bisect_cli.pipeline.requests import Line, Work
 from bisect_cli.pipeline.sources import Letter, Source
+from bisect_cli.pipeline.vocabulary import shared_vocabulary
 from bisect_cli.progress import Progress
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace
@@ -104,11 +105,13 @@ class Passes:
                 patched[side] = referee.record(
                     Job(self.work.following(trace), trace.manifest.watch, str(trace.path))
                 )
-        found = []
+        found, vocab = [], shared_vocabulary(traces.a, traces.b)
         for line in lines or self.work.lines:
             if steps := self._common_steps(traces, line):
-                sides = Recorded(traces.a, line, steps), Recorded(traces.b, line, steps)
-                found.append(Pair(*sides, {side: Recorded(t, line, steps) for side, t in patched.items()}))
+                sides = Recorded(traces.a, line, steps, vocab), Recorded(traces.b, line, steps, vocab)
+                found.append(
+                    Pair(*sides, {side: Recorded(t, line, steps, vocab) for side, t in patched.items()})
+                )
         return found
 
     def _work(self) -> Work:

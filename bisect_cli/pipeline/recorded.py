@@ -23,6 +23,7 @@ class Recorded:
     trace: Trace
     line: Line
     steps: int  # only so many: after them the sides were fed different tokens
+    vocab: int | None = None  # only so many logits, where the other side has fewer
 
     @property
     def description(self) -> Description:
@@ -45,10 +46,11 @@ class Recorded:
         parts = [rows for rows in found if rows is not None and len(rows.positions)]
         if len({rows.values.shape[1] for rows in parts}) != 1:
             return None
+        width = self.vocab if (layer, tensor) == (None, "logits") else None
         return Table(
             np.repeat([rows.site.step for rows in parts], [len(rows.positions) for rows in parts]),
             np.concatenate([rows.positions for rows in parts]),
-            np.concatenate([rows.values for rows in parts]),
+            np.concatenate([rows.values[:, :width] for rows in parts]),
             coarsest(rows.format for rows in parts),
         )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from bisect_cli.judge.weights import (
@@ -14,6 +14,7 @@ from bisect_cli.judge.weights import (
     sketch_distance,
 )
 from bisect_cli.pipeline.sources import Source
+from bisect_cli.pipeline.vocabulary import TABLES, shared_rows
 from bisect_hooks.core.formats import FLOATS, round_to, roundoff, widen
 from bisect_hooks.core.names import unlabel
 from bisect_hooks.core.sketch import fingerprint, sketch_weight
@@ -54,17 +55,27 @@ class Reference:
     """One layer's weights as they should be: their values where they can be had, and their fingerprints."""
 
     def __init__(
-        self, layer: int | None, values: Mapping[str, Weight], known: Mapping[str, Fingerprint]
+        self,
+        layer: int | None,
+        values: Mapping[str, Weight],
+        known: Mapping[str, Fingerprint],
+        sides: Sequence[Mapping[str, Fingerprint]] = (),
     ) -> None:
         # Widened once for both sides and every request, unless that would double a great deal of memory.
-        self.values = {
+        self._whole = {
             n: replace(w, values=widen(w.values)) if w.values.size <= WIDENED else w
             for n, w in values.items()
         }
         self.layer, self._prints = layer, dict(known)
         self._prints |= {
-            name: fingerprint(weight) for name, weight in self.values.items() if name not in known
+            name: fingerprint(weight) for name, weight in self._whole.items() if name not in known
         }
+        # By table: the rows that all have, where some are padded further.
+        self._rows = {
+            name: shared_rows(p[name].shape[0] for p in (self._prints, *sides) if name in p and p[name].shape)
+            for name in TABLES
+        }
+        self.values = self._trimmed(self._whole)
 
     def examine(self, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float) -> SideWeights:
         side = SideWeights(prints, dict(self.values))
@@ -72,7 +83,7 @@ class Reference:
         for name in [name for name in prints if name in self._prints]:
             own, reference = prints[name], self.values.get(name)
             error = compare_fingerprints(self._prints[name], own).error
-            if error > SAME_SKETCH and not (reference and _is_rounded(reference, own)):
+            if error > SAME_SKETCH and not (reference and _is_rounded(self._whole[name], own)):
                 differing.append(name)
                 continue
             side.distances[name] = Distance(error, allowance=float("inf"))
@@ -80,10 +91,15 @@ class Reference:
                 values = reference.values if error <= SAME_SKETCH else round_to(reference.values, own.format)
                 side.actual[name] = side.used[name] = Weight(values, own.format, own.name, own.input_format)
 
-        side.actual |= source.weights(self.layer, [name for name in differing if name in self.values])
+        fetched = source.weights(self.layer, [name for name in differing if name in self.values])
+        side.actual |= self._trimmed(fetched)
         for name in differing:
             if name in side.actual:
                 found = compare_weight(self.layer, name, self.values[name], side.actual[name], norm_offset)
+            elif self._rows.get(name) and self._prints[name].shape != prints[name].shape:
+                # A fingerprint cannot be trimmed, so the tensor that the table makes has to speak for it.
+                side.slack[name] = compare_fingerprints(prints[name], prints[name]).allowance
+                continue
             else:
                 found = compare_fingerprints(self._prints[name], prints[name])
             side.distances[name] = found
@@ -94,6 +110,12 @@ class Reference:
             if name not in side.actual and not found.failing:
                 side.slack[name] = found.error
         return side
+
+    def _trimmed(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        return {
+            name: replace(weight, values=weight.values[:rows]) if (rows := self._rows.get(name)) else weight
+            for name, weight in weights.items()
+        }
 
 
 def _is_rounded(reference: Weight, own: Fingerprint) -> bool:
