@@ -13,6 +13,7 @@ from pathlib import Path
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.cache import is_full
+from bisect_hooks.engines.llamacpp.splits import split_parts
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^@\\]+\.\w+))?(@(?P<revision>[\w./-]+))?")
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
@@ -54,12 +55,15 @@ def _resolve(reference: str, weights: bool, download: bool, progress: Progress) 
         )
     repo = _Repo(match["repo"], match["revision"])
     with _hub_errors(reference):
-        if found := repo.cached(match["file"]) if match["file"] else repo.cached_folder(weights):
-            return found
+        files = split_parts(match["file"]) if match["file"] else []
+        found = [repo.cached(file) for file in files] or [repo.cached_folder(weights)]
+        if found[0] and all(found):
+            return found[0]
         if not download:
             raise _refuse(f"{reference} is not on this machine yet. A real run downloads it.")
         progress(f"Downloading {reference}", None)
-        return repo.fetch(match["file"]) if match["file"] else repo.fetch_folder(weights, progress)
+        fetched = [repo.fetch(file) for file in files]
+        return fetched[0] if fetched else repo.fetch_folder(weights, progress)
 
 
 class _Repo:
@@ -152,6 +156,10 @@ def _refuse(message: str) -> NoVerdict:
     return NoVerdict(message, refused=True)
 
 
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 @contextmanager
 def _hub_errors(reference: str) -> Iterator[None]:
     from huggingface_hub import constants, errors
@@ -172,7 +180,8 @@ def _hub_errors(reference: str) -> Iterator[None]:
             "run `hf auth login`."
         ) from None
     except Exception as error:  # the client's network errors have changed type with its releases
-        status = getattr(getattr(error, "response", None), "status_code", None)
+        # For a file, the client reports every status but 401 as "not in the cache", and keeps it as the cause.
+        status = _status(error) or _status(error.__cause__)
         if isinstance(error, OSError) and is_full(error):
             message = (
                 f"The disk that holds {constants.HF_HUB_CACHE} is full. Free some space, or move HF_HOME."

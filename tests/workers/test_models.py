@@ -25,7 +25,8 @@ REPOS = {
     ],
     "org/bare": ["config.json", "model.safetensors", "pytorch_model.bin"],
     "org/pickled": ["config.json", "pytorch_model.bin"],
-    "org/quantised": ["small.gguf"],
+    "org/quantised": ["small.gguf", "Q8/big-00001-of-00002.gguf", "Q8/big-00002-of-00002.gguf"],
+    "org/forbidden": ["small.gguf"],
     "org/gated": ["config.json", "model.safetensors"],
 }
 
@@ -44,6 +45,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(200, {"id": repo, "sha": COMMIT, "siblings": siblings})
         if repo == "org/gated":
             return self.answer(403, error="GatedRepo")
+        if repo == "org/forbidden":  # as for a token that may not read gated repositories
+            return self.answer(403)
         if "/".join(file) not in REPOS[repo]:
             return self.answer(404, error="EntryNotFound")
         return self.answer(200, {"weight_map": dict(enumerate(SHARDS))} if file == [INDEX] else file)
@@ -119,10 +122,18 @@ def test_one_file_of_a_repository_keeps_its_suffix():
     assert resolve("org/quantised/small.gguf").name == "small.gguf"
 
 
+def test_one_part_of_a_split_gguf_brings_the_others():
+    first = resolve("org/quantised/Q8/big-00001-of-00002.gguf")
+    first.with_name("big-00002-of-00002.gguf").unlink()
+    assert resolve("org/quantised/Q8/big-00001-of-00002.gguf") == first
+    assert names(first.parent) == {"big-00001-of-00002.gguf", "big-00002-of-00002.gguf"}
+
+
 @pytest.mark.parametrize(
     "reference, expected",
     [
         ("org/gated", "is gated.*hf auth login"),
+        ("org/forbidden/small.gguf", "denies access"),
         ("org/misspelt", "Check its spelling"),
         ("org/bare@v9", "no such revision"),
         ("org/pickled", "no safetensors.*save_pretrained"),

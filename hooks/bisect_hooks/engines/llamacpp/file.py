@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,10 @@ import numpy as np
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.engines.llamacpp.layouts import GgufInit
 from bisect_hooks.engines.llamacpp.library import Library
+from bisect_hooks.engines.llamacpp.splits import split_parts
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
 _STRING, _ARRAY = 8, 9
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _AGAIN = "Download or convert it again."
 
 
@@ -34,7 +33,7 @@ class GgufFile:
     def __init__(self, library: Library, path: Path) -> None:
         self._library = library
         self.tensors: dict[str, Stored] = {}
-        self.path, *others = _parts(path)
+        self.path, *others = (path.parent / name for name in split_parts(path.name))
         self.metadata = self._read(self.path)
         for other in others:
             self._read(other)
@@ -91,13 +90,6 @@ def _numbers(address: int, kind: int, count: int) -> list[Any]:
     values = np.frombuffer(ctypes.string_at(address, count * dtype.itemsize), dtype)
     # The shortest decimal for a float32, so that an epsilon of 1e-05 reads as it was written.
     return [float(str(value)) for value in values] if dtype.kind == "f" else values.tolist()
-
-
-def _parts(path: Path) -> list[Path]:
-    split = _SPLIT.fullmatch(path.name)
-    if split is None or not int(split[2]):
-        return [path]
-    return [path.with_name(f"{split[1]}-{n:05}-of-{split[2]}.gguf") for n in range(1, int(split[2]) + 1)]
 
 
 def _check_start(path: Path) -> None:
