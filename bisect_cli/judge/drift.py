@@ -14,6 +14,7 @@ from bisect_hooks.core.formats import roundoff
 JUMP = 10.0
 FIRST_ROUNDINGS = 16  # in u: eager attention with large scores
 GROSS = 0.9  # unrelated rows are 1.4 apart, and a row of zeros is 1
+WHOLE_MODEL = 0.5  # for logits with no layer to go by: honest 4-bit weights, which may be unseen, reach 0.34
 # Healthy drift is 0.6 times the root sum of squares of the local errors, and 6.8 times on a one-token prompt.
 REACH = 30.0
 REACH_FLOOR = 1e-4

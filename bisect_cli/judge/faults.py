@@ -14,6 +14,8 @@ from bisect_hooks.core.names import IN_LAYER
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
 
+MOST_TOLD_APART = 64  # each test of causes costs replays, and a ruined model fails in hundreds of places
+
 
 @dataclass(frozen=True)
 class Scene:
@@ -103,16 +105,28 @@ def with_causes(found: Finding, *causes: Cause) -> Finding:
 
 
 class Faults:
-    """Independent faults. One tensor that fails in many layers or requests is one fault, at its earliest place."""
+    """Independent faults. One tensor that fails in many layers or requests is one fault, at its earliest place.
 
-    def __init__(self) -> None:
+    With `cause_of`, a layer is a fault of its own if it has a confirmed cause of another kind.
+    """
+
+    def __init__(self, cause_of: Callable[[Fault], str | None] | None = None) -> None:
         self._earliest: dict[tuple[object, ...], Fault] = {}
         self._layers: dict[tuple[object, ...], set[int]] = {}
+        self._cause_of = cause_of
+        self._causes: dict[tuple[object, ...], str | None] = {}  # by key and layer
 
     def add(self, fault: Fault) -> None:
         found = fault.finding
         stage = "run" if found.stage in ("prefill", "decode") else found.stage
-        key = (stage, found.tensor, "a" if found.side == "a" else "b")
+        key: tuple[object, ...] = (stage, found.tensor, "a" if found.side == "a" else "b")
+        if (
+            found.method == "replay"
+            and key in self._earliest
+            and (usual := self._cause(key, self._earliest[key]))
+        ):
+            own = self._cause(key, fault)
+            key += (own,) if own not in (None, usual) else ()
         if key not in self._earliest or fault.order < self._earliest[key].order:
             self._earliest[key] = fault
         self._layers.setdefault(key, set()).update(() if found.layer is None else (found.layer,))
@@ -127,6 +141,12 @@ class Faults:
             for key, fault in self._earliest.items()
         ]
         return sorted(faults, key=lambda fault: fault.order)
+
+    def _cause(self, key: tuple[object, ...], fault: Fault) -> str | None:
+        place = (*key, fault.finding.layer)
+        if self._cause_of and place not in self._causes and len(self._causes) < MOST_TOLD_APART:
+            self._causes[place] = self._cause_of(fault)
+        return self._causes.get(place)
 
     def __bool__(self) -> bool:
         return bool(self._earliest)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bisect_cli.judge.causes import kind_of
 from bisect_cli.judge.faults import Faults
 from bisect_cli.judge.rows import Compared
 from bisect_cli.report.model import Cost, Headroom, TensorSummary
@@ -42,7 +43,7 @@ class Trail:
 
 @dataclass
 class Evidence:
-    faults: Faults = field(default_factory=Faults)
+    faults: Faults = field(default_factory=lambda: Faults(kind_of))
     shared: Faults = field(
         default_factory=Faults
     )  # off from the referee, but no difference between the sides

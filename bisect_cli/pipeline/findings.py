@@ -45,7 +45,7 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
     passes.progress("Testing causes", None)
     by_request = {sides.b.line.number: sides for sides in pairs}
     spec = passes.a.description.spec or passes.b.description.spec
-    differing = differences(passes.a, passes.b, passes.alone)
+    differing = [] if passes.alone else differences(passes.a, passes.b, passes.alone)
     concluded = []
     for index, (fault, twin) in enumerate(_with_twins(faults)):
         found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from bisect_cli.judge.drift import Jumps, PlainRule, Reach
+from bisect_cli.judge.drift import WHOLE_MODEL, Jumps, PlainRule, Reach
 from bisect_cli.judge.faults import Scene
 from bisect_cli.judge.rows import Compared, align, median, pair
 from bisect_cli.pipeline.ledger import Ledger
@@ -35,6 +35,8 @@ class SideBySide:
         ledger = self._ledger
         for rows in self._paired(layer, tensors):
             rows = plain.apply(rows) if plain else self._before_flip(self._jumps.apply(rows, known))
+            if not plain and rows.tensor == "logits" and (ledger.request, 0) not in ledger.evidence.drift:
+                rows = rows.allowing(np.maximum(rows.allowances, WHOLE_MODEL))
             ledger.compared(rows)
             if ledger.ignores(rows):
                 continue

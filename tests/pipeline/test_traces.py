@@ -101,3 +101,11 @@ def test_a_scan_leads_to_the_exact_position_in_a_long_prompt(lab, monkeypatch, w
     )
     assert lab.place(report) == ("prefill", 2, "mlp_out", 201)
     assert sum(last + 1 - first for first, last in report.coverage.rows) < 100
+
+
+def test_logits_alone_convict_only_when_they_are_far_off(lab, recorded):
+    assert (
+        lab.run({}, recorded({"quantize": "int8"}, Watch(tensors=())), prompts=()).verdict == "inconclusive"
+    )
+    ruined = recorded({"patch": lab.tap(("name == 'layers.2.out'", "-x"))}, Watch(tensors=()))
+    assert lab.place(lab.run({}, ruined, prompts=())) == ("prefill", None, "logits", 5)

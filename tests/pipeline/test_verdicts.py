@@ -153,3 +153,15 @@ def test_healing_and_carrying_confirm_a_culprit_only_if_it_explains_the_output(l
 def test_unrelated_models_get_one_sentence(lab, other):
     with pytest.raises(NoVerdict, match="different models"):
         lab.run(b={"model": lab.model(**other)}, both=TORCH)
+
+
+def test_two_bugs_in_one_tensor_of_different_layers_are_two_findings(lab):
+    hooks = """
+    model.model.layers[1].mlp.act_fn = __import__("torch").nn.ReLU()
+    model.model.layers[3].mlp.down_proj.register_forward_pre_hook(lambda module, args: args[0] * 1.1)
+    """
+    findings = lab.run(b={"patch": lab.patch(hooks)}, both=TORCH).findings
+    assert [(f.tensor, f.layers, f.causes[0].kind) for f in findings] == [
+        ("act", [1], "activation"),
+        ("act", [3], "scale"),
+    ]

@@ -75,7 +75,7 @@ def _two(context: Context, kind: str, random: Random, models: Sequence[Subject],
         one, two = (
             faults.draw(k, random, subject.spec, subject.length) for k in random.sample(list(faults.KINDS), 2)
         )
-        if one and two and one.tensors != two.tensors:  # the report lists one tensor once
+        if one and two and (one.tensors != two.tensors or one.layer != two.layer):
             return subject.trial(kind, [one, two], format)
 
 

@@ -48,6 +48,10 @@ def explain(fault: Fault, differences: Sequence[Difference] = ()) -> Finding:
         )
 
 
+def kind_of(fault: Fault) -> str | None:
+    return next((cause.kind for cause in explain(fault).causes), None)
+
+
 def _hypotheses(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     """Of two that fit equally well the earlier wins, so those of one operation come before those of any tensor."""
     for kind in (
