@@ -38,6 +38,13 @@ def test_a_near_tie_in_a_router_is_no_fault(lab):
     assert [note.kind for note in report.warnings] == ["experts"]
 
 
+def test_a_float8_cache_is_held_to_its_own_format(lab):
+    patch = lab.patch('model.generation_config.cache_config = {"backend": "fp8"}')
+    report = lab.run({}, {"cache": "quantized", "patch": patch}, TORCH, steps=1)  # the prompt fixes its scale
+    assert report.verdict == "agree", report.summary
+    assert report.coverage.cache
+
+
 FOLDED_SCALE = """
 for layer in model.model.layers:
     layer.self_attn.q_proj.weight.data *= layer.self_attn.scaling

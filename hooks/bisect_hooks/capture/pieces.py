@@ -52,6 +52,12 @@ def is_torch(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
+def note_torch_device(catch: Catch, device: Any) -> None:
+    from bisect_hooks.engines.torch.arrays import matmul_format
+
+    catch.device, catch.matmul = device.type, matmul_format(device)
+
+
 def to_host(x: Any) -> np.ndarray:
     """A copy, since the model may go on to overwrite the array."""
     if is_torch(x):

@@ -59,8 +59,7 @@ def send(
         stage(point, x, layer, positions, sharded or ())
         return
     if pieces.is_torch(x) and not x.is_cpu:
-        catch.device = x.device.type
-        catch.matmul = "tf32" if sys.modules["torch"].backends.cuda.matmul.allow_tf32 else "float32"
+        pieces.note_torch_device(catch, x.device)
     elif jax and isinstance(x, jax.Array):
         from bisect_hooks.capture.traced import note_device
 

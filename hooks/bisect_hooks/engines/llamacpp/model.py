@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from bisect_hooks.engines.llamacpp.file import GgufFile
 from bisect_hooks.engines.llamacpp.layouts import Override
 from bisect_hooks.engines.llamacpp.library import Library
 from bisect_hooks.engines.llamacpp.numbers import type_number
+from bisect_hooks.engines.llamacpp.weights import unknown_tensors
 
 CELL_PADDING = 256  # llama.cpp rounds a cache up to this itself
 _MAX_THREADS = 8
@@ -58,9 +60,8 @@ class Model:
         if not self.handle:
             raise Refusal(f"llama.cpp cannot load {self.file.path}: {_explained(library.complaint())}")
         self.vocab = library.llama_model_get_vocab(self.handle)
-        self.spec = read_spec(
-            self.file, self.file.metadata | changes, library.llama_vocab_n_tokens(self.vocab)
-        )
+        spec = read_spec(self.file, self.file.metadata | changes, library.llama_vocab_n_tokens(self.vocab))
+        self.spec = replace(spec, unsupported=spec.unsupported or unknown_tensors(self.file))
         self.recurrent = any(
             asks and asks(self.handle)
             for asks in (library.llama_model_is_recurrent, library.llama_model_is_hybrid)

@@ -34,6 +34,12 @@ def parse(name: str) -> tuple[int | None, str, bool] | None:
     return None if match[1] is None else int(match[1]), _OURS[match[2]], match[3] == "bias"
 
 
+def unknown_tensors(file: GgufFile) -> tuple[str, ...]:
+    """The graph uses every tensor that loads, so with one more (a scale, fused experts) it is not our model."""
+    names = (name for name in file.tensors if parse(name) is None and not name.startswith("rope_"))
+    return tuple(dict.fromkeys("GGUF tensor " + re.sub(r"^blk\.\d+\.", "", name) for name in names))
+
+
 class Conventions:
     """How this file's projections differ from a checkpoint's. That holds for weights and their outputs alike."""
 

@@ -31,7 +31,10 @@ def offer_cache(generation: Generation, cache: Any, layout: Layout, watch: Watch
 
 def _quantized_format(cache: Any, layer: int) -> str | None:
     """Its groups need not lie along a row, so we claim no finer a step than the whole row's."""
-    bits = getattr(_at(cache.layers, layer) if hasattr(cache, "layers") else cache, "nbits", None)
+    owner = _at(cache.layers, layer) if hasattr(cache, "layers") else cache
+    if hasattr(owner, "fp8_dtype"):
+        return "float8_e4m3"
+    bits = getattr(owner, "nbits", None)
     return None if bits is None else f"int{bits}/row"
 
 

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from bisect_hooks.core.engine import Engine, Tokenizer
-from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
@@ -20,13 +20,13 @@ from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, W
 from bisect_hooks.core.user_code import load_function
 from bisect_hooks.decoder.config import read_spec
 from bisect_hooks.engines.torch import hooks
-from bisect_hooks.engines.torch.arrays import format_of
+from bisect_hooks.engines.torch.arrays import format_of, matmul_format
 from bisect_hooks.engines.torch.cache import offer_cache
 from bisect_hooks.engines.torch.config import as_loaded
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.greedy import make_greedy, stop_ids
 from bisect_hooks.engines.torch.layout import find_layout
-from bisect_hooks.engines.torch.loading import first_line, load_model
+from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
@@ -161,7 +161,7 @@ class TorchEngine(Engine):
             engine="torch",
             spec=self._spec,
             dtype=dtype,
-            matmul=self._autocast or _matmul_format(device),
+            matmul=self._autocast or matmul_format(device),
             exact_scores=chosen["attention"] == "sdpa" and _sdpa_widens(device),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
@@ -191,12 +191,3 @@ def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: d
 def _sdpa_widens(device: torch.device) -> bool:
     """Before 2.5, its fallback worked in the inputs' format. Accelerators' kernels were not measured."""
     return device.type == "cpu" and torch.__version__ >= "2.5"
-
-
-def _matmul_format(device: torch.device) -> str:
-    if device.type != "cuda":
-        return "float32"
-    backend = torch.backends.cuda.matmul
-    # Once the newer switch has been set, reading the older one raises.
-    newer = getattr(backend, "fp32_precision", "none")
-    return "tf32" if (backend.allow_tf32 if newer == "none" else newer == "tf32") else "float32"

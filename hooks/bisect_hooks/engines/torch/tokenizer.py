@@ -7,8 +7,7 @@ from pathlib import Path
 import transformers
 
 from bisect_hooks.core.engine import Tokenizer
-from bisect_hooks.core.errors import Refusal
-from bisect_hooks.engines.torch.loading import first_line
+from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.text.auto import Auto, has_vocabulary
 
 

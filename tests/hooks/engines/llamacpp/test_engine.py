@@ -88,6 +88,16 @@ def test_an_architecture_that_the_decoder_lacks_is_compared_by_its_layers_output
     assert (first.layer, first.tensor, first.method) == (2, "out", "drift")
 
 
+def test_a_file_with_a_scale_that_the_decoder_lacks_is_not_replayed(compare, llama, tmp_path):
+    def scaled(conversion):
+        conversion.tensors["blk.1.ffn_down.scale"] = np.array([2], np.float32)
+
+    file = ggufs.make_gguf(llama, tmp_path / "scaled.gguf", change=scaled)
+    report = compare(file, file, flash_attn=False)
+    assert (report.verdict, report.coverage.referee) == ("agree", None), report.summary
+    assert any("ffn_down.scale" in note.message for note in report.not_checked)
+
+
 def test_a_split_file_is_read_whole(compare, llama, healthy, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama", split_max_tensors=20)
     conversion = ggufs.convert(llama)

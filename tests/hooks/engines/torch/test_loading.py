@@ -2,9 +2,11 @@ import json
 
 import pytest
 import tokenizers
+import torch
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.types import Request
+from bisect_hooks.engines.torch.arrays import matmul_format
 from tests.checkpoints import make_checkpoint
 from tests.hooks.engines.torch.recompute import errors
 
@@ -99,3 +101,9 @@ def test_the_folder_s_tokenizer_encodes_text_and_chats(tmp_path, tiny, load_torc
     assert engine.encode("hi hi") == (1, 1)
     assert engine.encode([{"role": "user", "content": "hi"}]) == (2, 1, 3)
     assert engine.tokenizer().pieces([1, 99]) == ["hi", "<99>"]
+
+
+def test_tf32_is_known_by_the_newer_switch_which_makes_the_older_one_raise(monkeypatch):
+    assert matmul_format(torch.device("cuda")) == "float32"
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert [matmul_format(torch.device(name)) for name in ("cuda", "mps")] == ["tf32", "float32"]
