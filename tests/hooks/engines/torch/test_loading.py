@@ -103,7 +103,12 @@ def test_the_folder_s_tokenizer_encodes_text_and_chats(tmp_path, tiny, load_torc
     assert engine.tokenizer().pieces([1, 99]) == ["hi", "<99>"]
 
 
-def test_tf32_is_known_by_the_newer_switch_which_makes_the_older_one_raise(monkeypatch):
+def test_tf32_is_known_by_the_newer_switch_which_makes_the_older_one_raise():
     assert matmul_format(torch.device("cuda")) == "float32"
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert [matmul_format(torch.device(name)) for name in ("cuda", "mps")] == ["tf32", "float32"]
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        assert [matmul_format(torch.device(name)) for name in ("cuda", "mps")] == ["tf32", "float32"]
+        with pytest.raises(RuntimeError):
+            assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
