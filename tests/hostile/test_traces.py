@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import numpy as np
@@ -39,6 +40,7 @@ def changed(samples, changes):
         ("requests/0/sequences/0/0", -1, "token id that is negative"),
         ("requests/0/sequences/0/0", 128, "vocabulary ends at 127"),
         ("requests/0/texts/0", json.loads("[" * 99 + "]" * 99), "nested deeper"),
+        ("requests/0/texts/0", "\ud800", "surrogate"),
         ("outputs/0/0/logprobs", [0.0], "needs 2 logprobs"),
         ("weights/embed/sketch", [], "needs a shape and a sketch"),
         ("weights/embed/sketch/0", 1e308, "too large"),
@@ -67,6 +69,17 @@ def test_a_width_that_no_data_backs_allocates_nothing(samples):
     write_tensors(trace / PART, arrays, {})
     status, text = command("run", samples.good, trace)
     assert (status, "far more than its files hold" in text) == (125, True)
+
+
+@pytest.mark.parametrize(("tensor", "verdict"), [("q", "agree"), ("out", "inconclusive")])
+def test_a_tensor_of_the_wrong_width_is_listed_as_not_checked(samples, tensor, verdict):
+    trace, file, report = samples.fresh(samples.good), TensorFile(samples.good / PART), samples.work / "r"
+    arrays = {key: file[key][:, :3] if key.endswith(f"values/{tensor}") else file[key] for key in file.shapes}
+    write_tensors(trace / PART, arrays, file.metadata)
+    command("run", samples.good, trace, "--json", report)
+    found = json.loads(report.read_bytes())
+    assert found["verdict"] == verdict
+    assert any(re.search(rf"\b{tensor}\b", note["message"]) for note in found["not_checked"])
 
 
 def test_arrays_that_share_their_bytes_are_refused(samples):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +43,8 @@ def check_manifest(manifest: Manifest) -> None:
             raise ValueError(f"{format[:40]!r} is no number format")
     texts = [text for request in manifest.requests for text in request.texts]
     _check_depth([manifest.settings, manifest.description.settings, texts])
+    if re.search("[\ud800-\udfff]", json.dumps(texts, ensure_ascii=False)):
+        raise ValueError("a text has half of a surrogate pair, which no tokenizer takes")
     if manifest.description.spec:
         check_spec(manifest.description.spec)
 
