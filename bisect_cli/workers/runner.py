@@ -89,7 +89,7 @@ class Runner:
             folder = self._shared.folder.new()
             if self._stored(key, folder):
                 return Trace(folder)
-            if self.ranks > 1:
+            if self._describe()["ranks"] > 1:
                 raise Failure(
                     "is one of several ranks. Give each the command `record`, then compare the trace in one process.",
                     refused=True,
