@@ -9,20 +9,10 @@ from typing import Any
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.sense import MAX_LAYERS, check_spec
-from bisect_hooks.core.spec import LayerSpec, Rope, Spec
-from bisect_hooks.decoder.families import FAMILIES, Family
+from bisect_hooks.core.spec import LayerSpec, Spec
+from bisect_hooks.decoder.config_keys import Reader
+from bisect_hooks.decoder.config_rope import read_rope
 
-_SPELLINGS = {
-    "hidden_size": ("n_embd", "d_model"),
-    "num_attention_heads": ("n_head", "n_heads", "attention_heads"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "intermediate_size": ("n_inner",),
-    "max_position_embeddings": ("n_positions",),
-    "rms_norm_eps": ("layer_norm_epsilon",),
-    "hidden_act": ("activation_function",),
-    "num_local_experts": ("num_experts",),
-    "sliding_window_pattern": ("_sliding_window_pattern",),
-}
 _ACTIVATIONS = {
     **{"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu", "gelu_python": "gelu"},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
@@ -34,18 +24,6 @@ _NOT_IMPLEMENTED = (
     *("dual_chunk_attention_config", "num_kv_shared_layers", "per_layer_config", "pruned_heads"),
     *("shared_expert_intermediate_size", "n_shared_experts", "no_rope_layers", "blocksparse_block_size"),
 )
-_ROPE_KEYS = {
-    *(
-        "rope_type",
-        "type",
-        "rope_theta",
-        "factor",
-        "partial_rotary_factor",
-        "original_max_position_embeddings",
-    ),
-    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate", "attention_factor"),
-    *("mscale", "mscale_all_dim", "short_factor", "long_factor", "finetuned"),
-}
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +49,7 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
             table[inner[-1]] = value
         else:
             result[key] = value
-        reader = _Reader(result)
+        reader = Reader(result)
         _read(reader)
         known = {*reader.asked, *text_config(config), "attention_bias", "mlp_bias"}
         if key not in known:
@@ -98,7 +76,7 @@ def _with_base(tables: Mapping[str, Any], key: str, base: Any) -> dict[str, Any]
 
 def read_spec(config: Mapping[str, Any]) -> Spec:
     """What the decoder cannot express is listed in `Spec.unsupported`."""
-    return _read(_Reader(text_config(config)))
+    return _read(Reader(text_config(config)))
 
 
 def read_dequantized_spec(config: Mapping[str, Any]) -> Spec:
@@ -106,37 +84,7 @@ def read_dequantized_spec(config: Mapping[str, Any]) -> Spec:
     return read_spec({**text_config(config), "quantization": None, "quantization_config": None})
 
 
-class _Reader:
-    """A config under all the spellings of its keys, with its family's defaults."""
-
-    def __init__(self, config: Mapping[str, Any]) -> None:
-        self.config = config
-        self.name = str(config.get("model_type"))
-        self.family = FAMILIES.get(self.name, Family(windows="all"))
-        self.unsupported = [] if self.name in FAMILIES else [f"model_type {self.name}"]
-        self.asked: set[str] = set()
-
-    def get(self, key: str, default: Any = None) -> Any:
-        """A null in the config switches a feature off, so it does not fall back to the family's value."""
-        spellings = (key, *_SPELLINGS.get(key, ()))
-        self.asked.update(spellings)
-        found = [self.config[spelling] for spelling in spellings if spelling in self.config]
-        values = found or [self.family.defaults.get(key)]
-        return next((value for value in values if value is not None), default)
-
-    def size(self, key: str, default: int | None = None) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not 0 < value < 2**31:
-            raise Refusal(
-                f"The model's config needs {key} as a positive whole number, and has {value!r:.40}."
-            )
-        return value
-
-    def number(self, key: str) -> float | None:
-        return None if self.get(key) is None else float(self.get(key))
-
-
-def _read(reader: _Reader) -> Spec:
+def _read(reader: Reader) -> Spec:
     try:
         spec = _spec(reader)
         check_spec(spec)
@@ -145,7 +93,7 @@ def _read(reader: _Reader) -> Spec:
         raise Refusal(f"The model's config has a missing or senseless value ({error}). Correct it.") from None
 
 
-def _spec(reader: _Reader) -> Spec:
+def _spec(reader: Reader) -> Spec:
     family, get, gpt2 = reader.family, reader.get, reader.name == "gpt2"
     hidden, heads = reader.size("hidden_size"), reader.size("num_attention_heads")
     head_dim, kv_heads = reader.size("head_dim", hidden // heads), reader.size("num_key_value_heads", heads)
@@ -157,7 +105,7 @@ def _spec(reader: _Reader) -> Spec:
     reader.unsupported += [key for key in _NOT_IMPLEMENTED if get(key)]
     layers = tuple(
         LayerSpec(
-            window, None if gpt2 else _rope(reader, head_dim, window is not None), _experts(reader, index)
+            window, None if gpt2 else read_rope(reader, head_dim, window is not None), _experts(reader, index)
         )
         for index, window in enumerate(_windows(reader, count))
     )
@@ -192,7 +140,7 @@ def _spec(reader: _Reader) -> Spec:
     )
 
 
-def _activation(reader: _Reader) -> str:
+def _activation(reader: Reader) -> str:
     name = str(reader.get("hidden_activation" if reader.family.post_norms else "hidden_act", "silu"))
     if name not in _ACTIVATIONS:
         reader.unsupported.append(f"activation {name}")
@@ -200,7 +148,7 @@ def _activation(reader: _Reader) -> str:
     return "gelu_tanh" if reader.name == "gemma" and name == "gelu" else _ACTIVATIONS.get(name, name)
 
 
-def _windows(reader: _Reader, count: int) -> list[int | None]:
+def _windows(reader: Reader, count: int) -> list[int | None]:
     rule, get = reader.family.windows, reader.get
     slides = rule != "none" and get("use_sliding_window", True) and get("sliding_window")
     window = reader.size("sliding_window") if slides else None
@@ -216,65 +164,7 @@ def _windows(reader: _Reader, count: int) -> list[int | None]:
     return [window if index >= first else None for index in range(count)]
 
 
-def _experts(reader: _Reader, index: int) -> int:
+def _experts(reader: Reader, index: int) -> int:
     dense = index in reader.get("mlp_only_layers", ()) or (index + 1) % reader.get("decoder_sparse_step", 1)
     experts = reader.get("num_local_experts", 0)
     return 0 if dense or type(experts) is not int else experts
-
-
-def _rope(reader: _Reader, head_dim: int, sliding: bool) -> Rope:
-    get, local = reader.get, sliding and reader.family.local_rope
-    table: dict[str, Any] = {}
-    for key in ("rope_parameters", "rope_scaling"):
-        given = get(key, {})
-        if "full_attention" in given or "sliding_attention" in given:
-            table |= given.get("sliding_attention" if sliding else "full_attention") or {}
-        elif not local:
-            table |= given
-            if "type" in given and "rope_type" not in given:
-                table.pop("rope_type", None)
-    table = {key: value for key, value in table.items() if value is not None}
-    reader.unsupported += [f"RoPE parameter {key}" for key in table if key not in _ROPE_KEYS]
-
-    kind = table.get("rope_type", table.get("type", "default"))
-    kind = "longrope" if kind == "su" or (kind == "yarn" and "long_factor" in table) else kind
-    base = float(table.get("rope_theta", get("rope_local_base_freq" if local else "rope_theta", 1e4)))
-    dims = int(head_dim * table.get("partial_rotary_factor", get("partial_rotary_factor", 1.0)))
-    if base <= 1 or not 0 <= dims <= head_dim:
-        raise ValueError(f"RoPE with base {base} over {dims} of {head_dim} channels")
-    if kind == "default":
-        return Rope(base, dims)
-    if kind == "linear":
-        return Rope(base, dims, kind=kind, factor=float(table["factor"]))
-    if kind not in ("dynamic", "llama3", "yarn", "longrope"):
-        reader.unsupported.append(f"RoPE type {kind}")
-        return Rope(base, dims)
-
-    context = reader.size("max_position_embeddings")
-    original = get("original_max_position_embeddings", table.get("original_max_position_embeddings", context))
-    original = context if kind == "dynamic" else int(original)
-    factor = float(table.get("factor", context / original))
-    return Rope(base, dims, False, kind, factor, original, **_scaling(kind, table, factor, original, dims))
-
-
-def _scaling(kind: str, table: Mapping[str, Any], factor: float, original: int, dims: int) -> dict[str, Any]:
-    stretch = math.log(max(factor, 1.0))
-    if kind == "llama3":
-        return {"low": float(table["low_freq_factor"]), "high": float(table["high_freq_factor"])}
-    if kind == "yarn":
-        gain = 1 + 0.1 * stretch
-        if table.get("mscale") and table.get("mscale_all_dim"):
-            gain = (1 + 0.1 * table["mscale"] * stretch) / (1 + 0.1 * table["mscale_all_dim"] * stretch)
-        return {
-            "attention_factor": float(table.get("attention_factor", gain)),
-            "low": float(table.get("beta_slow") or 1),
-            "high": float(table.get("beta_fast") or 32),
-            "truncate": bool(table.get("truncate", True)),
-        }
-    if kind == "longrope":
-        short, long = (tuple(map(float, table[key])) for key in ("short_factor", "long_factor"))
-        if not len(short) == len(long) == dims // 2:
-            raise ValueError(f"LongRoPE needs {dims // 2} short and long factors")
-        gain = float(table.get("attention_factor", math.sqrt(1 + stretch / math.log(original))))
-        return {"attention_factor": gain, "short_factors": short, "long_factors": long}
-    return {}
