@@ -182,5 +182,5 @@ def _as_text(report: Report) -> str:
     from bisect_cli.report.terminal import print_report
 
     text = io.StringIO()
-    print_report(report, Console(file=text, width=100, color_system=None), report.command)
+    print_report(report, Console(file=text, width=100, color_system=None))
     return text.getvalue()

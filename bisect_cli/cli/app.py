@@ -94,7 +94,7 @@ def search(
     bisect-cli search MODEL -b engine=torch --range prompt_length=1..4096
     bisect-cli search MODEL -s engine=torch --versions transformers=4.42.4..4.42.0
     """
-    from bisect_cli.cli.search import search_command
+    from bisect_cli.cli.run import search_command
     from bisect_cli.cli.wishes import check_sides, wishes_of
 
     check_sides(where, context.args)

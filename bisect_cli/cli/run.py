@@ -1,20 +1,19 @@
-"""`bisect-cli run` and `bisect-cli record`."""
+"""The commands that start engines: `run`, `search` and `record`."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bisect_cli.api import as_rerun, make_recording, run_case
+from bisect_cli.api import as_rerun, make_recording, run_case, search_case
 from bisect_cli.bundle.read import Bundle, holds, open_case
 from bisect_cli.case.build import Wishes
 from bisect_cli.case.files import collect_inputs
 from bisect_cli.case.recording import build_recording
 from bisect_cli.case.types import Case
 from bisect_cli.cli.invocation import Invocation
-from bisect_cli.cli.options import Results
+from bisect_cli.cli.options import Results, Sweeps
 from bisect_cli.cli.outputs import check_outputs, takes_stdout, write_outputs
 from bisect_cli.cli.terminal import console, show_progress
 from bisect_cli.report.model import Report
@@ -25,43 +24,22 @@ if TYPE_CHECKING:
 
 
 def run_command(invocation: Invocation, wishes: Wishes, output: Results) -> int:
-    case, bundle = checked_case(invocation, wishes, output)
-    bundler = bundler_for(output)
+    case, bundle = _checked_case(invocation, wishes, output)
+    bundler = _bundler_for(output)
     with show_progress() as progress:
         report = as_rerun(run_case(case, progress, bundler.gather if bundler else None), bundle)
-    deliver(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)
-    return 0 if case.options.dry_run and report.error is None else report.exit_status
+    return _deliver(invocation, case, report, output, bundler)
 
 
-def checked_case(invocation: Invocation, wishes: Wishes, output: Results) -> tuple[Case, Bundle | None]:
-    """All that can be found wrong before an engine starts."""
-    with collect_inputs(invocation.inputs):
-        case, bundle = open_case(wishes)
-    invocation.secrets.update(a=case.a.settings, b=case.b.settings)
-    check_outputs(output, invocation.inputs)
-    return case, bundle
-
-
-def bundler_for(output: Results) -> Bundler | None:
-    if output.bundle is None:
-        return None
-    from bisect_cli.bundle.write import Bundler
-
-    return Bundler()
-
-
-def deliver(
-    invocation: Invocation, report: Report, output: Results, pack: Callable[[], bytes] | None = None
-) -> None:
-    """Draw the report, on standard error if a view has taken standard output, and write the views."""
-    from bisect_cli.report.terminal import print_report
-
-    print_report(report, console(stderr=takes_stdout(output)), report.command)
-    write_outputs(invocation, report, output, pack)
-    if output.bundle:
-        written = Bundle(output.bundle)
-        notice = f"Wrote {output.bundle} ({size(written.path.stat().st_size)}). {holds(written.names)}"
-        print(plain(notice), file=sys.stderr)
+def search_command(invocation: Invocation, wishes: Wishes, sweeps: Sweeps, output: Results) -> int:
+    case, _ = _checked_case(invocation, wishes, output)
+    bundler = _bundler_for(output)
+    ranges, versions = sweeps.ranges or (), sweeps.versions or ()
+    with show_progress() as progress:
+        case, report = search_case(
+            case, ranges, versions, progress, _tell, bundler.gather if bundler else None
+        )
+    return _deliver(invocation, case, report, output, bundler)
 
 
 def record_command(wishes: Wishes, out: str, follow: str | None, table: str | None) -> int:
@@ -70,3 +48,38 @@ def record_command(wishes: Wishes, out: str, follow: str | None, table: str | No
         make_recording(recording, progress)
     print(f"Recorded {plain(str(recording.out))}")
     return 0
+
+
+def _checked_case(invocation: Invocation, wishes: Wishes, output: Results) -> tuple[Case, Bundle | None]:
+    """All that can be found wrong before an engine starts."""
+    with collect_inputs(invocation.inputs):
+        case, bundle = open_case(wishes)
+    invocation.secrets.update(a=case.a.settings, b=case.b.settings)
+    check_outputs(output, invocation.inputs)
+    return case, bundle
+
+
+def _bundler_for(output: Results) -> Bundler | None:
+    if output.bundle is None:
+        return None
+    from bisect_cli.bundle.write import Bundler
+
+    return Bundler()
+
+
+def _deliver(
+    invocation: Invocation, case: Case, report: Report, output: Results, bundler: Bundler | None
+) -> int:
+    """Draws the report, on standard error if a view has standard output, writes the views, and gives the status."""
+    from bisect_cli.report.terminal import print_report
+
+    print_report(report, console(stderr=takes_stdout(output)))
+    write_outputs(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)
+    if output.bundle:
+        written = Bundle(output.bundle)
+        _tell(f"Wrote {output.bundle} ({size(written.path.stat().st_size)}). {holds(written.names)}")
+    return 0 if case.options.dry_run and report.error is None else report.exit_status
+
+
+def _tell(line: str) -> None:
+    print(plain(line), file=sys.stderr, flush=True)

@@ -58,8 +58,9 @@ def _show_trace(path: Path, layer: int | None, tensor: str | None, output: Outpu
 def _show_report(
     invocation: Invocation, path: Path, layer: int | None, tensor: str | None, output: Output
 ) -> None:
+    from bisect_cli.report.drill import print_drill
     from bisect_cli.report.json_file import read_report
-    from bisect_cli.report.terminal import print_drill, print_report
+    from bisect_cli.report.terminal import print_report
 
     bundle = Bundle(path) if is_bundle(path) else None
     report = bundle.report if bundle else read_report(path)
@@ -67,7 +68,7 @@ def _show_report(
     if layer is not None or tensor is not None:
         print_drill(report, screen, layer, tensor)
     elif not targets(output):
-        print_report(report, screen, report.command)
+        print_report(report, screen)
         if report.command:
             print(
                 "The commands above are as this file has them. Read one before you run it.", file=sys.stderr

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from bisect_cli.report import outputs, sections, tables
+from bisect_cli.report import findings, outputs, sections, tables
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import clip, number, plain, without_home
 
@@ -59,7 +59,7 @@ def _render(report: Report, room: _Room) -> str:
     if grid:
         figures["errors"] = plots.heat_map(grid, [row.ratios for row in grid.layers])
         figures["cache"] = plots.heat_map(grid, [row.cache for row in grid.layers])
-    attended = next((cause.attended for cause in sections.causes(report) if cause.attended), None)
+    attended = next((cause.attended for cause in findings.causes(report) if cause.attended), None)
     if attended:
         figures["attention"] = plots.attention(attended)
     items = {name: json_item(figure) for name, figure in figures.items() if figure is not None}
@@ -77,7 +77,9 @@ def _render(report: Report, room: _Room) -> str:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.globals.update(outputs=outputs, sections=sections, tables=tables, number=number)
+    templates.globals.update(
+        findings=findings, outputs=outputs, sections=sections, tables=tables, number=number
+    )
     return templates.from_string(_asset("report.html")).render(
         report=report,
         room=room,

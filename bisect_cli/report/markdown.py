@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from bisect_cli.report import outputs, sections, tables
+from bisect_cli.report import findings, outputs, sections, tables
 from bisect_cli.report.model import Report, RequestReport
 from bisect_cli.report.sections import Section
 from bisect_cli.report.tables import Table
@@ -36,10 +36,10 @@ def to_markdown(report: Report) -> str:
         blocks.append(f"The JSON report has {counted(len(report.requests) - len(shown), 'more request')}.")
     blocks.append(_table(tables.prompts(report).first(MOST_TOKENS)))
     if first := report.first:
-        blocks += [_section(sections.culprit(first)), _table(tables.values(first.detail, first))]
-    closing = [sections.other_findings(report), *sections.effects(report), *sections.limits(report)]
+        blocks += [_section(findings.culprit(first)), _table(tables.values(first.detail, first))]
+    closing = [findings.others(report), *sections.effects(report), *sections.limits(report)]
     closing += sections.unpaired(report)
-    blocks += map(_section, [*sections.explanation(report), *closing])
+    blocks += map(_section, [*findings.explanation(report), *closing])
     if report.command:
         blocks += ["**To reproduce**", _fenced(report.command.split("\n"), "sh")]
     hardware = [f"hardware: {report.hardware}"] if report.hardware else []

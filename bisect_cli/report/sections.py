@@ -1,4 +1,7 @@
-"""The report in words: labelled lines of raw text, which every view shows in the same order."""
+"""The report in words: labelled lines of raw text, which every view shows in the same order.
+
+Those about a finding are in `findings`.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,12 @@ import math
 from dataclasses import dataclass
 
 from bisect_cli.report import tables
-from bisect_cli.report.model import Cause, Detail, Finding, Note, Report
-from bisect_cli.report.text import counted, listed, number, quoted, runs, setting, size, spans
+from bisect_cli.report.model import Note, Report
+from bisect_cli.report.text import counted, listed, number, setting, size, spans
 
 VERDICTS = {"agree": "AGREES", "diverge": "DIVERGES", "inconclusive": "NO VERDICT"}
 LOG_LINES = 12
 
-_METHODS = {"replay": "by replay", "drift": "by drift", "fixed": "by the given threshold", "exact": "exactly"}
-_BLAME = {"a": "A is wrong", "b": "B is wrong", "both": "both sides are wrong", None: "the sides differ"}
 _RERUN = {
     "same": "The same fault as in the bundle.",
     "another": "Another fault than the one in the bundle.",
@@ -28,7 +29,7 @@ class Section:
     lines: list[str]
 
 
-def _filled(*sections: Section) -> list[Section]:
+def filled(*sections: Section) -> list[Section]:
     return [section for section in sections if section.lines]
 
 
@@ -39,7 +40,7 @@ def headline(report: Report) -> str:
 def opening(report: Report) -> list[Section]:
     """What belongs right under the verdict."""
     error = report.error.message if report.error and report.error.message not in report.summary else ""
-    return _filled(
+    return filled(
         Section("Error", error.splitlines()),
         Section("Rerun", [_RERUN[report.rerun]] if report.rerun else []),
         Section("Plan", _plan(report)),
@@ -77,109 +78,6 @@ def _boundary(report: Report) -> list[str]:
     ]
 
 
-def where(finding: Finding) -> str:
-    parts = [finding.tensor] if finding.layer is None else [f"layer {finding.layer}", finding.tensor]
-    if finding.position is not None:
-        token = "" if finding.token is None else " " + quoted(finding.token)
-        parts.append(f"position {finding.position}{token}")
-    when = [f"request {finding.request}"] if finding.request else []
-    when.append(f"{finding.stage} step {finding.step}" if finding.step else finding.stage)
-    return f"{', '.join(parts)} ({', '.join(when)})"
-
-
-def _measure(finding: Finding) -> str:
-    if finding.error is None:
-        return ""
-    allowed = "" if finding.threshold is None else f", allowed {number(finding.threshold)}"
-    return f": error {number(finding.error)}{allowed}"
-
-
-def _layers(finding: Finding) -> str | None:
-    return finding.group or (f"layers {spans(runs(finding.layers))}" if len(finding.layers) > 1 else None)
-
-
-def worst_heads(detail: Detail | None, most: int = 4) -> str | None:
-    if detail is None or len(detail.heads) < 2:
-        return None
-    ranked = sorted(enumerate(detail.heads), key=lambda head: -math.inf if head[1] is None else -head[1])
-    shown = ", ".join(f"{head} ({number(error, missing=tables.NOT_FINITE)})" for head, error in ranked[:most])
-    return f"worst of {len(ranked)} heads: {shown}"
-
-
-def culprit(finding: Finding) -> Section:
-    blame = _BLAME[finding.side] + ("" if finding.rank is None else f" on rank {finding.rank}")
-    extent = [f"{blame}, judged {_METHODS[finding.method]}"]
-    if finding.rows > 1:
-        extent.append(f"{finding.rows:,} rows over")
-        if finding.worst_position not in (None, finding.position):
-            error = number(finding.worst_error, missing=tables.NOT_FINITE)
-            extent[-1] += f", worst at position {finding.worst_position} ({error})"
-    if layers := _layers(finding):
-        extent.append(f"fails in {layers}")
-    lines = [where(finding) + _measure(finding), "; ".join(extent)]
-    names, sources = finding.names, finding.sources
-    origins = [" at ".join(filter(None, pair)) for pair in ((names.a, sources.a), (names.b, sources.b))]
-    if origins[0] and origins[0] == origins[1]:
-        lines.append(f"A and B: {origins[0]}")
-    else:
-        lines += [f"{letter}: {origin}" for letter, origin in zip("AB", origins) if origin]
-    if heads := worst_heads(finding.detail):
-        lines.append(heads)
-    return Section("Culprit", lines)
-
-
-def causes(report: Report) -> list[Cause]:
-    return report.causes or (report.first.causes if report.first else [])
-
-
-def explanation(report: Report) -> list[Section]:
-    """Why, the proof of it, and the next step."""
-    lines = []
-    for cause in causes(report):
-        lines.append(f"{cause.kind}: {cause.evidence}")
-        if seen := cause.attended:
-            padding = f", and {counted(seen.padding, 'slot')} of padding" if seen.padding else ""
-            lines.append(
-                f"position {seen.position} should attend to {spans(seen.expected)}; "
-                f"it attended to {spans(seen.actual)}{padding}"
-            )
-    if report.first and not lines:
-        lines = ["no cause confirmed" + (f": {report.first.shape}" if report.first.shape else "")]
-    return _filled(
-        Section("Cause", lines),
-        Section("Confirmed", [trial.message for trial in report.confirmation if trial.confirmed]),
-        Section("Unconfirmed", [trial.message for trial in report.confirmation if not trial.confirmed]),
-        Section("Try", list(dict.fromkeys(cause.advice for cause in causes(report) if cause.advice))),
-    )
-
-
-def other_findings(report: Report) -> Section:
-    """One line for each tensor and cause, at its earliest place."""
-
-    def identity(finding: Finding) -> tuple[object, ...]:
-        return finding.request, finding.stage, finding.step, finding.layer, finding.tensor, finding.side
-
-    groups: dict[tuple[object, ...], list[Finding]] = {}
-    for finding in report.findings:
-        if report.first is None or identity(finding) != identity(report.first):
-            kinds = tuple(cause.kind for cause in finding.causes)
-            groups.setdefault((finding.tensor, finding.side, kinds), []).append(finding)
-    lines = []
-    for earliest, *later in groups.values():
-        parts = [where(earliest) + _measure(earliest)]
-        if earliest.side in ("a", "both"):
-            parts.append(_BLAME[earliest.side])
-        if earliest.rank is not None:
-            parts.append(f"on rank {earliest.rank}")
-        parts += [cause.kind for cause in earliest.causes]
-        if layers := _layers(earliest):
-            parts.append(f"in {layers}")
-        if later:
-            parts.append(f"and {len(later):,} more like it")
-        lines.append("; ".join(parts))
-    return Section("Also", lines)
-
-
 def effects(report: Report) -> list[Section]:
     impact, facts = report.impact, []
     if impact.kl is not None:
@@ -188,7 +86,7 @@ def effects(report: Report) -> list[Section]:
     if impact.top1_agreement is not None:
         facts.append(f"same top token at {number(100 * impact.top1_agreement)}% of steps")
     costs = [f"{tensor} {error} ({format})" for tensor, format, error in tables.costs(report).rows[:3]]
-    return _filled(
+    return filled(
         Section("Impact", [", ".join(facts)] if facts else []),
         Section("Quantised", [f"most error added by {', '.join(costs)}"] if costs else []),
         Section("Headroom", _headroom(report)),
@@ -213,7 +111,7 @@ def _headroom(report: Report) -> list[str]:
 
 def limits(report: Report) -> list[Section]:
     """How far the verdict can be trusted."""
-    return _filled(
+    return filled(
         Section("Warning", [_note(note) for note in report.warnings]),
         Section("Checked", _coverage(report)),
         Section("Not checked", [_note(note) for note in report.not_checked]),
@@ -229,7 +127,7 @@ def unpaired(report: Report) -> list[Section]:
     for side, table in coverage.names.items():
         guesses.append(f"A guess to start from. Save it as {side}.json, and add -{side} names={side}.json")
         guesses += json.dumps(table, indent=1).splitlines()
-    return _filled(Section("Unpaired", pairs), Section("Names", guesses))
+    return filled(Section("Unpaired", pairs), Section("Names", guesses))
 
 
 def _note(note: Note) -> str:

@@ -6,15 +6,12 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from bisect_cli.report import outputs, sections, tables
-from bisect_cli.report.drill import print_drill
+from bisect_cli.report import findings, outputs, sections, tables
 from bisect_cli.report.model import Report, RequestReport
 from bisect_cli.report.screen import Screen
 from bisect_cli.report.sections import Section
 from bisect_cli.report.strip import strip
 from bisect_cli.report.text import clip, counted, listed, runs, setting, spans
-
-__all__ = ["print_drill", "print_report"]
 
 MOST_DIFFERENCES = 6
 MOST_OTHERS = 3
@@ -24,8 +21,7 @@ _VERDICT_STYLES = {"agree": "bold green", "diverge": "bold red", "inconclusive":
 _LABEL_STYLES = {"Error": "bold red", "Warning": "bold yellow", "Try": "bold cyan"}
 
 
-def print_report(report: Report, console: Console, command: str | None = None) -> None:
-    """`command` is shown in place of the report's own."""
+def print_report(report: Report, console: Console) -> None:
     screen = Screen(console)
     _verdict(screen, report)
     screen.gap()
@@ -38,16 +34,14 @@ def print_report(report: Report, console: Console, command: str | None = None) -
     _layers(screen, report)
     screen.gap()
     _culprit(screen, report)
-    _sections(screen, sections.explanation(report))
-    _sections(screen, [sections.other_findings(report)], MOST_OTHERS)
+    _sections(screen, findings.explanation(report))
+    _sections(screen, [findings.others(report)], MOST_OTHERS)
     screen.gap()
     _sections(screen, sections.effects(report))
     _sections(screen, sections.limits(report), MOST_NOTES)
     _sections(screen, sections.unpaired(report))
-    if command := command or report.command:
-        screen.field(
-            "Command", [Text(screen.safe(command))]
-        )  # never wrapped or cut, so that it can be copied
+    if report.command:  # never wrapped or cut, so that it can be copied
+        screen.field("Command", [Text(screen.safe(report.command))])
 
 
 def _verdict(screen: Screen, report: Report) -> None:
@@ -141,6 +135,6 @@ def _layers(screen: Screen, report: Report) -> None:
 
 def _culprit(screen: Screen, report: Report) -> None:
     if first := report.first:
-        _sections(screen, [sections.culprit(first)])
+        _sections(screen, [findings.culprit(first)])
         if (values := tables.values(first.detail, first)).rows:
             screen.field("", screen.sideways(values))

@@ -16,10 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.workers.cache import COMPILED, RESULTS, RunFolder, cache_root, clear, discard, size_of, usage
+from bisect_cli.workers.cache import COMPILED, RESULTS, RunFolder, cache_root, discard, size_of
 from bisect_hooks.core.stamps import UNKNOWN, stamp
-
-__all__ = ["Store", "cache_root", "clear", "usage"]
 
 DEFAULT_GB = 10.0
 _INDEX = "entry.z"

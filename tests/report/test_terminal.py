@@ -2,8 +2,9 @@ import pytest
 from rich.cells import cell_len
 
 from bisect_cli.errors import CaseError
+from bisect_cli.report.drill import print_drill
 from bisect_cli.report.model import Report
-from bisect_cli.report.terminal import print_drill, print_report
+from bisect_cli.report.terminal import print_report
 from tests.report import samples
 from tests.report.samples import HOSTILE, WORDS, drawn, everywhere, finding, overflow, request
 
@@ -46,7 +47,7 @@ def test_every_line_fits_the_console_in_its_width_and_encoding(width, encoding):
 
 def test_the_command_is_never_wrapped():
     command = "bisect-cli run " + "-b key=value " * 200 + "model"
-    assert command in drawn(print_report, overflow(), command=command, width=40)
+    assert command in drawn(print_report, overflow(command=command), width=40)
 
 
 @pytest.mark.parametrize("prefix", [[], WORDS[:4], WORDS * 10])

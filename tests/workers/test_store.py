@@ -4,9 +4,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from bisect_cli.workers.cache import RESULTS, RunFolder
+from bisect_cli.workers.cache import RESULTS, RunFolder, clear, usage
 from bisect_cli.workers.pool import Pool
-from bisect_cli.workers.store import Store, clear, usage
+from bisect_cli.workers.store import Store
 from bisect_hooks.core.types import Request, Site
 from tests.workers.toys import ENGINES, JOB, described, toy
 
