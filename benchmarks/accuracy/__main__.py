@@ -27,6 +27,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.cases and not any(options.cases.glob("*/case.json")):
         parser.error(f"{options.cases} has no folder with a case.json")
+    if not options.cases and "real_bugs" in (options.only or ()):
+        parser.error("real_bugs needs --cases")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent}")
     os.environ.setdefault(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,14 +38,14 @@ def trials(context: Context) -> Iterator[Trial]:
     prompts = _tiny_prompts(context)
     for kind, variants in TORCH.items():
         random = context.random("healthy", kind)
-        for _ in range(context.count(TORCH_PAIRS)):
-            family, prompt = random.choice(FAMILIES), random.choice(list(prompts))
-            b = {
-                "engine": "torch",
-                "cache": "default",
-                "dtype": random.choice(DTYPES),
-                **random.choice(variants),
-            }
+        pairs = [
+            (family, prompt, variant | {"dtype": dtype})
+            for family, prompt, variant in itertools.product(FAMILIES, prompts, variants)
+            for dtype in ([variant["dtype"]] if "dtype" in variant else DTYPES)
+            if family != "gemma2" or kind != "attention kernel"
+        ]
+        for family, prompt, variant in random.sample(pairs, min(context.count(TORCH_PAIRS), len(pairs))):
+            b = {"engine": "torch", "cache": "default", **variant}
             if family == "gemma2":  # transformers' sdpa leaves the soft cap out, which is a real fault
                 b["attention"] = "eager"
             yield _pair(kind, f"{family}, {prompt}", context.tiny(family), b, prompts[prompt], 5)
