@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -34,7 +35,12 @@ def dequantize(owner: Any, packed: Any, scales: Any, biases: Any = None) -> tupl
         return mx.dequantize(packed, *wide, group_size=group, bits=bits), f"int{bits}/{group}"
     # The widest step of a 4-bit float is a third of its largest value, as on a grid of 3-bit integers.
     format = "float8_e4m3" if bits == 8 else f"int3/{group}"
-    return mx.dequantize(packed, scales, group_size=group, bits=bits, mode=mode), format
+    unpack = partial(mx.dequantize, group_size=group, bits=bits, mode=mode)
+    if (outer := getattr(owner, "global_scale", None)) is None:
+        return unpack(packed, scales), format
+    # Each expert has a scale of its own on top, and the product does not fit bfloat16.
+    experts = zip(packed, scales, outer)
+    return mx.stack([unpack(*pair, global_scale=scale, dtype=mx.float32) for *pair, scale in experts]), format
 
 
 class MlxArrays(Arrays):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -29,7 +29,7 @@ from bisect_hooks.decoder.modules import find_places, origins
 from bisect_hooks.engines.mlx.arrays import MLX, format_of
 from bisect_hooks.engines.mlx.cache import is_readable, read_cache
 from bisect_hooks.engines.mlx.hooks import Watcher
-from bisect_hooks.engines.mlx.loading import LIBRARY, load_model, open_tokenizer, spec_of
+from bisect_hooks.engines.mlx.loading import LIBRARY, Wrapped, load_model, open_tokenizer, spec_of
 from bisect_hooks.engines.mlx.weights import read_weights
 
 _LOOP_KEYS = ("prefill_step_size", "max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start")
@@ -68,7 +68,8 @@ class MlxEngine(Engine):
         paths = {id(module): path for path, module in self._modules.items()}
         layers = [paths[id(layer)] for layer in model.layers]
         self._places = find_places(self._modules, layers, settings.get("names", {}))
-        self._description = self._describe(config.get("eos_token_id"))
+        self._stop: int | list[int] | None = config.get("eos_token_id")
+        self._description = self._describe()
 
     def describe(self) -> Description:
         return self._description
@@ -88,7 +89,7 @@ class MlxEngine(Engine):
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         path = Path(self._settings.get("tokenizer", self._settings["model"]))
-        return open_tokenizer(path, self._settings.get("trust_remote_code", False))
+        return open_tokenizer(path, self._settings.get("trust_remote_code", False), self._stop)
 
     def _new_cache(self) -> list[Any]:
         return make_prompt_cache(self._model, max_kv_size=self._options["max_kv_size"])
@@ -139,7 +140,14 @@ class MlxEngine(Engine):
                 ) from error
         return tuple(chosen)
 
-    def _describe(self, stop: int | list[int] | None) -> Description:
+    def _stop_ids(self) -> Tokens | None:
+        """mlx-lm's loop asks its tokenizer, which adds its own end token to the config's."""
+        with suppress(Refusal):  # it is raised again where text is needed
+            if isinstance(self._tokenizer, Wrapped):
+                return self._tokenizer.stop_ids or None
+        return (self._stop,) if isinstance(self._stop, int) else tuple(self._stop or ()) or None
+
+    def _describe(self) -> Description:
         floats = [p for _, p in tree_flatten(self._model.parameters()) if mx.issubdtype(p.dtype, mx.floating)]
         dtype, options = format_of(max(floats, key=lambda p: p.size).dtype), self._options
         borders = {"chunk": options["prefill_step_size"], "rotation": options["max_kv_size"]}
@@ -152,7 +160,7 @@ class MlxEngine(Engine):
             versions={"mlx": mx.__version__, "mlx-lm": mlx_lm.__version__},
             settings={} if "dtype" in self._settings else {"dtype": dtype},
             origins=origins(self._places, {path: _source(m) for path, m in self._modules.items()}),
-            stop_ids=None if stop is None else tuple(stop) if isinstance(stop, list) else (stop,),
+            stop_ids=self._stop_ids(),
             borders={kind: position for kind, position in borders.items() if position},
             notes=self._notes(),
             patchable=True,

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 import mlx_lm
+from mlx.utils import tree_map_with_path
 from mlx_lm import utils
 
 from bisect_hooks.core.engine import Tokenizer
@@ -37,7 +37,8 @@ def load_model(settings: Settings) -> tuple[Any, dict[str, Any]]:
         options["model_config"] = {"text_config": edited} if "text_config" in written else edited
     if "trust_remote_code" in inspect.signature(utils.load_model).parameters:
         options["trust_remote_code"] = settings.get("trust_remote_code", False)
-    if written.get("model_file") and not settings.get("trust_remote_code"):  # older releases run it unasked
+    # Older releases run it unasked.
+    if changes.get("model_file", written.get("model_file")) and not settings.get("trust_remote_code"):
         raise Refusal("The model's config names code to run. If you trust it, set trust_remote_code=true.")
     try:
         model, config = utils.load_model(folder, **options)
@@ -47,23 +48,31 @@ def load_model(settings: Settings) -> tuple[Any, dict[str, Any]]:
             "Check the checkpoint, or try another release with requires=mlx-lm==VERSION."
         ) from error
     if "dtype" in settings:
-        model.set_dtype(getattr(mx, settings["dtype"]))
+        _cast(model, getattr(mx, settings["dtype"]))
     if "q_bits" in settings:
-        _quantize(model, settings["q_bits"], settings.get("q_group_size", 64))
+        _quantize(model, config, settings["q_bits"], settings.get("q_group_size", 64))
     mx.eval(model.parameters())
     return model, config
 
 
-def _quantize(model: Any, bits: int, group: int) -> None:
-    def fits(path: str, module: Any) -> bool:
-        return hasattr(module, "to_quantized") and module.weight.shape[-1] % group == 0
+def _cast(model: Any, dtype: Any) -> None:
+    """As `mlx_lm.convert` does: a model may keep some parameters wide, such as its router's bias."""
+    allowed = getattr(model, "cast_predicate", lambda path: True)
 
-    if not any(fits(*pair) for pair in model.named_modules()):
+    def cast(path: str, values: Any) -> Any:
+        return values.astype(dtype) if allowed(path) and mx.issubdtype(values.dtype, mx.floating) else values
+
+    model.update(tree_map_with_path(cast, model.parameters()))
+
+
+def _quantize(model: Any, config: Mapping[str, Any], bits: int, group: int) -> None:
+    """By mlx-lm's own function, since a model may ask for more bits in some modules."""
+    if not any(hasattr(m, "to_quantized") and m.weight.shape[-1] % group == 0 for m in model.modules()):
         raise Refusal(
             f"No weight is left to quantise in groups of {group}. Change q_group_size or drop q_bits."
         )
     try:
-        nn.quantize(model, group, bits, class_predicate=fits)
+        utils.quantize_model(model, config, group, bits)
     except ValueError as error:
         raise Refusal(
             f"MLX cannot quantise so: {first_line(error)}. Change q_bits or q_group_size."
@@ -84,13 +93,13 @@ def spec_of(config: Mapping[str, Any]) -> Spec | None:
     return replace(spec, layers=tuple(layers))
 
 
-def open_tokenizer(path: Path, remote_code: bool) -> Tokenizer | None:
+def open_tokenizer(path: Path, remote_code: bool, stop: int | list[int] | None) -> Tokenizer | None:
     if path.is_file():
         return load_tokenizer(path)
     if not has_vocabulary(path):
         return None
     try:
-        return _Wrapped(utils.load_tokenizer(path, {"trust_remote_code": remote_code}))
+        return Wrapped(utils.load_tokenizer(path, {"trust_remote_code": remote_code}, eos_token_ids=stop))
     except Exception as error:  # the tokenizers library raises plain Exception
         raise Refusal(
             f"{LIBRARY} cannot load the tokenizer in {path}: {first_line(error)}. "
@@ -98,9 +107,10 @@ def open_tokenizer(path: Path, remote_code: bool) -> Tokenizer | None:
         ) from error
 
 
-class _Wrapped(Auto):
+class Wrapped(Auto):
     def __init__(self, wrapper: Any) -> None:
         super().__init__(wrapper._tokenizer, wrapper.apply_chat_template)
+        self.stop_ids = tuple(sorted(wrapper.eos_token_ids - {None}))
 
     def encode(self, text: str) -> Sequence[int]:
         """mlx-lm adds no start token to a prompt that begins with one."""

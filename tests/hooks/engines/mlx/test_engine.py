@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.pipeline.compare import compare_in
 from bisect_cli.workers.pool import Pool
+from bisect_hooks.core.formats import widen
 from tests.checkpoints import make_checkpoint
 from tests.conformance import check_engine
 from tests.environments import environment, interpreter
@@ -77,3 +80,58 @@ def test_max_kv_size_shows_as_the_first_position_that_the_ring_drops(pool, tmp_p
 def test_a_cache_that_cannot_be_quantised_is_refused(pool, tmp_path):
     with pytest.raises(NoVerdict, match="Change kv_bits or kv_group_size"):
         compare(pool, make_checkpoint(tmp_path, num_hidden_layers=1), kv_bits=8, quantized_kv_start=0)
+
+
+def test_a_router_keeps_the_bits_that_its_model_asks_for(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, "qwen3_moe", num_hidden_layers=1, decoder_sparse_step=1)
+    weights = pool.runner(Side("b", on_mlx(folder, q_bits=4, q_group_size=32))).weights(0, ["router", "q"])
+    assert (weights["router"].format, weights["q"].format) == ("int8/64", "int4/32")
+
+
+def test_the_tokenizers_end_token_stops_the_text_as_well_as_the_configs(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, num_hidden_layers=1, eos_token_id=7)
+    Tokenizer(models.WordLevel({"a": 0, "</s>": 1}, "a")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    assert pool.runner(Side("b", on_mlx(folder))).describe().stop_ids == (1, 7)
+
+
+def test_code_that_an_override_names_needs_trust_too(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, num_hidden_layers=1, model_file=None)
+    with pytest.raises(NoVerdict, match="names code to run"):
+        compare(pool, folder, **{"config.model_file": "port.py"})
+
+
+KEEPS_WIDE = """
+from mlx_lm.models import llama
+
+ModelArgs = llama.ModelArgs
+
+
+class Model(llama.Model):
+    cast_predicate = staticmethod(lambda path: "q_proj" not in path)
+"""
+
+
+def test_dtype_leaves_alone_what_the_model_keeps_from_a_cast(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, num_hidden_layers=1, model_file="own.py")
+    (folder / "own.py").write_text(KEEPS_WIDE)
+    side = Side("b", on_mlx(folder, dtype="float16", trust_remote_code=True))
+    weights = pool.runner(side).weights(0, ["q", "k"])
+    assert (weights["q"].format, weights["k"].format) == ("bfloat16", "float16")
+
+
+SCALES_EXPERTS = """
+def patch(model):
+    block = model.layers[0].block_sparse_moe.switch_mlp
+    block.up_proj = block.up_proj.to_quantized(16, 4, mode="nvfp4", global_scale=True)
+"""
+
+
+def test_experts_in_nvfp4_are_read_with_their_global_scale(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, "mixtral", num_hidden_layers=1)
+    (tmp_path / "scale.py").write_text(SCALES_EXPERTS)
+    plain, packed = (
+        widen(pool.runner(Side("b", on_mlx(folder, **more))).weights(0, ["up"])["up"].values)
+        for more in ({}, {"patch": f"{tmp_path / 'scale.py'}:patch"})
+    )
+    assert 0.05 < np.linalg.norm(packed - plain) / np.linalg.norm(plain) < 0.15
