@@ -8,16 +8,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
+from bisect_cli.bundle.privacy import with_shareable_prompts
 from bisect_cli.bundle.read import Bundle, open_case
 from bisect_cli.case.build import Wishes
 from bisect_cli.case.command import command_line, quote
 from bisect_cli.case.recording import Recording, build_recording
 from bisect_cli.case.sides import Source
 from bisect_cli.case.types import Case
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.report.model import Report
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.trace import Trace
 
 if TYPE_CHECKING:
     from bisect_cli.pipeline.outcome import Outcome
@@ -57,7 +59,8 @@ def run(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Re
     """Compare the trusted side `a` with the suspect side `b`, as `bisect-cli run` does.
 
     A side is a model, a file of settings, a trace, a bundle, or a table of settings. Without `b`, both start from
-    `a`. Raises CaseError if the case is wrong, and NoVerdict if a side refuses, crashes or hangs.
+    `a`. Raises CaseError if the case is wrong or a trace does not open, and NoVerdict if a side refuses,
+    crashes or hangs.
     """
     case, bundle = open_case(_wishes(a, b, options, RunOptions))
     return as_rerun(run_case(case, options.get("progress", silent)), bundle)
@@ -114,11 +117,12 @@ def run_case(
 ) -> Report:
     from bisect_cli.pipeline.compare import compare  # late, so that a wrong case is refused at once
 
+    _check_traces(case.a.trace, case.b.trace)
     try:
         report = compare(case, progress, inspect)
     except Refusal as refusal:
         raise NoVerdict(str(refusal), refused=True) from None
-    return report.model_copy(update={"command": quote(command_line(case))})
+    return _with_command(report, case)
 
 
 def as_rerun(report: Report, bundle: Bundle | None) -> Report:
@@ -143,19 +147,35 @@ def search_case(
     from bisect_cli.searching.live import search_live
     from bisect_cli.searching.sentences import trial_line
 
+    _check_traces(case.a.trace)
     case, report = search_live(case, axes, progress, lambda *trial: tell(trial_line(*trial)), inspect)
-    return case, report.model_copy(update={"command": quote(command_line(case))})
+    return case, _with_command(report, case)
 
 
 def make_recording(recording: Recording, progress: Progress = silent) -> None:
     from bisect_cli.pipeline.record import record_side
 
+    _check_traces(recording.follow)
     try:
         record_side(
             recording.side, recording.prompts, recording.options, recording.out, recording.follow, progress
         )
     except Refusal as refusal:
         raise NoVerdict(str(refusal), refused=True) from None
+
+
+def _check_traces(*paths: Path | None) -> None:
+    """A trace that does not open is a wrong input, as a broken case file is."""
+    try:
+        for path in filter(None, paths):
+            Trace(path)
+    except Refusal as refusal:
+        raise CaseError(str(refusal)) from None
+
+
+def _with_command(report: Report, case: Case) -> Report:
+    command = quote(command_line(with_shareable_prompts(case, report)))
+    return report.model_copy(update={"command": command})
 
 
 def _wishes(a: Source, b: Source | None, given: Mapping[str, Any], allowed: type) -> Wishes:

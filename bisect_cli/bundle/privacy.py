@@ -1,13 +1,15 @@
-"""Takes home folders and secrets out of what goes into a bundle."""
+"""Takes home folders and secrets out of what is shared, without changing the tokens that it reruns."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bisect_cli.case.secrets import scrub
-from bisect_cli.case.types import Case
+from bisect_cli.case.types import Case, Prompt
+from bisect_cli.report.model import Report
 from bisect_cli.report.text import without_home
 
 # A trace may have been recorded by another user, or on another system.
@@ -31,3 +33,24 @@ def shareable(value: Any, case: Case) -> Any:
         return [clean(inner) for inner in item] if isinstance(item, list | tuple) else item
 
     return clean(value)
+
+
+def with_shareable_prompts(case: Case, report: Report) -> Case:
+    """Cleaned, a text would be another prompt. So one that cleaning would change becomes the ids that it ran as.
+
+    It stays as it is where nothing ran, and where the fault is in tokenizing it, which ids would not show.
+    """
+    if len(report.requests) != len(case.prompts):
+        return case
+    tokenized = {finding.request for finding in report.findings if finding.stage == "tokens"}
+
+    def kept(number: int, prompt: Prompt) -> Prompt:
+        written = [prompt.text, *(prompt.messages or ())]
+        if number in tokenized or shareable(written, case) == written:
+            return prompt
+        return replace(prompt, text=None, messages=None, token_ids=tuple(report.requests[number].token_ids))
+
+    prompts, files = tuple(kept(*numbered) for numbered in enumerate(case.prompts)), case.prompt_files
+    if files and files.prompts == case.prompts:  # a command may still name the file that they came from
+        files = replace(files, prompts=prompts)
+    return replace(case, prompts=prompts, prompt_files=files)

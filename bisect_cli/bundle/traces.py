@@ -32,18 +32,28 @@ def trimmed(
     for reach, stride in _CUTS:
         if sum(_size(rows) for rows in _kept(trace, line, culprit, reach, stride)) > most_bytes:
             continue
-        note = Note(
-            "trimmed", "This trace was trimmed for a bug report to its sketches and the culprit's layer."
-        )
-        description = replace(trace.manifest.description, notes=(*trace.manifest.description.notes, note))
-        manifest = to_json(replace(trace.manifest, description=description))
         with tempfile.TemporaryDirectory(prefix="bisect-cli-") as folder:
             writer = TraceWriter(Path(folder))
             for rows in _kept(trace, line, culprit, reach, stride):
                 writer.add(rows)
-            writer.finish(from_json(Manifest, shareable(manifest, case)))
+            writer.finish(_shared(trace.manifest, case))
             return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
     return {}
+
+
+def _shared(manifest: Manifest, case: Case) -> Manifest:
+    note = Note("trimmed", "This trace was trimmed for a bug report to its sketches and the culprit's layer.")
+    description = replace(manifest.description, notes=(*manifest.description.notes, note))
+    # Cleaned, a text would no longer be the one that its tokens came from.
+    requests = tuple(
+        replace(
+            request, texts=tuple(text if shareable(text, case) == text else None for text in request.texts)
+        )
+        for request in manifest.requests
+    )
+    return from_json(
+        Manifest, shareable(to_json(replace(manifest, description=description, requests=requests)), case)
+    )
 
 
 def _kept(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_cli.bundle.culprit import culprit_files
-from bisect_cli.bundle.privacy import shareable
+from bisect_cli.bundle.privacy import shareable, with_shareable_prompts
 from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, code_name, holds
 from bisect_cli.bundle.traces import trimmed
 from bisect_cli.case.paths import FUNCTION
@@ -103,7 +103,7 @@ def _case_file(case: Case, report: Report) -> dict[str, Any]:
         document[side.name] = {key: value for key, value in settings.items() if REDACTED not in str(value)}
     options = {key: value for key, value in asdict(case.options).items() if value != getattr(Options(), key)}
     run = {key: value for key, value in options.items() if key not in ("cache", "dry_run")}
-    prompts = case.prompts
+    prompts = with_shareable_prompts(case, report).prompts
     if report.requests and (case.a.trace or case.b.trace):
         prompts = tuple(
             Prompt(None, None, tuple(r.token_ids), None, r.batch, r.series) for r in report.requests
@@ -112,7 +112,7 @@ def _case_file(case: Case, report: Report) -> dict[str, Any]:
     requests = [
         {key: value for key, value in vars(prompt).items() if value is not None} for prompt in prompts
     ]
-    return document | shareable({"run": run} | ({"requests": requests} if requests else {}), case)
+    return document | {"run": shareable(run, case)} | ({"requests": requests} if requests else {})
 
 
 def _code(case: Case) -> dict[str, str]:

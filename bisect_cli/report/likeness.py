@@ -6,15 +6,17 @@ from bisect_cli.report.model import Finding, Report
 
 
 def same_fault(earlier: Report, later: Report) -> bool:
-    """The same tensor of the same layer, even behind another fault. Step and position move with the input."""
     if earlier.verdict != "diverge" or later.verdict != "diverge":
         return False
-    if (first := earlier.first) is None:
-        return later.first is None
-    return any(
-        _kind(found) == _kind(first) and first.layer in (found.layer, *found.layers)
-        for found in later.findings or filter(None, [later.first])
-    )
+    return later.first is None if earlier.first is None else found_again(earlier.first, later) is not None
+
+
+def found_again(fault: Finding, report: Report) -> Finding | None:
+    """The same tensor of the same layer, even behind another fault. Step and position move with the input."""
+    for found in report.findings or filter(None, [report.first]):
+        if _kind(found) == _kind(fault) and fault.layer in (found.layer, *found.layers):
+            return found
+    return None
 
 
 def _kind(finding: Finding) -> tuple[str, str, bool]:

@@ -295,6 +295,8 @@ class SearchTrial(Model):
 
 
 class Search(Model):
+    fault: Finding | None = None
+    """The finding that the search followed. It is the report's `first`, unless another fault comes before it."""
     settings: dict[str, Boundary] = {}
     versions: dict[str, Boundary] = {}
     keep_float32: list[str] = []

@@ -92,12 +92,16 @@ def values(detail: Detail | None, finding: Finding | None = None) -> Table:
         for v in (detail.values if detail else [])
     ]
     actual = finding.side.upper() if finding and finding.side in ("a", "b") else "actual"
-    return Table("The channels that differ most", ["channel", "expected", actual], rows)
+    return Table(f"The channels that differ most{_at(detail)}", ["channel", "expected", actual], rows)
 
 
 def heads(detail: Detail) -> Table:
     rows = [[str(head), number(error, missing=NOT_FINITE)] for head, error in enumerate(detail.heads)]
-    return Table("Error by head", ["head", "error"], rows)
+    return Table(f"Error by head{_at(detail)}", ["head", "error"], rows)
+
+
+def _at(detail: Detail | None) -> str:
+    return "" if detail is None or detail.position is None else f" at position {detail.position}"
 
 
 def layer_name(layer: int | None) -> str:

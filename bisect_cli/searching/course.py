@@ -55,9 +55,12 @@ class Course:
                 self._shrink_input()
             self._doubt_edges()
             report = trials.again(self.case) or trials.report(self.case)
-        notes = [sentences.NOT_REPEATABLE] if trials.unsteady else []
-        notes += [sentences.A_IS_WRONG] if report.first and report.first.side == "a" else []
+        fault = trials.fault_in(report)
+        notes = [sentences.not_first(fault)] if fault and fault != report.first else []
+        notes += [sentences.NOT_REPEATABLE] if trials.unsteady else []
+        notes += [sentences.A_IS_WRONG] if fault and fault.side == "a" else []
         search = Search(
+            fault=fault,
             settings=self._settings,
             versions=self._versions,
             keep_float32=self._kept,
@@ -178,7 +181,8 @@ class Course:
         case, report = self.case, self._trials.report(self.case)
         whole = Input(case.prompts or (DEFAULT_PROMPT,), case.options.steps or DEFAULT_STEPS)
         ids = [request.token_ids for request in report.requests]
-        if case.a.trace or report.first is None or len(ids) != len(whole.prompts):
+        fault = self._trials.fault_in(report)
+        if case.a.trace or fault is None or len(ids) != len(whole.prompts):
             return  # a trace fixes the input, and a mean KL has no place to keep to
         lengths = {repr(prompt): len(tokens) for prompt, tokens in zip(whole.prompts, ids)}
 
@@ -196,7 +200,7 @@ class Course:
             ends = f" (ids {listed(cut, 3)})" if cut else ""
             return self._trials.ask(given(part), {"input": amount(part) + ends})
 
-        least = shrink(whole, ids, report.first, ask)
+        least = shrink(whole, ids, fault, ask)
         if least != whole:
             self.case = given(least)
             self._summary.append(f"The input shrinks to {amount(least)}, from {amount(whole)}.")

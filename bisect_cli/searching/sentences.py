@@ -8,7 +8,8 @@ from typing import Any
 from packaging.version import Version
 
 from bisect_cli.case.secrets import redact
-from bisect_cli.report.model import Note, Report, SearchTrial
+from bisect_cli.report.findings import where
+from bisect_cli.report.model import Finding, Note, Report, SearchTrial
 from bisect_cli.report.text import clip, counted, listed, setting
 from bisect_cli.searching.lines import Edge, Line
 from bisect_cli.searching.results import OTHER, SAME, SKIPPED
@@ -22,6 +23,14 @@ A_IS_WRONG = Note(
     kind="a_is_wrong",
     message='A is the wrong side, so "bad" marks where B stops sharing its fault. Swap the sides.',
 )
+
+
+def not_first(fault: Finding) -> Note:
+    message = (
+        f"This boundary is that of the fault at {where(fault)}. In the smallest case another fault comes before "
+        "it, and the verdict, culprit and cause describe that other one."
+    )
+    return Note(kind="not_first", message=message)
 
 
 def spelt(changes: Mapping[str, Any]) -> str:

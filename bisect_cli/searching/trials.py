@@ -9,8 +9,8 @@ from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.report.findings import where
-from bisect_cli.report.likeness import same_fault
-from bisect_cli.report.model import Report, SearchTrial
+from bisect_cli.report.likeness import found_again, same_fault
+from bisect_cli.report.model import Finding, Report, SearchTrial
 from bisect_cli.report.text import clip
 from bisect_cli.searching.results import AGREE, OTHER, SAME, SKIPPED, Result
 from bisect_cli.workers.launch import digest
@@ -55,6 +55,10 @@ class Trials:
             raise answer
         return answer
 
+    def fault_in(self, report: Report) -> Finding | None:
+        """The fault that is sought, as this report has it."""
+        return found_again(self.sought.first, report) if self.sought and self.sought.first else None
+
     def _run(self, case: Case, changed: Mapping[str, Any], anew: bool) -> Answer:
         answer: Answer
         try:
@@ -65,9 +69,8 @@ class Trials:
             if self.sought is None and answer.verdict == "diverge":
                 self.sought = answer
             self.unsteady |= any(cause.kind == "flaky" for found in answer.findings for cause in found.causes)
-            message = (
-                where(answer.first) if answer.first else "" if answer.verdict == "agree" else answer.summary
-            )
+            found = self.fault_in(answer) or answer.first
+            message = where(found) if found else "" if answer.verdict == "agree" else answer.summary
         message = clip(f"repeated; {message}".rstrip("; ") if anew else message, MESSAGE_CHARACTERS)
         self.log.append(SearchTrial(changed=redact(changed), result=self._result(answer), message=message))
         self._tell(len(self.log), self.log[-1])

@@ -23,9 +23,8 @@ def test_a_long_trace_is_cut_to_its_room_and_keeps_the_culprits_row(tmp_path, ro
         "embed": Origin("embed", "/home/someone/model.py:1"),
         "logits": Origin("", r"C:\Users\someone\m.py"),
     }
-    writer.finish(
-        Manifest(Description("jax", origins=origins), (Request(0, (prompt,), 1),), ((Output((2,)),),))
-    )
+    request = Request(0, (prompt,), 1, texts=("ls /home/someone",))
+    writer.finish(Manifest(Description("jax", origins=origins), (request,), ((Output((2,)),),)))
 
     culprit, case = fault(layer=7, position=3000), Case(Side("a"), Side("b"))
     files = trimmed(Trace(tmp_path / "whole"), Line(0, 0, 0, prompt), culprit, case, room)
@@ -33,6 +32,7 @@ def test_a_long_trace_is_cut_to_its_room_and_keeps_the_culprits_row(tmp_path, ro
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     trace = Trace(tmp_path)
+    assert trace.request(0).texts == (None,)  # not another text than its tokens came from
     positions = trace.read(Site(0, 0, 0, 7, "v")).positions
     assert trace.layers() == [7] and len(trace.sites(sketch=True)) == 30
     assert 3000 in positions and (len(positions) == 4096) == whole

@@ -92,6 +92,17 @@ def test_a_wrong_command_is_status_2_with_json_before_any_engine_starts(outcome,
     assert not cases
 
 
+@pytest.mark.parametrize(
+    "words", ["show t", "run t m", "run m t", "run t m --dry-run", "search t m", "record m --follow t -o new"]
+)
+def test_a_trace_that_does_not_open_is_status_2(capsys, folder, words):
+    (folder / "t").mkdir()
+    (folder / "t" / "manifest.json").write_text('{"format": ')
+    assert invoke(words.split()) == 2
+    assert "is damaged" in capsys.readouterr().err
+    assert not (folder / "cache").exists()  # where a side's process would have its folder
+
+
 @pytest.mark.parametrize("more", [[], ["--bogus"], ["-b", "dtyp=1"], ["--steps", "0"]])
 def test_no_output_replaces_the_case_file(outcome, folder, more):
     outcome("agree")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from bisect_cli.report.html import to_html
-from tests.report.samples import HOSTILE, everywhere, masked_search
+from tests.report.samples import HOSTILE, error_map, everywhere, masked_search, overflow
 
 pytestmark = pytest.mark.environment
 
@@ -76,6 +76,19 @@ def test_a_click_on_a_cell_shows_its_layer(visit, column, row, note, layer):
     click(page, column, row)
     page.locator("#cell", has_text=note).wait_for(timeout=10_000)
     assert layer in page.locator(".layer:visible").inner_text()
+
+
+def test_a_click_says_whether_the_values_shown_are_that_cells(visit):
+    map = error_map(layers=4) | {"positions": list(range(0, 80, 4))}
+    map["layers"][1]["tensors"][2]["detail"]["position"] = 30
+    page = visit(overflow(map=map))
+    for column, note, position in (
+        (7, "positions 28 to 31: 0.34 times the allowance. This cell holds the worst row of k.", 30),
+        (19, "are from other positions", 0),
+    ):
+        click(page, column, 1)
+        page.locator("#cell", has_text=note).wait_for(timeout=10_000)
+        assert f"differ most at position {position}" in page.locator(".layer:visible [open]").inner_text()
 
 
 def test_a_layer_can_be_chosen_without_a_mouse(visit):

@@ -127,6 +127,18 @@ def test_another_fault_does_not_count_and_does_not_hide_the_one_sought():
 
     search, _ = searched(rule, {"cure": False, "m": False, "n": 0}, {"cure": True, "m": True, "n": 9})
     assert boundaries(search) == {"n": (5, 6)}
+    assert search.fault == fault() and not search.notes
+
+
+def test_the_fault_that_was_followed_is_named_when_another_comes_first_in_the_smallest_case():
+    def rule(s, case):
+        earlier = [fault("q", layer=0, side="a")] if 5 < s["n"] < 9 else []
+        return earlier + ([fault(position=20)] if s["n"] > 5 and len(ids_of(case)[0]) > 20 else [])
+
+    search, case = searched(rule, {"n": 0}, {"n": 9})
+    assert search.fault == fault(position=20) and len(ids_of(case)[0]) == 21
+    assert notes(search) == ["not_first"] and "layer 1, attn" in search.notes[0].message
+    assert all("layer 1, attn" in trial.message for trial in search.trials if trial.result == "same fault")
 
 
 @pytest.mark.parametrize("bad", [lambda n: 100 < n < 2500 or n > 4000, lambda n: n > 100 and n % 2 == 0])
