@@ -16,7 +16,7 @@ from google.protobuf import empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.engines.litert.flatbuffer import DAMAGE
+from bisect_hooks.engines.litert.flatbuffer import DAMAGE, damaged
 from bisect_hooks.text import from_json_text, from_sentencepiece
 from bisect_hooks.text.tokenizer import TextTokenizer
 
@@ -43,7 +43,7 @@ def open_bundle(path: Path) -> Bundle:
         if b"PK\3\4" in bytes(data[:8]):  # MediaPipe puts zero bytes first, to align the model
             return _task(path, data)
     except (*DAMAGE, zipfile.BadZipFile, zlib.error, DecodeError, EOFError, OSError):
-        raise Refusal(f"{path.name} is cut short or damaged. Download or convert it again.") from None
+        raise damaged(path.name) from None
     if data[:24] == b"version https://git-lfs.":
         raise Refusal(f"{path.name} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
     raise Refusal(
@@ -73,9 +73,8 @@ def mediapipe_tokenizer(
 ) -> tuple[TextTokenizer | None, tuple[int, ...] | None]:
     """With its stop tokens."""
     own = fields(parameters)
-    if (
-        _NORMALIZATIONS in own
-    ):  # bytes spelt as GPT-2 does, inside sentencepiece: the other side's ids are used
+    if _NORMALIZATIONS in own:
+        # Bytes are spelt as GPT-2 does, inside sentencepiece: the other side's ids are used.
         return None, None
     start = own[_START][0].decode() if _START in own else own.get(_START_ID, [None])[0]
 

@@ -166,7 +166,7 @@ class LiteRT(Engine):
             call(decode, [token], position, step)
             site = Site(request.index, sequence, step, None, "logits")
             logits = session.read(decode.graph, "logits", decode.graph.outputs["logits"]).reshape(1, -1)
-            tap(site, np.array([position]), logits, self._precision)
+            self._offer(tap, site, np.array([position]), logits)
             self._offer_caches(session, site, position + 1, watch, tap)
             chosen.append(int(logits.argmax()))
             token = request.forced[sequence][step] if request.forced else chosen[-1]
@@ -181,22 +181,19 @@ class LiteRT(Engine):
                 rows = graph.by_token(
                     tensor, -session.read(graph, f"tap_{tensor}", tensor), length_of(signature)
                 )
-                format = "float16" if rows.dtype == np.float16 else self._precision
-                tap(site._replace(layer=layer, tensor=name), positions, rows[: len(positions)], format)
+                self._offer(tap, site._replace(layer=layer, tensor=name), positions, rows)
 
     def _offer_caches(self, session: Session, site: Site, length: int, watch: Watch, tap: Tap) -> None:
         graph = self._model.decode.graph
         for (layer, cache), axis in self._model.sequence_axes.items():
             if watch.wants(layer, cache):
                 name = CACHE_NAMES[cache].format(layer)
-                held = np.moveaxis(session.read(graph, name, graph.outputs[name]), axis, 0)[:length]
-                format = "float16" if held.dtype == np.float16 else self._precision
-                tap(
-                    site._replace(layer=layer, tensor=cache),
-                    np.arange(length),
-                    held.reshape(length, -1),
-                    format,
-                )
+                held = np.moveaxis(session.read(graph, name, graph.outputs[name]), axis, 0)
+                self._offer(tap, site._replace(layer=layer, tensor=cache), np.arange(length), held)
+
+    def _offer(self, tap: Tap, site: Site, positions: np.ndarray, padded: np.ndarray) -> None:
+        rows = padded[: len(positions)].reshape(len(positions), -1)
+        tap(site, positions, rows, "float16" if rows.dtype == np.float16 else self._precision)
 
 
 def _precision(settings: Settings, accelerator: str) -> str:

@@ -11,10 +11,16 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
+from bisect_hooks.core.errors import Refusal
+
 _ALIGNMENT = 64
 _INLINE_BYTES = 1024  # larger constants follow the flatbuffer, which cannot pass 2 GB
 _DEEPEST_COMPOSITE = 8
 DAMAGE = (struct.error, ValueError, TypeError, IndexError, KeyError, AttributeError, OverflowError)
+
+
+def damaged(name: str) -> Refusal:
+    return Refusal(f"{name} is cut short or damaged. Download or convert it again.")
 
 
 def parse(data: memoryview) -> Any:

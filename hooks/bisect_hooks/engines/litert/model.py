@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.engines.litert.anatomy import Anatomy
 from bisect_hooks.engines.litert.architecture import read_spec, sequence_axis
-from bisect_hooks.engines.litert.flatbuffer import DAMAGE, is_weight_store, parse
+from bisect_hooks.engines.litert.flatbuffer import DAMAGE, damaged, is_weight_store, parse
 from bisect_hooks.engines.litert.graph import Graph, Unfamiliar
 from bisect_hooks.engines.litert.weights import check_readable
 
@@ -20,7 +20,7 @@ class Model:
             self.parsed = parse(data)
             graphs = [Graph(self.parsed, signature) for signature in self.parsed.signatureDefs or ()]
         except DAMAGE:
-            raise Refusal(f"{name} is cut short or damaged. Download or convert it again.") from None
+            raise damaged(name) from None
         if is_weight_store(self.parsed):
             raise Refusal(
                 f"{name} is MediaPipe's older format, which has weights and no graph. Set engine=mediapipe."

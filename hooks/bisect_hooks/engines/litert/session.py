@@ -11,9 +11,8 @@ from ai_edge_litert import compiled_model as litert
 
 from bisect_hooks.engines.litert.graph import DTYPES, Graph
 
-_XNNPACK_FLOAT16 = (
-    0b111  # its two default flags, for signed and unsigned integers, and the one that forces float16
-)
+# Its two default flags, for signed and unsigned integers, and the one that forces float16.
+_XNNPACK_FLOAT16 = 0b111
 _MASKED = {"float16": -45824.0, "float32": -1e30}  # finite even when a graph adds its own window's mask
 
 
@@ -38,7 +37,8 @@ class Session:
         names = [name for name in decode.inputs if name in decode.outputs]
         # A call reads one set of caches and writes the other.
         self._cache, self._spare = (
-            {name: self.model.create_input_buffer_by_name(decode.key, name) for name in names} for _ in "12"
+            {name: self.model.create_input_buffer_by_name(decode.key, name) for name in names}
+            for _ in range(2)
         )
 
     def clear(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -10,6 +12,7 @@ from ai_edge_litert import schema_py_generated as schema
 from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.litert.anatomy import Anatomy
 from bisect_hooks.engines.litert.architecture import embedding
+from bisect_hooks.engines.litert.flatbuffer import indices
 from bisect_hooks.engines.litert.graph import DTYPES, Graph, Unfamiliar
 
 _BITS = {"INT8": 8, "INT4": 4, "INT2": 2}
@@ -17,33 +20,37 @@ _XNNPACK_INPUT = "uint8/row"  # its integer kernels put each row of a float inpu
 
 
 def read_weights(anatomy: Anatomy, layer: int | None, norm_offset: float, on_cpu: bool) -> dict[str, Weight]:
+    """One that cannot be read is left out, and the Spec says why."""
     graph, weights = anatomy.graph, {}
     if layer is None:
-        with contextlib.suppress(Unfamiliar):  # the Spec says so
+        with contextlib.suppress(Unfamiliar):
             weights["embed"] = _read(graph, embedding(anatomy)[0])
     for (own, name), norm in anatomy.norms.items():
         if own == layer:
             values = np.ones(graph.shape(norm.output)[-1], np.float32)
-            stored = Weight(values) if norm.weight is None else _read(graph, norm.weight)
-            weights[name] = Weight(
-                values * stored.values.reshape(-1) - norm_offset, stored.format, stored.name
-            )
+            with contextlib.suppress(Unfamiliar):
+                stored = Weight(values) if norm.weight is None else _read(graph, norm.weight)
+                weights[name] = replace(stored, values=values * stored.values.reshape(-1) - norm_offset)
     for (own, name), linear in anatomy.linears.items():
         if own == layer:
             _, matrix, *bias = linear.inputs
             # Behind a DEQUANTIZE operator, the same integers go to a float kernel.
             rounds = on_cpu and graph.type(matrix) in _BITS
-            weights[name] = _read(graph, matrix, _XNNPACK_INPUT if rounds else None)
-            if bias and bias[0] >= 0 and (found := _read(graph, bias[0])).values.any():
-                weights[f"{name}.bias"] = found
+            with contextlib.suppress(Unfamiliar):
+                weights[name] = _read(graph, matrix, _XNNPACK_INPUT if rounds else None)
+                if bias and bias[0] >= 0 and (found := _read(graph, bias[0])).values.any():
+                    weights[f"{name}.bias"] = found
     return weights
 
 
 def check_readable(anatomy: Anatomy) -> None:
     """Notes, without reading them, the weights that are stored in a way that we do not know."""
-    for linear in anatomy.linears.values():
+    with anatomy.noting():
+        _stored(anatomy.graph, embedding(anatomy)[0])
+    tensors = [tensor for linear in anatomy.linears.values() for tensor in linear.inputs[1:] if tensor >= 0]
+    for tensor in tensors + [norm.weight for norm in anatomy.norms.values() if norm.weight is not None]:
         with anatomy.noting():
-            _stored(anatomy.graph, linear.inputs[1])
+            _stored(anatomy.graph, tensor)
 
 
 def unpack(data: np.ndarray, bits: int) -> np.ndarray:
@@ -58,7 +65,16 @@ def _stored(graph: Graph, tensor: int) -> tuple[int, np.ndarray]:
     data, kind = graph.bytes(tensor), graph.type(tensor)
     if data is None or kind not in (*_BITS, "FLOAT32", "FLOAT16") or graph.tensors[tensor].sparsity:
         raise Unfamiliar(f"weights that are {'outside the file or computed' if data is None else kind}")
+    if kind in _BITS and not _has_plain_scales(graph.tensors[tensor].quantization):
+        raise Unfamiliar("weights whose scales are neither by row nor by blocks of a row")
     return tensor, data
+
+
+def _has_plain_scales(grid: Any) -> bool:
+    if grid is None or not isinstance(grid.details, schema.BlockwiseQuantizationT):
+        return grid is not None and grid.details is None and grid.scale is not None
+    shape = indices(getattr(grid.details, "blockShape", None))  # older releases have only a size
+    return grid.details.blockSize > 0 and shape in ([], [1, grid.details.blockSize])
 
 
 def _read(graph: Graph, tensor: int, input_format: str | None = None) -> Weight:
@@ -69,21 +85,12 @@ def _read(graph: Graph, tensor: int, input_format: str | None = None) -> Weight:
     values = unpack(data, _BITS[kind])[: np.prod(shape)].reshape(shape).astype(np.float32)
     grid = graph.tensors[tensor].quantization
     view: np.ndarray  # of the values, with an axis along which the scales run
-    if isinstance(grid.details, schema.BlockwiseQuantizationT):
-        group, view = grid.details.blockSize, values.reshape(-1, grid.details.blockSize)
-        zeros, scales, axes = (
-            graph.constant(grid.details.zeroPoints),
-            graph.constant(grid.details.scales),
-            (-1, 1),
-        )
+    if blocks := grid.details:
+        group, view, axes = blocks.blockSize, values.reshape(-1, blocks.blockSize), (-1, 1)
+        zeros, scales = graph.constant(blocks.zeroPoints), graph.constant(blocks.scales)
     else:
-        group, view, zeros, scales = (
-            "row",
-            np.moveaxis(values, grid.quantizedDimension, -1),
-            grid.zeroPoint,
-            grid.scale,
-        )
-        axes = (1, -1)
+        group, view, axes = "row", np.moveaxis(values, grid.quantizedDimension, -1), (1, -1)
+        zeros, scales = grid.zeroPoint, grid.scale
     if zeros is not None and np.any(zeros):
         view -= np.reshape(zeros, axes)
     view *= np.reshape(np.asarray(scales, np.float32), axes)

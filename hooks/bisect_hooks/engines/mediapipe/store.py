@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.decoder.config import read_spec
 from bisect_hooks.engines.litert.bundles import fields, mapped, mediapipe_tokenizer
-from bisect_hooks.engines.litert.flatbuffer import DAMAGE, is_weight_store, parse
+from bisect_hooks.engines.litert.flatbuffer import DAMAGE, damaged, is_weight_store, parse
 
 _BITS = {schema.TensorType.INT8: 8, schema.TensorType.INT4: 4}
 _TILE = 4  # a GPU file holds [in / 4, out / 4, 4 in, 4 out]
@@ -77,7 +77,7 @@ class Store:
             self.spec = read_spec(_GEMMA | sizes | {"vocab_size": own[2][0]})
             self.tokenizer, self.stop_ids = mediapipe_tokenizer(vocabulary, parameters)
         except (*DAMAGE, DecodeError):
-            raise Refusal(f"{path.name} is cut short or damaged. Download or convert it again.") from None
+            raise damaged(path.name) from None
         self.for_gpu = backend == b"gpu"
 
     def names(self, layer: int | None) -> dict[str, str]:

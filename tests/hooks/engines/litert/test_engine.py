@@ -88,6 +88,31 @@ def test_quantised_kernels_are_held_to_their_own_weights_and_input_grid(compare,
     assert report.verdict == "agree", report.summary
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("blocks across rows", "weights whose scales are neither by row nor by blocks of a row"),
+        ("several axes", "weights whose scales are neither by row nor by blocks of a row"),
+        ("no data", "weights that are outside the file or computed"),
+    ],
+)
+def test_a_weight_that_cannot_be_read_is_named_and_the_others_are_given(tmp_path, change, reason):
+    copy = Copy(INT4)
+    tensor = copy.model.decode.graph.tensors[copy.model.decode.linears[0, "up"].inputs[1]]
+    grid = tensor.quantization
+    if change == "blocks across rows":
+        grid.details.blockShape = [2, 16]
+    elif change == "several axes":
+        grid.details = schema.MultiAxisQuantizationT(grid.details.scales, -1, 32, [0, 1])
+        grid.detailsType = schema.QuantizationDetails.MultiAxisQuantization
+    else:
+        tensor.buffer = 0
+    engine, whole = load(side(copy.save(tmp_path / "odd.tflite"))), load(side(INT4)).weights(0)
+    assert engine.spec().unsupported == (reason,)
+    assert whole.keys() - engine.weights(0).keys() == {"up"}
+    np.testing.assert_array_equal(engine.weights(0)["gate"].values, whole["gate"].values)
+
+
 def test_a_grid_with_a_zero_point_spans_the_row_and_zero():
     rows = np.array([[-1, 0.4, 254], [2.2, 100.9, 510]], np.float32)
     assert round_to(rows, "uint8/row").tolist() == [[-1, 0, 254], [2, 100, 510]]
