@@ -25,7 +25,7 @@ _LLAMA3_SCALING: dict[str, Any] = {
 # Keys that change the computation or the layout of weights in a way that we cannot undo.
 _NOT_UNDONE = (
     *("quantization", "fused_qkv", "fused_mlp", "use_mrope", "use_untrainable_positional_embedding"),
-    *("attention_bias", "mlp_bias"),
+    *("attention_bias", "mlp_bias", "attention_sink", "moba"),
 )
 
 
@@ -60,6 +60,7 @@ def keys_for(spec: Spec) -> dict[str, Any]:
         "final_logits_soft_cap": spec.logit_softcap or 0.0,
         "rope_type": "llama3.1" if rope.kind == "llama3" else "default",
         "rope_use_scale": True,
+        "rope_min_timescale": 1,
         "rope_max_timescale": int(rope.base),
         "rope_linear_scaling_factor": rope.factor if rope.kind == "linear" else 1.0,
         "enable_dropout": False,
@@ -71,6 +72,12 @@ def keys_for(spec: Spec) -> dict[str, Any]:
         keys["sliding_window_size"] = spec.layers[0].window or 0
         keys["local_rope_max_timescale"] = int((_rope_where(spec, sliding=True) or rope).base)
     sizes = {key.removeprefix("base_"): value for key, value in keys.items()}
+    if rope.kind == "llama3" and rope.factor != _LLAMA3_SCALING["factor"]:
+        raise Refusal(
+            f"This checkpoint's RoPE scaling has a factor of {rope.factor:g}, and MaxText's is fixed at 8. Run it "
+            "on another engine, or give both sides MaxText's with -s config.rope_scaling.factor=8 "
+            "(config.rope_parameters.factor=8, where the config has that table)."
+        )
     if different := _differences(spec, spec_of(keys | sizes)):
         raise Refusal(
             f"MaxText has no setting for this checkpoint's {' and '.join(different)}. Run it on another engine, "
@@ -90,6 +97,10 @@ def spec_of(keys: Mapping[str, Any]) -> Spec:
         unsupported.append(f"mlp_activations {activations}")
     if word(keys["rope_type"]) not in ("default", "llama3.1"):
         unsupported.append(f"rope_type {word(keys['rope_type'])}")
+    if interleaves(keys) and keys["rope_use_scale"] and keys["rope_min_timescale"] != 1:
+        unsupported.append("rope_min_timescale with Llama 3.1's scaling")
+    if keys.get("trainable_position_size", 0) > 0:
+        unsupported.append("trainable_position_size")
     if gemma and not (keys["use_post_attn_norm"] and keys["use_post_ffw_norm"]):
         unsupported.append("Gemma 3 without its post-norms")
     wide_scale = keys["model_name"] == "gemma3-27b"
@@ -130,14 +141,16 @@ def word(value: Any) -> str:
 
 
 def _layer(keys: Mapping[str, Any], sliding: bool) -> LayerSpec:
-    rope = Rope(float(keys["rope_max_timescale"]), keys["head_dim"])
-    if sliding:
-        local = keys["local_rope_max_timescale"]
-        return LayerSpec(keys["sliding_window_size"], replace(rope, base=float(local)) if local > 0 else rope)
-    if interleaves(keys):
-        return LayerSpec(None, replace(rope, **_LLAMA3_SCALING) if keys["rope_use_scale"] else rope)
-    factor = keys["rope_linear_scaling_factor"]
-    return LayerSpec(None, rope if factor == 1 else replace(rope, kind="linear", factor=factor))
+    local = sliding and keys["local_rope_max_timescale"] > 0
+    # Timescales run from the least to the greatest, so the least is a linear factor, and the base is their ratio.
+    least = keys["rope_min_timescale"]
+    rope = Rope(keys["local_rope_max_timescale" if local else "rope_max_timescale"] / least, keys["head_dim"])
+    factor = least * (1.0 if sliding or interleaves(keys) else keys["rope_linear_scaling_factor"])
+    if interleaves(keys) and keys["rope_use_scale"]:
+        rope = replace(rope, **_LLAMA3_SCALING)
+    elif factor != 1:
+        rope = replace(rope, kind="linear", factor=factor)
+    return LayerSpec(keys["sliding_window_size"] if sliding else None, rope)
 
 
 def _rope_where(spec: Spec, sliding: bool) -> Rope | None:

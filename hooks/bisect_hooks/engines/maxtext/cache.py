@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from bisect_hooks.engines.maxtext.architecture import GEMMA, word
+from bisect_hooks.engines.maxtext.architecture import GEMMA
 from bisect_hooks.engines.maxtext.layout import Layout, Path
 
 _KINDS = {"k_cache": "key", "v_cache": "value"}
@@ -24,16 +24,6 @@ _PEAKS = {"int8": "MAX_INT8", "int4": "MAX_INT4", "float8_e4m3fn": "E4M3_MAX"}
 def bucket(rows: int, most: int) -> int:
     """Every number of rows is compiled anew, so few are used."""
     return min(max(1 << (rows - 1).bit_length(), _FEWEST_ROWS), most)
-
-
-def cache_format(layout: Layout) -> str:
-    config, spec = layout.config, layout.spec
-    if not config.quantize_kvcache:
-        return config.dtype.name
-    if word(config.kv_quant_dtype) == "fp8":
-        return "float8_e4m3"
-    heads = 1 if word(config.kv_quant_axis) == "dkv" else spec.kv_heads
-    return f"{word(config.kv_quant_dtype)}/{heads * spec.head_dim}"
 
 
 class CacheReader:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.metadata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,15 +12,14 @@ import jax
 
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.formats import coarsest
-from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
 from bisect_hooks.engines.maxtext import architecture, config, weights
 from bisect_hooks.engines.maxtext.architecture import word
-from bisect_hooks.engines.maxtext.cache import CacheReader, cache_format
+from bisect_hooks.engines.maxtext.arithmetic import matmul_format, rounding_notes, tensor_formats
+from bisect_hooks.engines.maxtext.cache import CacheReader
 from bisect_hooks.engines.maxtext.generation import Series
 from bisect_hooks.engines.maxtext.layout import Layout
 from bisect_hooks.engines.maxtext.loading import load_engine
@@ -31,7 +29,6 @@ from bisect_hooks.engines.maxtext.tokenizer import named_tokenizer
 from bisect_hooks.text import load_tokenizer
 
 _SHOWN = ("max_prefill_predict_length", "max_target_length", "scan_layers", "quantize_kvcache")
-_DEFAULT_MATMUL = {"tpu": "bfloat16", "gpu": "tf32"}  # what JAX rounds float32 inputs to, unless told
 
 
 def load(settings: Settings) -> Engine:
@@ -56,6 +53,7 @@ class MaxText(Engine):
         self._loaded = load_engine(self._config, weights.to_maxtext(source, self._layout) if source else None)
         self._watched, self._unwatched = Watched(self._loaded, self._layout), Unwatched(self._loaded)
         self._caches = CacheReader(self._loaded.engine, self._layout)
+        self._formats = tensor_formats(self._layout)
         self._description = self._describe(checkpoint, keys)
 
     def describe(self) -> Description:
@@ -74,17 +72,6 @@ class MaxText(Engine):
         series = Series(self._loaded.engine, program, self._caches, self._layout, self._formats, watch, tap)
         return [series.run(request) for request in requests]
 
-    @functools.cached_property
-    def _formats(self) -> dict[str, str]:
-        """Of the tensors that are made in a narrower format than dtype."""
-        dtype, stored = self._config.dtype.name, cache_format(self._layout)
-        formats = dict.fromkeys(CACHES, stored)
-        if self._layout.spec.tied:  # this product ignores matmul_precision
-            formats["logits"] = coarsest((dtype, _DEFAULT_MATMUL.get(jax.default_backend(), "float32")))
-        if self._config.quantize_kvcache:  # its scales are bfloat16, and fp8 kernels round the query too
-            formats["attn"] = stored if stored.startswith("float8") else "bfloat16"
-        return formats
-
     def _find_tokenizer(
         self, settings: Settings, written: config.Keys, checkpoint: Checkpoint | None
     ) -> Tokenizer | None:
@@ -97,9 +84,6 @@ class MaxText(Engine):
 
     def _describe(self, checkpoint: Checkpoint | None, keys: config.Keys) -> Description:
         own, device = self._config, jax.devices()[0]
-        matmul = _DEFAULT_MATMUL.get(device.platform, "float32")
-        if matmul != "float32" and word(own.matmul_precision) != "default":
-            matmul = "float32" if word(own.matmul_precision) in ("highest", "float32") else "tf32"
         versions = {}
         for name in ("maxtext", "jax", "flax"):
             with suppress(importlib.metadata.PackageNotFoundError):  # a checkout that is not installed
@@ -108,14 +92,14 @@ class MaxText(Engine):
             engine="maxtext",
             spec=self._layout.spec,
             dtype=own.dtype.name,
-            matmul=matmul,
+            matmul=matmul_format(device.platform, word(own.matmul_precision)),
             device="cpu" if device.platform == "cpu" else device.device_kind,
             versions=versions,
             settings={"dtype": own.dtype.name, **{key: getattr(own, key) for key in _SHOWN}},
             origins=origins(self._layout),
             stop_ids=checkpoint.stop_ids() if checkpoint else None,
             max_length=own.max_target_length,
-            notes=tuple(_notes(own, keys, checkpoint is not None)),
+            notes=(*_notes(own, keys, checkpoint is not None), *rounding_notes(self._formats)),
             disturbed=True,
         )
 

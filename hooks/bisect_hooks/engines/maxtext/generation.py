@@ -17,11 +17,8 @@ from bisect_hooks.engines.maxtext.capture import in_sequence
 from bisect_hooks.engines.maxtext.layout import Layout
 from bisect_hooks.engines.maxtext.programs import Seen, State, Unwatched
 
-_ALWAYS_WHOLE = (
-    "k_rope",
-    "v",
-    "out",
-)  # what a scan of a long prompt needs, so that it shares one compilation
+# What a scan of a long prompt needs, so that it shares one compilation.
+_ALWAYS_WHOLE = ("k_rope", "v", "out")
 
 
 class Series:

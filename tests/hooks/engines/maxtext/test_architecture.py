@@ -3,8 +3,9 @@
 import pytest
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.decoder.config import read_spec
-from bisect_hooks.engines.maxtext.architecture import keys_for
+from bisect_hooks.decoder.config import override, read_spec
+from bisect_hooks.engines.maxtext.architecture import keys_for, spec_of
+from bisect_hooks.engines.maxtext.arithmetic import matmul_format
 from bisect_hooks.engines.maxtext.settings import INFO
 
 LINEAR = {"rope_type": "linear", "factor": 8.0}
@@ -37,7 +38,7 @@ def test_the_query_scale_of_gemma_3_27b_chooses_its_model_name():
     ("config", "named"),
     [
         ({"model_type": "mistral", "num_key_value_heads": 2}, "this one is mistral"),
-        ({"rope_scaling": LLAMA3 | {"factor": 32.0}}, "RoPE scaling"),
+        ({"rope_scaling": LLAMA3 | {"factor": 8.0, "high_freq_factor": 2}}, "RoPE scaling"),
         ({"hidden_act": "gelu"}, "activation"),
         ({"model_type": "gemma3_text", "query_pre_attn_scalar": 24}, "attn_scale"),
         ({"model_type": "gemma3_text", "sliding_window_pattern": 2}, "sliding windows"),
@@ -46,6 +47,37 @@ def test_the_query_scale_of_gemma_3_27b_chooses_its_model_name():
 def test_a_model_that_maxtext_would_silently_compute_in_another_way_is_refused(config, named):
     with pytest.raises(Refusal, match=named):
         keys_for(read_spec(LLAMA | config))
+
+
+@pytest.mark.parametrize("table", ["rope_scaling", "rope_parameters"])
+def test_a_rope_factor_that_maxtext_lacks_is_refused_with_a_setting_that_works(table):
+    config = LLAMA | {table: LLAMA3 | {"factor": 32.0}}
+    with pytest.raises(Refusal, match=f"factor of 32.*config.{table}.factor=8"):
+        keys_for(read_spec(config))
+    assert keys_for(read_spec(override(config, {f"{table}.factor": 8})))["rope_type"] == "llama3.1"
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("attention_sink", True), ("moba", True), ("trainable_position_size", 64)]
+)
+def test_a_key_that_adds_to_the_computation_leaves_the_model_without_a_referee(key, value):
+    keys = {name.removeprefix("base_"): own for name, own in keys_for(read_spec(LLAMA)).items()}
+    assert spec_of(keys | {"trainable_position_size": -1}).unsupported == ()
+    assert spec_of(keys | {key: value}).unsupported == (key,)
+
+
+@pytest.mark.parametrize(
+    ("precision", "formats"),
+    [
+        ("default", ["float32", "tf32", "bfloat16"]),
+        ("bfloat16", ["float32", "tf32", "bfloat16"]),
+        ("high", ["float32", "tf32", "tf32"]),
+        ("highest", ["float32"] * 3),
+        ("float32", ["float32"] * 3),
+    ],
+)
+def test_each_word_for_a_matmul_precision_gives_its_format(precision, formats):
+    assert [matmul_format(platform, precision) for platform in ("cpu", "gpu", "tpu")] == formats
 
 
 def test_sides_take_turns_on_an_accelerator_only():

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.environment
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 GEMMA_TENSORS = (*LLAMA_TENSORS, "q_norm", "k_norm", "post_attn_norm", "post_mlp_norm")
+FOURTEEN = Prompt(token_ids=tuple(range(40, 54)))
 OWN_FILE = """
 base_config: base.yml
 model_name: llama3.1-8b
@@ -110,6 +111,32 @@ def test_a_users_own_file_and_orbax_checkpoint_give_the_referee_its_model(tmp_pa
     assert report.coverage.referee == "the built-in decoder"
     assert not [difference for difference in report.differences if difference.kind == "config"]
     assert report.warnings == []
+
+
+def test_a_least_timescale_and_a_prefill_in_8_bits_are_no_faults(tmp_path):
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    model = make_checkpoint(tmp_path, head_dim=256, num_hidden_layers=2, rope_scaling=scaling)
+    settings = maxtext() | {"model": str(model), "max_prefill_predict_length": 16, "max_target_length": 32}
+    settings |= {"rope_min_timescale": 2, "rope_max_timescale": 20_000, "rope_linear_scaling_factor": 1.0}
+    side = Side("b", settings | {"quantize_kvcache": True})
+    with Pool(cache=False) as pool:
+        report = compare_in(pool, Case(decoder(model), side, (FOURTEEN,), Options(steps=4)))
+    assert report.verdict == "agree", report.summary
+    assert not [difference for difference in report.differences if difference.kind == "config"]
+
+
+def test_a_prefill_in_4_bits_is_disclosed_and_the_rest_can_be_judged_without_it(tmp_path):
+    model = make_checkpoint(tmp_path, num_hidden_layers=2)
+    settings = maxtext() | {"model": str(model), "max_prefill_predict_length": 16, "max_target_length": 32}
+    side = Side("b", settings | {"quantize_kvcache": True, "kv_quant_dtype": "int4"})
+    with Pool(cache=False) as pool:
+        report = compare_in(pool, Case(decoder(model), side, (FOURTEEN,), Options(steps=4)))
+        print("DEBUG", report.summary, report.impact.kl, [(f.tensor, f.worst_error) for f in report.findings])
+        assert {(found.stage, found.tensor) for found in report.findings} <= {("prefill", "attn")}
+        assert any("--ignore attn" in note.message for note in report.not_checked)
+        rest = Options(steps=4, ignore=("attn",))
+        report = compare_in(pool, Case(decoder(model), side, (FOURTEEN,), rest))
+    assert report.verdict == "agree", report.summary
 
 
 def test_the_newest_release_is_right_with_a_long_cache_until_a_second_request_wraps_the_ring(tmp_path):
