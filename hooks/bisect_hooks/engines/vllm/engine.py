@@ -22,9 +22,10 @@ from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, W
 from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.vllm import loading
 from bisect_hooks.engines.vllm.follower import SEQUENCE
+from bisect_hooks.engines.vllm.text import adapt
 from bisect_hooks.engines.vllm.weights import join
 from bisect_hooks.text import load_tokenizer
-from bisect_hooks.text.auto import Auto, has_vocabulary
+from bisect_hooks.text.auto import has_vocabulary
 
 _PROBE_TOKENS = 20  # past the smallest block, which has 16
 
@@ -68,7 +69,7 @@ class VllmEngine(Engine):
         path = Path(self._settings.get("tokenizer", self._settings["model"]))
         if path.is_file():
             return load_tokenizer(path)
-        return Auto(self._llm.get_tokenizer()) if has_vocabulary(path) else None
+        return adapt(self._llm.get_tokenizer()) if has_vocabulary(path) else None
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         """Each rank's answer."""
@@ -124,7 +125,6 @@ class VllmEngine(Engine):
             "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         }
         borders = {"page": cache.block_size, "chunk": scheduler.max_num_batched_tokens}
-        stop = model.try_get_generation_config().get("eos_token_id")
         return Description(
             engine="vllm",
             spec=self._spec,
@@ -132,12 +132,20 @@ class VllmEngine(Engine):
             device="cpu" if current_platform.is_cpu() else current_platform.get_device_name(),
             versions={"vllm": vllm.__version__, "torch": str(torch.__version__)},
             settings={key: value for key, value in chosen.items() if key not in self._settings},
-            stop_ids=None if stop is None else tuple(stop) if isinstance(stop, list) else (stop,),
+            stop_ids=self._stop_ids(),
             max_length=model.max_model_len - 1,  # its limit counts the last new token too
             borders={kind: length for kind, length in borders.items() if length < model.max_model_len},
             notes=tuple(self._notes(layouts)),
             disturbed=True,
         )
+
+    def _stop_ids(self) -> Tokens | None:
+        """vLLM stops at its tokenizer's end token, and at those of the generation config."""
+        model = self._config.model_config
+        named = model.try_get_generation_config().get("eos_token_id")
+        own = None if model.skip_tokenizer_init else self._llm.get_tokenizer().eos_token_id
+        ids = {own, *(named if isinstance(named, list) else [named])}
+        return tuple(sorted(token for token in ids if token is not None)) or None
 
     def _notes(self, layouts: dict[int, str]) -> Iterator[Note]:
         if unread := len(self._spec.layers) - len(layouts):

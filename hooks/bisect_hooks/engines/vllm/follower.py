@@ -141,10 +141,8 @@ class Follower:
         halves = list(pages.read(self._layouts[layer], np.arange(first, end)))
         start, earlier = self._behind.pop((layer, span.sequence), (first, []))
         if start < first:
-            first, halves = (
-                start,
-                [torch.cat([old[: first - start], new]) for old, new in zip(earlier, halves)],
-            )
+            halves = [torch.cat([old[: first - start], new]) for old, new in zip(earlier, halves)]
+            first = start
         if self._ends_step(span):
             yield from ((name, np.arange(first, end), half) for name, half in zip(CACHES, halves))
         else:

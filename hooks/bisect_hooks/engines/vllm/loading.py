@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import difflib
 import inspect
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import vllm
+from transformers import CONFIG_MAPPING
 from vllm.platforms import current_platform
 
 from bisect_hooks.core.errors import Refusal, first_line
@@ -29,21 +31,37 @@ _UNSUPPORTED = {
     "decode_context_parallel_size": 1,
     "prefill_context_parallel_size": 1,
     "worker_extension_cls": "",
+    "watermark_config": None,  # it forces the second model runner
 }
 
 
 def read_config(settings: Settings) -> tuple[Spec, dict[str, Any]]:
-    """The Spec as the config means it, and the keys that `config.KEY` changes."""
+    """The Spec as the config means it, and the `hf_overrides` that carry out `config.KEY`."""
     folder = Path(settings["model"])
     if not (folder / "config.json").is_file():
         raise Refusal(f"{folder} has no config.json. Give the vllm engine a checkpoint folder or a hub id.")
     require_no_bom(folder)
     written = read_json(folder / "config.json")
     edited = override(written, family(settings, "config."))
-    changed = {key: value for key, value in edited.items() if text_config(written).get(key) != value}
-    return read_dequantized_spec(edited), {
-        "text_config": changed
-    } if changed and "text_config" in written else changed
+    spec, plain = read_dequantized_spec(edited), text_config(written)
+    if edited == plain:
+        return spec, {}
+    before = _as_parsed(plain)
+    changed = {key: value for key, value in _as_parsed(edited).items() if before.get(key) != value}
+    return spec, {"text_config": changed} if "text_config" in written else changed
+
+
+def _as_parsed(config: dict[str, Any]) -> dict[str, Any]:
+    """vLLM overrides a config after transformers has parsed it, when `rope_theta` and its like no longer count."""
+    kind = config.get("model_type")
+    if kind not in CONFIG_MAPPING:
+        return config
+    try:
+        return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(config)).to_dict()
+    except Exception as error:  # its validators raise kinds of their own
+        raise Refusal(
+            f"transformers cannot read the config: {first_line(error)}. Check this side's config settings."
+        ) from error
 
 
 def own_arguments(settings: Settings) -> dict[str, Any]:

@@ -56,15 +56,14 @@ class Pages:
 
     def find_layout(self, positions: np.ndarray, written: Halves) -> str | None:
         """The layout that gives back exactly what was just written. None if there is none."""
+        last = self.blocks[positions // self.block_size].max()
         for layout, halves in LAYOUTS.items():
             try:
-                # The shape first: an index out of range would end a GPU process.
-                fits = [half.ndim == 4 and half.shape[2] == self.block_size for half in halves(self.cache)]
-                if fits != [True, True] or self.blocks[positions // self.block_size].max() >= len(
-                    halves(self.cache)[0]
-                ):
-                    continue
+                shapes = [half.shape for half in halves(self.cache)]
             except (RuntimeError, ValueError, IndexError):  # the cache has not this layout's axes
+                continue
+            # The shape first: an index out of range would end a GPU process.
+            if [len(s) == 4 and s[0] > last and s[2] == self.block_size for s in shapes] != [True, True]:
                 continue
             found = self.read(layout, positions)
             if all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(found, written)):

@@ -1,5 +1,6 @@
 """Each class starts vLLM once."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,39 @@ class TestLlama:
     def test_a_misspelt_argument_is_refused_with_the_nearest(self, pool, settings):
         with pytest.raises(NoVerdict, match="Did you mean max_model_len"):
             compare(pool, settings | {"max_model_length": 64}, prompt(5))
+
+    def test_an_argument_that_forces_the_second_runner_is_refused(self, pool, settings):
+        with pytest.raises(NoVerdict, match="cannot follow a run with watermark_config"):
+            compare(pool, settings | {"watermark_config.key": 1}, prompt(5))
+
+
+class TestAnotherConfigAndTokenizer:
+    CHANGES = (("rope_theta", 100.0), ("rope_scaling", {"rope_type": "linear", "factor": 2.0}))
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def settings(cls, tmp_path_factory):
+        words = tmp_path_factory.mktemp("words")
+        shipped = environment("vllm").glob("lib/*/site-packages/mistral_common/data/tekken_240718.json")
+        shutil.copy(next(shipped), words / "tekken.json")
+        folder = make_checkpoint(tmp_path_factory.mktemp("llama"), **LLAMA, eos_token_id=7)
+        changes = {f"config.{key}": value for key, value in cls.CHANGES}
+        return on_vllm(folder, enforce_eager=True, tokenizer=str(words), tokenizer_mode="mistral", **changes)
+
+    def test_rope_can_be_overridden_in_the_checkpoints_own_words(self, pool, settings, tmp_path):
+        edited = make_checkpoint(tmp_path, **LLAMA, eos_token_id=[2, 7], **dict(self.CHANGES))
+        sides = Side("a", {"engine": "jax", "model": str(edited)}), Side("b", settings)
+        report = compare_in(pool, Case(*sides, (prompt(12),), Options(steps=2)))
+        assert report.verdict == "agree", report.summary
+
+    def test_the_tokenizers_end_token_stops_the_text_as_well_as_the_configs(self, pool, settings):
+        assert pool.runner(Side("b", settings)).describe().stop_ids == (2, 7)
+
+    def test_mistrals_own_tokenizer_reads_text_and_chats(self, pool, settings):
+        runner = pool.runner(Side("b", settings))
+        text, chat = runner.encode(["Hello world", [{"role": "user", "content": "Hello world"}]])
+        assert runner.pieces(text) == ["<s>", "Hello", " world"]
+        assert runner.pieces(chat) == ["<s>", "[INST]", "Hello", " world", "[/INST]"]
 
 
 class TestTwoRanks:
