@@ -1,0 +1,23 @@
+"""Draws a saved report as the README's picture.
+
+bisect-cli run examples/overflow.toml --json report.json
+python scripts/draw_report.py report.json docs/report.svg
+"""
+
+import io
+import re
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+from bisect_cli.report.model import Report
+from bisect_cli.report.terminal import print_report
+
+if __name__ == "__main__":
+    saved, picture = map(Path, sys.argv[1:])
+    console = Console(file=io.StringIO(), width=100, record=True, force_terminal=True)
+    print_report(Report.model_validate_json(saved.read_bytes()), console)
+    svg = console.export_svg(title="bisect-cli")
+    # Rich's fonts come from the network, which a picture on a web page may not use.
+    picture.write_text(re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.S), encoding="utf-8")
