@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 from bisect_cli.case.command import quote, record_words
 from bisect_cli.pipeline.examine import plain_rule
+from bisect_cli.pipeline.findings import MOST_EXPLAINED
 from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.requests import has_text
 from bisect_cli.pipeline.unpaired import suggest
@@ -164,6 +165,9 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
         yield Note(kind="ignored", message=message)
     if evidence.expert_flips and outcome.referee.name is None and not plain_rule(options):
         yield Note(kind="experts", message="No position after the first that got other experts was judged.")
+    if (untested := len(outcome.faults) - MOST_EXPLAINED) > 0:
+        message = f"Causes were tested for the first {MOST_EXPLAINED} findings, not for the other {untested}."
+        yield Note(kind="causes", message=message)
     if (
         outcome.faults
         and not outcome.confirmation

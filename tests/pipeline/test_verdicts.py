@@ -165,3 +165,13 @@ def test_two_bugs_in_one_tensor_of_different_layers_are_two_findings(lab):
         ("act", [1], "activation"),
         ("act", [3], "scale"),
     ]
+
+
+def test_findings_whose_causes_were_not_tested_are_counted(lab):
+    tensors = ("attn_norm", "q", "k", "v", "attn_out", "mlp_norm", "gate", "up", "act", "mlp_out")
+    patch = lab.tap(*((f"name == 'layers.{n % 2}.{t}'", f"x * 1.0{n % 9 + 1}") for n, t in enumerate(tensors)))
+    report = lab.run(b={"patch": patch})
+    assert [bool(found.causes) for found in report.findings] == [True] * 8 + [False] * 2
+    assert [note.message for note in report.not_checked if note.kind == "causes"] == [
+        "Causes were tested for the first 8 findings, not for the other 2."
+    ]
