@@ -1,5 +1,6 @@
 """The API and the examples, on the real engine."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,26 @@ def test_a_recorded_side_agrees_with_the_healed_example(tmp_path, capsys):
 def test_no_verdict_fails_the_assertion_too(tmp_path):
     with pytest.raises(AssertionError, match="No verdict"):
         bisect_cli.assert_agree(tmp_path)
+
+
+def test_one_file_of_a_hub_repository_is_a_model_unless_its_folder_is_here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "org/repo/model-Q4_K_M.gguf"
+    assert build_case(Wishes("org/model", name)).b.settings == {"engine": "llamacpp", "model": name}
+    (tmp_path / "org").mkdir()
+    with pytest.raises(bisect_cli.CaseError, match="does not exist"):
+        build_case(Wishes("org/model", name))
+
+
+def test_a_side_that_follows_a_trace_still_has_its_tokenizer_compared(tmp_path):
+    model = EXAMPLES / "tiny-model"
+    tokenizer = json.loads((model / "tokenizer.json").read_text("utf-8"))
+    vocab = tokenizer["model"]["vocab"]
+    vocab["h"], vocab["e"] = vocab["e"], vocab["h"]
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer), "utf-8")
+    first = bisect_cli.record(model, tmp_path / "a.trace", prompts="he", steps=2)
+    swapped = {"model": model, "tokenizer": tmp_path / "tokenizer.json"}
+    second = bisect_cli.record(swapped, tmp_path / "b.trace", follow=first)
+    assert [found.stage for found in bisect_cli.run(first, second).findings] == ["tokens"]
+    with pytest.raises(bisect_cli.CaseError, match="another prompt"):
+        bisect_cli.record(model, tmp_path / "c.trace", follow=first, prompts="she")

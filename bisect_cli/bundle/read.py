@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from bisect_cli.case.build import Wishes, build_case
 from bisect_cli.case.documents import parse_json
+from bisect_cli.case.entries import entries
 from bisect_cli.case.files import MAX_SETTINGS_BYTES
 from bisect_cli.case.paths import FUNCTION, existing
 from bisect_cli.case.types import Case, Options, Prompt
@@ -118,6 +119,7 @@ class Bundle:
             sound = (
                 document.keys() <= {"a", "b", "run", "requests"}
                 and document.get("run", {}).keys() <= vars(Options()).keys()
+                and not any(_names_a_table_file(document[side]) for side in "ab")
                 and all(request.keys() <= vars(Prompt()).keys() for request in document.get("requests", []))
             )
             values = [value for part in ("a", "b", "run") for value in document[part].values()]
@@ -150,6 +152,11 @@ class Bundle:
 
     def _refusal(self, why: str) -> CaseError:
         return CaseError(f"Cannot open {self.path} as a bundle: {why}. Ask for the file that --bundle wrote.")
+
+
+def _names_a_table_file(settings: dict[str, Any]) -> bool:
+    """Its rows would be shown in the report, whichever of the reader's files it is."""
+    return any(entry.key.partition(".")[::2] == ("names", "") for entry in entries(settings))
 
 
 def open_case(wishes: Wishes) -> tuple[Case, Bundle | None]:

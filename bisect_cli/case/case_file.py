@@ -50,6 +50,8 @@ def read_case_file(path: Path) -> CaseFile:
     more = _input_options(run, path)
     try:
         options = checked_options(run, path.parent)
+        if options.get("dry_run"):  # its exit status of 0 would pass for agreement
+            raise CaseError("dry_run cannot be set here. Give --dry-run on the command line.")
     except CaseError as error:
         raise CaseError(f"In {path}, under run: {error}") from None
     tables = {side: entries(sections[side], path) for side in "ab"}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from bisect_cli.case.settings import all_engines, declared, default_engine
 from bisect_cli.case.trust import runs_code
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.case.values import as_it_looks
+from bisect_cli.runs import as_rows_option
 from bisect_hooks.core.settings import EngineInfo, Setting
 from bisect_hooks.engines import engine_info
 
@@ -188,13 +188,8 @@ def _options(options: Options) -> list[str]:
         if isinstance(value, bool):
             argv.append(flag if value else f"--no-{field.name}")
         elif field.name == "rows" and not isinstance(value, str):
-            argv += [flag, _ranges(value)]
+            argv += [flag, as_rows_option(value)]
         else:
             for item in value if isinstance(value, tuple) else [value]:
                 argv += [flag, _short(item) if isinstance(item, str) else str(item).removesuffix(".0")]
     return argv
-
-
-def _ranges(rows: Sequence[int]) -> str:
-    runs = ([row for _, row in run] for _, run in itertools.groupby(enumerate(rows), lambda p: p[1] - p[0]))
-    return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

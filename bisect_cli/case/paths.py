@@ -14,6 +14,9 @@ from bisect_cli.errors import CaseError
 
 FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+_HUB_FILE = re.compile(
+    r"(\w[\w.-]*)/\w[\w.-]*/[^@\\]+\.(gguf|tflite|task|litertlm|model)(@[\w./-]+)?", re.IGNORECASE
+)
 _NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a name's odd bytes
 _FILE_SUFFIXES = (
     *SUFFIXES,
@@ -49,7 +52,7 @@ def existing(what: str, text: str | os.PathLike[str], base: Path) -> Path:
 
 
 def model_or_hub_id(what: str, text: str, base: Path) -> str:
-    if "://" in text:
+    if "://" in text or ((file := _HUB_FILE.fullmatch(text)) and not os.path.exists(base / file[1])):
         return text
     if (
         _HUB_ID.fullmatch(text)

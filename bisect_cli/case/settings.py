@@ -8,6 +8,7 @@ from typing import Any
 from bisect_cli.case.entries import Entry
 from bisect_cli.case.names import names_table
 from bisect_cli.case.paths import setting_path
+from bisect_cli.case.requirements import parse_requirements
 from bisect_cli.case.values import as_choice, as_it_looks, shown, suggestion, typed
 from bisect_cli.errors import CaseError
 from bisect_hooks.core.settings import COMMON, EngineInfo, Setting
@@ -80,6 +81,8 @@ def resolve(entries: Sequence[Entry], others: Sequence[EngineInfo]) -> tuple[dic
             elif setting.type is object or not _is_unset(entry):
                 value = typed(setting, key, entry.value)
                 settings[key] = setting_path(key, value, entry.base) if setting.path else value
+                if key == "requires":
+                    parse_requirements(value)
         except CaseError as error:
             raise entry.error(error) from None
     return settings, [entry for key, entry in winners.items() if key in settings]

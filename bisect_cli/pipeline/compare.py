@@ -72,7 +72,8 @@ def compare_in(
     traces, pairs, evidence = look(traces)
     rows: set[int] = set()
     more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
-    for _ in range(zoom.ROUNDS if a.live and b.live else 0):
+    replayed = bool(referee.decoder) and not plain_rule(options)  # then B's rows are judged without A's
+    for _ in range(zoom.ROUNDS if b.live and (a.live or replayed) else 0):
         if not more:
             break
         rows |= more
@@ -82,10 +83,12 @@ def compare_in(
         traces, pairs, evidence = closer
         more = zoom.rows_worth_a_look(pairs, evidence, first_round=False) - rows
 
+    if not a.live and not evidence.faults:
+        more |= rows  # B is right where the sketches part, so A may not be
     with _blas_threads():
         faults = conclude(evidence, pairs, passes, options)
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
-    faults, warnings = disturbance.check(passes, traces, own, pairs, faults)
+    faults, warnings = disturbance.check(passes, own, pairs, faults)
     outcome = Outcome(case, passes, traces, own, pairs, referee, evidence, faults, warnings, unseen_rows=more)
     if confirming and faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from bisect_cli.case.command import quote, record_words
-from bisect_cli.pipeline.examine import plain_rule
+from bisect_cli.pipeline.examine import Pair, plain_rule
 from bisect_cli.pipeline.findings import MOST_EXPLAINED
 from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.requests import has_text
 from bisect_cli.pipeline.unpaired import suggest
 from bisect_cli.pipeline.vocabulary import shared_vocabulary
-from bisect_cli.pipeline.watch import borders, ranges
+from bisect_cli.pipeline.watch import borders
 from bisect_cli.report.model import Coverage, Note
+from bisect_cli.runs import as_rows_option, runs
 from bisect_hooks.core.names import CACHES, in_order, label, matches
 
 Tensors = Collection[tuple[int | None, str]]
@@ -37,7 +38,7 @@ def coverage(outcome: Outcome) -> Coverage:
         compared=len(compared),
         weights=evidence.weights,
         cache=any(tensor in CACHES for _, tensor in compared),
-        rows=None if rows is None else ranges(rows),
+        rows=None if rows is None else runs(rows),
         unpaired={
             side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
         },
@@ -53,20 +54,33 @@ def shortfall(outcome: Outcome) -> str | None:
     count = len(spec.layers) if spec else max((*traces[0].layers(), *traces[1].layers(), 0)) + 1
     if len(outcome.pairs) < len(outcome.passes.work.lines):
         return "the sides ran different prompts. Record the second with --follow"
+    if unjudged := set(outcome.unseen_rows) - set(traces[1].manifest.watch.positions or ()):
+        where = f"the sketches part at position {min(unjudged):,}"
+        return f"{where}, which was not recorded in full. Record the sides with --rows {as_rows_option(unjudged)}"
+    ignore = outcome.case.options.ignore
     for sides in outcome.pairs:
         request = sides.b.line.number
-        compared, steps = evidence.compared[request], set(range(sides.b.steps))
+        compared, steps = evidence.compared[request], _needed_steps(outcome, sides)
         for layer, tensor in [*((layer, "out") for layer in range(count)), (None, "logits")]:
             if (request, layer) not in evidence.drift or not steps <= compared.get((layer, tensor), set()):
                 what = "the logits were" if layer is None else f"layer {layer}'s output was"
                 advice = "Record `out` in every layer, or map an engine's own names to it with `names`"
                 return f"{what} not finite and recorded on both sides at every step. {advice}"
+        judged = {site for site in compared if not matches(ignore, *site)}
+        if not judged:
+            return "--ignore leaves no tensor to judge. Name fewer"
         for pattern in outcome.case.options.require:
             known = compared.keys() | evidence.unpaired["a"] | evidence.unpaired["b"]
             wanted = {site for site in known if matches([pattern], *site)}
-            if not wanted or not wanted <= compared.keys():
-                return f"--require {pattern} asks for tensors that were not compared"
+            if not wanted or not wanted <= judged:
+                return f"--require {pattern} asks for tensors that were not compared, or are ignored"
     return None
+
+
+def _needed_steps(outcome: Outcome, sides: Pair) -> set[int]:
+    """The cache-free pass of a long prompt runs only some steps, which must reach into decode."""
+    ran = set(sides.a.choices.logits)
+    return ran if outcome.passes.alone and len(ran) > 1 else set(range(sides.b.steps))
 
 
 def not_checked(outcome: Outcome) -> list[Note]:
@@ -95,9 +109,7 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
         longest = max(len(line.prompt) for line in passes.work.lines)
         message = f"{len(rows)} of {longest:,} prompt positions were checked in full, and the rest by sketch."
         yield Note(kind="rows", message=message, rerun_with="--rows all" if passes.b.live else None)
-    wanted = ",".join(
-        f"{first}-{last}" if last > first else str(first) for first, last in ranges(outcome.unseen_rows)
-    )
+    wanted = as_rows_option(outcome.unseen_rows)
     for source in (passes.a, passes.b) if wanted else ():
         if not source.live:
             command, left_out = record_words(source.settings)
@@ -114,6 +126,11 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
         )
         yield Note(kind="requests", message=message)
     for sides in outcome.pairs:
+        compared = outcome.evidence.compared[sides.b.line.number].get((None, "logits"), set())
+        if passes.alone and 0 < len(compared) < sides.b.steps:
+            message = f"Only these steps were compared with a cache-free pass: {as_rows_option(compared)}."
+            yield Note(kind="steps", message=message)
+            break
         asked = outcome.case.options.steps or sides.b.trace.request(sides.b.line.request).steps
         if sides.b.steps < asked:
             message = (

@@ -61,7 +61,7 @@ class Passes:
         """The prompts as this side tokenizes them. None if it does not."""
         source = self.source(side)
         if source.recording:
-            return [line.prompt for line in requests.work_of(source.recording, None).lines]
+            return requests.own_ids_of(source.recording)
         if not requests.has_text(self.prompts):
             return None
         ids = requests.try_tokenize(source, self.prompts)

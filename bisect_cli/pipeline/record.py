@@ -13,7 +13,8 @@ from pathlib import Path
 from bisect_cli.case.types import Options, Prompt, Side
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.pipeline import requests, watch
-from bisect_cli.pipeline.sources import Sources
+from bisect_cli.pipeline.passes import unforced
+from bisect_cli.pipeline.sources import Source, Sources
 from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.launch import digest
 from bisect_cli.workers.pool import Pool
@@ -22,7 +23,7 @@ from bisect_hooks.capture.destination import check_free, put_in_place
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import UNWATCHED
+from bisect_hooks.core.types import UNWATCHED, Request
 from bisect_hooks.core.wire import to_json
 
 
@@ -36,11 +37,13 @@ def record_side(
 ) -> None:
     check_free(out)
     leader = Trace(follow) if follow else None
+    if leader and prompts:
+        requests.require_same_prompts(leader, prompts)
     with Pool(options.cache, options.timeout, progress) as pool:
         source = Sources(pool).add(side)
         progress("Loading the model", None)
         if leader:
-            asked = requests.work_of(leader, options.steps).following(leader)
+            asked = _following(source, leader, options.steps)
         else:
             prompts = prompts or (requests.DEFAULT_PROMPT,)
             asked = requests.work_for(prompts, requests.tokenize(source, prompts), options.steps).requests
@@ -64,6 +67,13 @@ def record_side(
             raise NoVerdict(
                 f"{out} cannot be written ({error.strerror}). Choose another place for -o."
             ) from None
+
+
+def _following(source: Source, leader: Trace, steps: int | None) -> tuple[Request, ...]:
+    """The leader's requests and tokens, with the ids that this side would have made of the same texts."""
+    work, prompts = requests.work_of(leader, steps), requests.prompts_of(leader)
+    own = unforced(work, requests.try_tokenize(source, prompts) or [()] * len(prompts))
+    return tuple(replace(r, own=o.sequences) for r, o in zip(work.following(leader), own))
 
 
 def _record_rank(runner: Runner, job: Job, out: Path, beside: Path) -> None:

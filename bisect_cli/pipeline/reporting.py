@@ -14,6 +14,7 @@ from bisect_cli.pipeline.examine import plain_rule
 from bisect_cli.pipeline.outcome import Outcome
 from bisect_cli.pipeline.outputs import request_reports
 from bisect_cli.pipeline.sources import Source
+from bisect_cli.report.findings import place_of
 from bisect_cli.report.model import (
     Cause,
     Error,
@@ -27,6 +28,7 @@ from bisect_cli.report.model import (
     Verdict,
 )
 from bisect_hooks.core.formats import integer_format
+from bisect_hooks.core.names import matches
 
 MOST_LISTED = 8  # costs, and operations near overflow
 
@@ -68,35 +70,54 @@ def _verdict(
     passes, options = outcome.passes, outcome.case.options
     if first is not None:
         return "diverge", _diverges(first, len(passes.all.lines) > 1), first.causes
-    if why := shortfall(outcome):
+    why = shortfall(outcome)
+    if kl is not None and kl > max_kl:
+        # What was ignored or never compared may hold a fault, and then rounding is not the cause.
+        causes = [] if why or _ignored(outcome) else [_rounding(outcome, kl)]
+        found = "" if causes and _replayed(outcome) else " found"
+        return (
+            "diverge",
+            f"DIVERGES with no faulty operation{found}: KL {kl:.3g} is above the limit of {max_kl:.3g}",
+            causes,
+        )
+    if why:
         return "inconclusive", f"NO VERDICT: nothing compared differs, but {why}.", []
     # As described after the run: some engines learn their format only from the tensors that they see.
     ran = (trace.manifest.description for trace in (outcome.traces.a, outcome.traces.b))
     a, b = (f"{description.engine} in {description.dtype}" for description in ran)
-    if kl is not None and kl > max_kl:
-        traces = outcome.traces.a, outcome.traces.b
-        formats = {weight.format for trace in traces for weight in trace.manifest.weights.values()}
-        kind = (
-            "quantization"
-            if any(map(integer_format, formats | outcome.evidence.cache_formats))
-            else "precision"
-        )
-        replayed = outcome.referee.name and not plain_rule(options) and not options.ignore
-        summary = f"DIVERGES with no faulty operation: KL {kl:.3g} is above the limit of {max_kl:.3g}"
-        if not replayed:  # some operation went unjudged, so rounding is not shown to be the cause
-            return "diverge", summary.replace("operation", "operation found"), []
-        evidence = f"Every operation is as exact as its format allows, yet the KL between the sides is {kl:.3g} nats."
-        cause = Cause(
-            kind=kind,
-            evidence=evidence,
-            advice="Use a wider format, first where it costs most; or raise --max-kl.",
-        )
-        return "diverge", summary, [cause]
     who = f"{b}'s cached decode and {a}'s cache-free pass" if passes.alone else f"A ({a}) and B ({b})"
-    how = "are within the given tolerance" if plain_rule(options) else "differ only by rounding"
-    if not plain_rule(options) and outcome.referee.name is None:
-        how = "show no jump in error"
-    return "agree", f"AGREES: {who} {how}", []
+    how = "differ only by rounding" if _replayed(outcome) else "show no jump in error"
+    if plain_rule(options):
+        how = "are within the given tolerance"
+    return "agree", f"AGREES: {who} {how}{', apart from what is ignored' if _ignored(outcome) else ''}", []
+
+
+def _replayed(outcome: Outcome) -> bool:
+    return outcome.referee.name is not None and not plain_rule(outcome.case.options)
+
+
+def _ignored(outcome: Outcome) -> bool:
+    sites = (site for sites in outcome.evidence.compared.values() for site in sites)
+    return any(matches(outcome.case.options.ignore, *site) for site in sites)
+
+
+def _rounding(outcome: Outcome, kl: float) -> Cause:
+    traces = outcome.traces.a, outcome.traces.b
+    formats = {weight.format for trace in traces for weight in trace.manifest.weights.values()}
+    quantised = any(map(integer_format, formats | outcome.evidence.cache_formats))
+    evidence = (
+        f"Every operation is as exact as its format allows, yet the KL between the sides is {kl:.3g} nats."
+    )
+    if not _replayed(outcome):
+        evidence = (
+            f"No tensor is past its limit, yet the KL between the sides is {kl:.3g} nats. "
+            "No operation was replayed, so a small fault is not ruled out."
+        )
+    return Cause(
+        kind="quantization" if quantised else "precision",
+        evidence=evidence,
+        advice="Use a wider format, first where it costs most; or raise --max-kl.",
+    )
 
 
 def _diverges(first: Finding, several: bool) -> str:
@@ -107,7 +128,7 @@ def _diverges(first: Finding, several: bool) -> str:
         return f"DIVERGES {where}: the sides tokenize it differently"
     if first.stage == "sampling":
         return f"DIVERGES at {request}step {first.step}: the logits agree, but the sampling does not{side}"
-    place = first.tensor if first.layer is None else f"layer {first.layer}, {first.tensor}"
+    place = place_of(first)
     error = (
         "not finite"
         if first.error is None
@@ -125,7 +146,7 @@ def _warnings(outcome: Outcome) -> list[Note]:
     notes = []
     for fault in outcome.evidence.shared.ordered()[:1]:
         found = fault.finding
-        place = found.tensor if found.layer is None else f"layer {found.layer}, {found.tensor}"
+        place = place_of(found)
         who = "Both sides are" if found.side != "a" else "A is"
         why = "in the same way" if found.side != "a" else "by less than B's rounding"
         size = "not finite" if found.error is None else f"error {found.error:.2g}"

@@ -93,7 +93,7 @@ def work_of(trace: Trace, steps: int | None) -> Work:
         )
         for number, (r, sequence) in enumerate(places)
     )
-    return Work(tuple(replace(r, forced=None, steps=steps or r.steps) for r in recorded), lines)
+    return Work(tuple(replace(r, forced=None, own=(), steps=steps or r.steps) for r in recorded), lines)
 
 
 def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
@@ -106,6 +106,15 @@ def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
         else:
             prompts.append(Prompt(text=text) if isinstance(text, str) else Prompt(token_ids=line.prompt))
     return tuple(prompts)
+
+
+def own_ids_of(trace: Trace) -> list[Tokens] | None:
+    """The prompts as a recorded side tokenizes them. None if it could not, and took another's ids."""
+    found = [
+        dict(enumerate(trace.request(line.request).own)).get(line.sequence, line.prompt)
+        for line in work_of(trace, None).lines
+    ]
+    return found if all(found) else None
 
 
 def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:

@@ -71,14 +71,3 @@ def lacks_context(trace: Trace) -> bool:
     tensors = {site.tensor for site in trace.sites() if site.layer is not None}
     has_context = all(cache in tensors or written in tensors for cache, written in zip(CACHES, kept.whole))
     return kept.positions is not None and bool(tensors) and not has_context
-
-
-def ranges(positions: Iterable[int]) -> list[tuple[int, int]]:
-    """First and last of each run."""
-    runs: list[tuple[int, int]] = []
-    for position in sorted(positions):
-        if runs and position == runs[-1][1] + 1:
-            runs[-1] = runs[-1][0], position
-        else:
-            runs.append((position, position))
-    return runs

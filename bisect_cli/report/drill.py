@@ -9,7 +9,8 @@ from bisect_cli.report import sections, tables
 from bisect_cli.report.model import ErrorMap, LayerMap, Report, TensorSummary
 from bisect_cli.report.screen import Screen
 from bisect_cli.report.strip import strip
-from bisect_cli.report.text import listed, number, plain, runs, spans
+from bisect_cli.report.text import listed, number, plain, spans
+from bisect_cli.runs import runs
 
 
 def print_drill(

@@ -7,14 +7,19 @@ import math
 from bisect_cli.report import tables
 from bisect_cli.report.model import Cause, Detail, Finding, Report
 from bisect_cli.report.sections import Section, filled
-from bisect_cli.report.text import counted, number, quoted, runs, spans
+from bisect_cli.report.text import counted, number, quoted, spans
+from bisect_cli.runs import runs
 
 _METHODS = {"replay": "by replay", "drift": "by drift", "fixed": "by the given threshold", "exact": "exactly"}
 _BLAME = {"a": "A is wrong", "b": "B is wrong", "both": "both sides are wrong", None: "the sides differ"}
 
 
+def place_of(finding: Finding) -> str:
+    return finding.tensor if finding.layer is None else f"layer {finding.layer}, {finding.tensor}"
+
+
 def where(finding: Finding) -> str:
-    parts = [finding.tensor] if finding.layer is None else [f"layer {finding.layer}", finding.tensor]
+    parts = [place_of(finding)]
     if finding.position is not None:
         token = "" if finding.token is None else " " + quoted(finding.token)
         parts.append(f"position {finding.position}{token}")

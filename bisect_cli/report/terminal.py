@@ -11,7 +11,8 @@ from bisect_cli.report.model import Report, RequestReport
 from bisect_cli.report.screen import Screen
 from bisect_cli.report.sections import Section
 from bisect_cli.report.strip import strip
-from bisect_cli.report.text import clip, counted, listed, runs, setting, spans
+from bisect_cli.report.text import clip, counted, listed, setting, spans
+from bisect_cli.runs import runs
 
 MOST_DIFFERENCES = 6
 MOST_OTHERS = 3

@@ -73,14 +73,3 @@ def listed(items: Sequence[str], most: int) -> str:
 def spans(ranges: Iterable[tuple[int, int]], most: int = 8) -> str:
     """`0-3, 7`, from ranges of first and last."""
     return listed([str(a) if a == b else f"{a}-{b}" for a, b in ranges], most) or "none"
-
-
-def runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """Ranges of first and last."""
-    ranges: list[tuple[int, int]] = []
-    for n in sorted(set(numbers)):
-        if ranges and ranges[-1][1] == n - 1:
-            ranges[-1] = (ranges[-1][0], n)
-        else:
-            ranges.append((n, n))
-    return ranges

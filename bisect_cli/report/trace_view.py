@@ -11,7 +11,8 @@ from rich.text import Text
 from bisect_cli.errors import CaseError
 from bisect_cli.report.screen import Screen
 from bisect_cli.report.tables import VALUE_DIGITS, Table, place
-from bisect_cli.report.text import counted, listed, number, plain, runs, setting, spans
+from bisect_cli.report.text import counted, listed, number, plain, setting, spans
+from bisect_cli.runs import runs
 from bisect_hooks.core.names import in_order
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ import uv
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from bisect_cli.case.requirements import parse_requirements
 from bisect_cli.case.secrets import scrub
 from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.indexes import uv_environment, uv_options
-from bisect_cli.workers.releases import parse_requirements
 from bisect_hooks.core.settings import family
 
 MOST_RELEASES = 500

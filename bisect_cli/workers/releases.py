@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from bisect_cli.case.requirements import parse_requirements
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
 from bisect_cli.workers.cache import RELEASES, RunFolder, cache_root, full_disk, needing_space
@@ -41,21 +42,6 @@ class _Base:
     version: str
     releases: dict[str, str]
     unpublished: list[str]  # installed from a checkout or a file, or a local build: no index has them
-
-
-def parse_requirements(text: str) -> list[Requirement]:
-    """Spaces and commas part requirements, except around an operator: `a>=1,<2 b == 3`."""
-    tight = re.sub(r"\s*(===|[<>=!~]=|[<>@])\s*", r"\1", text.strip())
-    requirements = []
-    for word in filter(None, re.split(r"[\s,]+(?![\s,]*[<>=!~])(?![^\[]*\])", tight)):
-        try:
-            requirements.append(Requirement(word))
-        except InvalidRequirement:
-            raise NoVerdict(
-                f"{word!r} in requires= is no package release. Write it as in transformers==4.44.2.",
-                refused=True,
-            ) from None
-    return requirements
 
 
 def overlay(

@@ -67,6 +67,8 @@ def test_code_in_a_bundle_needs_trust(bundle):
         ({"case": []}, "not as --bundle writes"),
         ({"case": CASE | {"requests": [{"file": "notes.txt"}]}}, "not as --bundle writes"),
         ({"case": CASE | {"run": {"prompt_file": "notes.txt"}}}, "not as --bundle writes"),
+        ({"case": CASE | {"b": {"model": "org/model", "Names": "notes.json"}}}, "not as --bundle writes"),
+        ({"case": CASE | {"run": {"dry_run": True}}}, "dry_run cannot be set here"),
         ({"case": CASE | {"a": {"model": "~/no/such/model"}}}, "-s model="),
     ],
 )

@@ -79,6 +79,7 @@ def test_a_failure_leaves_json_and_no_traceback_or_secret(outcome, capsys, folde
         ("run m n o --json -", "would be a third"),
         ("run m --json - -- half", "KEY=VALUE"),
         ("run missing.toml --json -", "does not exist"),
+        ("run m --json - -b requires=transformers=4.44.2", "no package release"),
         ("run m --json - --markdown -", "both write"),
         ("run m --json - --html no/r.html", "no folder"),
         ("run m --json - --html .", "is a folder"),

@@ -7,10 +7,11 @@ import pytest
 
 from bisect_cli.errors import CaseError
 from bisect_cli.pipeline import watch
+from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
-from bisect_hooks.core.types import Request, Watch
+from bisect_hooks.core.types import UNWATCHED, Request, Watch
 from bisect_hooks.engines.jax.engine import load
 
 IDS, FORCED = (5, 17, 33, 9, 64, 21), ((7, 8, 9, 10),)
@@ -109,3 +110,25 @@ def test_logits_alone_convict_only_when_they_are_far_off(lab, recorded):
     )
     ruined = recorded({"patch": lab.tap(("name == 'layers.2.out'", "-x"))}, Watch(tensors=()))
     assert lab.place(lab.run({}, ruined, prompts=())) == ("prefill", None, "logits", 5)
+
+
+def test_a_jump_in_a_long_prompt_is_followed_up_or_leaves_no_verdict(lab, recorded, monkeypatch):
+    monkeypatch.setattr(watch, "VALUE_BUDGET", 0)
+    ids = tuple(3 + n * 7 % 120 for n in range(250))
+    scan = watch.choose(load(lab.side("a", {}).settings).describe(), [Request(0, (ids,), 4)], "auto")
+    spoilt = {"patch": lab.tap((FAULT[0], "x * np.where(name.positions == 201, 1.01, 1)[..., None]"))}
+    good, bad = recorded({}, scan, ids), recorded(spoilt, scan, ids)
+    assert lab.place(lab.run(good, spoilt, prompts=())) == ("prefill", 2, "mlp_out", 201)
+    assert lab.run(good, {"dtype": "bfloat16"}, prompts=()).verdict == "agree"
+    both_recorded = lab.run(good, bad, prompts=())
+    assert both_recorded.verdict == "inconclusive"
+    assert "--rows 201" in both_recorded.summary
+    assert any("A's trace lacks rows" in n.message for n in lab.run(bad, {}, prompts=()).not_checked)
+
+
+def test_a_side_whose_unwatched_run_differs_is_blamed_whichever_it_is(lab, recorded):
+    good, changed = recorded(), recorded()
+    recorded({"patch": lab.tap(FAULT)}, UNWATCHED).rename(changed / UNWATCHED_FOLDER)
+    for sides, blamed in (((good, changed), "b"), ((changed, good), "a")):
+        report = lab.run(*sides, prompts=())
+        assert (report.verdict, report.first.side, report.warnings[0].kind) == ("diverge", blamed, "watching")

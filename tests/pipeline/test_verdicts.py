@@ -2,6 +2,7 @@ import pytest
 
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.pipeline import passes
 
 TORCH = {"engine": "torch", "dtype": "float32"}
 UP = ("name == 'layers.1.up'", "x * 1.01")
@@ -169,9 +170,33 @@ def test_two_bugs_in_one_tensor_of_different_layers_are_two_findings(lab):
 
 def test_findings_whose_causes_were_not_tested_are_counted(lab):
     tensors = ("attn_norm", "q", "k", "v", "attn_out", "mlp_norm", "gate", "up", "act", "mlp_out")
-    patch = lab.tap(*((f"name == 'layers.{n % 2}.{t}'", f"x * 1.0{n % 9 + 1}") for n, t in enumerate(tensors)))
+    patch = lab.tap(
+        *((f"name == 'layers.{n % 2}.{t}'", f"x * 1.0{n % 9 + 1}") for n, t in enumerate(tensors))
+    )
     report = lab.run(b={"patch": patch})
     assert [bool(found.causes) for found in report.findings] == [True] * 8 + [False] * 2
     assert [note.message for note in report.not_checked if note.kind == "causes"] == [
         "Causes were tested for the first 8 findings, not for the other 2."
     ]
+
+
+def test_what_is_ignored_is_not_agreed_on(lab):
+    patch = {"patch": lab.tap(UP)}
+    assert lab.run(b=patch, ignore=("up",)).summary.endswith("apart from what is ignored")
+    assert lab.run(b=patch, ignore=("*",)).verdict == "inconclusive"
+    assert lab.run(b=patch, ignore=("up",), require=("1.up",)).verdict == "inconclusive"
+
+
+def test_a_kl_over_the_limit_is_put_down_to_rounding_only_where_nothing_is_ignored(lab):
+    loose = lab.run(b={"dtype": "bfloat16"}, threshold=0.5, max_kl=1e-12)
+    assert (loose.verdict, loose.first, loose.causes[0].kind) == ("diverge", None, "precision")
+    assert "not ruled out" in loose.causes[0].evidence
+    ignoring = lab.run(b={"patch": lab.tap(UP)}, ignore=("up",), max_kl=1e-12)
+    assert (ignoring.verdict, ignoring.causes) == ("diverge", [])
+
+
+def test_one_configuration_agrees_on_the_steps_that_ran_without_a_cache(lab, monkeypatch):
+    monkeypatch.setattr(passes, "CACHE_FREE_TOKENS", 0)
+    report = lab.run(both=TORCH, threshold=1e-3, steps=6)
+    assert report.verdict == "agree"
+    assert [note.message[-6:] for note in report.not_checked if note.kind == "steps"] == ["0-1,5."]

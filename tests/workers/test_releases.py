@@ -9,7 +9,6 @@ import pytest
 from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.cache import RELEASES
 from bisect_cli.workers.indexes import uv_environment
-from bisect_cli.workers.releases import parse_requirements
 from tests.workers.toys import described, toy
 
 
@@ -58,17 +57,6 @@ def test_an_unknown_release_is_refused_and_leaves_nothing(index, cache):
         described(toy(requires="widget==3"))
     assert caught.value.refused
     assert not [path for path in (cache / RELEASES).iterdir() if path.is_dir()]
-
-
-@pytest.mark.parametrize("text", ["a>=1,<2 b[x,y]==3", " a >= 1, < 2, b[x, y] == 3,", "a>=1,<2,b[x,y]==3"])
-def test_requirements_are_parted_by_spaces_or_commas(text):
-    assert [str(each) for each in parse_requirements(text)] == ["a<2,>=1", "b[x,y]==3"]
-
-
-@pytest.mark.parametrize("text", ["--index-url=x a", "-e .", "a==1\n-r other.txt", "a=1"])
-def test_what_is_no_requirement_is_refused(text):
-    with pytest.raises(NoVerdict, match="no package release"):
-        parse_requirements(text)
 
 
 def test_pips_index_is_used_unless_uv_has_its_own(tmp_path):

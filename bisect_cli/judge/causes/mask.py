@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_cli.judge.causes.attention import Attention
-from bisect_cli.judge.causes.trial import LEFT_OVER, Hypothesis, Trial, listed, number, ranges
+from bisect_cli.judge.causes.trial import LEFT_OVER, Hypothesis, Trial, listed, number
 from bisect_cli.judge.causes.visibility import Row, Sight
 from bisect_cli.judge.rows import norms
 from bisect_cli.report.model import Attended
+from bisect_cli.runs import runs
 
 _WINDOW = "Check which layers get a sliding window, its size, and that this attention kernel applies it."
 _CAUSAL = "Check how the causal mask is built for this pass."
@@ -165,8 +166,8 @@ class _Search:
     def _attended(self, row: int, sight: Sight) -> Attended:
         return Attended(
             position=int(self.attention.positions[row]),
-            expected=ranges(np.flatnonzero(self.attention.mask[row])),
-            actual=ranges(np.flatnonzero(sight.seen)),
+            expected=runs(np.flatnonzero(self.attention.mask[row])),
+            actual=runs(np.flatnonzero(sight.seen)),
             padding=sight.blanks,
         )
 

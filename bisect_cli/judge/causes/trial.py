@@ -10,6 +10,7 @@ import numpy as np
 
 from bisect_cli.judge.rows import Compared, norms
 from bisect_cli.report.model import Attended
+from bisect_cli.runs import runs
 
 MOST_ROWS, FEWEST_ROWS = 48, 8
 BUDGET = 1 << 18  # values that one hypothesis works on, which sets the number of rows between those two
@@ -161,16 +162,11 @@ def times(factor: float) -> str:
     return f"{factor:.6f}".rstrip("0").rstrip(".") if abs(factor - 1) < 0.01 else number(factor)
 
 
-def ranges(numbers: np.ndarray) -> list[tuple[int, int]]:
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
-    return [(int(run[0]), int(run[-1])) for run in runs if len(run)]
-
-
 def listed(noun: str, numbers: np.ndarray, most: int = 4) -> str:
     """Such as "positions 0 to 3, 7"."""
-    runs = [str(first) if first == last else f"{first} to {last}" for first, last in ranges(numbers)]
-    more = f" and others, {len(numbers):,} in all" if len(runs) > most else ""
-    return f"{noun}{'s' * (len(numbers) != 1)} {', '.join(runs[:most])}{more}"
+    spans = [str(first) if first == last else f"{first} to {last}" for first, last in runs(numbers)]
+    more = f" and others, {len(numbers):,} in all" if len(spans) > most else ""
+    return f"{noun}{'s' * (len(numbers) != 1)} {', '.join(spans[:most])}{more}"
 
 
 def _spread(items: np.ndarray, count: int) -> np.ndarray:

@@ -25,6 +25,9 @@ class Request:
     # What the user wrote, for whoever opens the trace later. Engines have no use for these.
     numbers: tuple[int, ...] = ()  # [sequence]: its place among the user's requests
     texts: tuple[Any, ...] = ()  # [sequence]: its text, its messages, or None
+    own: tuple[
+        Tokens, ...
+    ] = ()  # [sequence]: the text as this side tokenizes it, when it ran on another's ids
 
 
 class Site(NamedTuple):
