@@ -50,7 +50,7 @@ def changed(samples, changes):
 def test_a_senseless_manifest_is_one_sentence(samples, place, value, message):
     trace = changed(samples, {place: value})
     status, text = command("run", trace, trace)
-    assert status == 125
+    assert status == (125 if "vocabulary" in message else 2)  # only the model can tell that one
     assert message in text.splitlines()[-1]
 
 

@@ -86,6 +86,7 @@ def test_a_click_says_whether_the_values_shown_are_that_cells(visit):
         (7, "positions 28 to 31: 0.34 times the allowance. This cell holds the worst row of k.", 30),
         (19, "are from other positions", 0),
     ):
+        page.wait_for_timeout(500)  # or Bokeh takes two clicks for a double one
         click(page, column, 1)
         page.locator("#cell", has_text=note).wait_for(timeout=10_000)
         assert f"differ most at position {position}" in page.locator(".layer:visible [open]").inner_text()

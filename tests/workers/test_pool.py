@@ -51,7 +51,9 @@ def test_ctrl_c_leaves_no_process_and_no_file(busy, cache):
     command.send_signal(signal.SIGINT)
     assert command.wait(60) == -signal.SIGINT
     assert soon(lambda: not any(map(running, pids)))
-    assert {path.name for path in cache.rglob("*")} <= {RUNS, "guard"}
+    assert [path.name for path in (cache / RUNS).iterdir()] == ["guard"]
+    # The side's description was finished, and may be kept.
+    assert {path.name for path in cache.rglob("*") if path.is_file()} <= {"guard", "entry.z"}
 
 
 @posix
