@@ -9,24 +9,25 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 from bisect_cli.pipeline.prose import natural_text
 from bisect_cli.pipeline.watch import choose
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.types import UNWATCHED, Request, Watch
 
-TOKENS, ROUNDS = 512, 5
+TOKENS, ROUNDS = 512, 15
 
 
-def cpu_seconds(passes: dict[str, Callable[[], None]]) -> dict[str, float]:
-    """The least of several rounds, taken in turn so that a busy moment hits all alike. The first warms up."""
+def ratios(passes: dict[str, Callable[[], None]]) -> dict[str, float]:
+    """CPU time over the same round's plain pass, so that a busy moment hits both: the median after a warm-up."""
     times: dict[str, list[float]] = {name: [] for name in passes}
     for _ in range(ROUNDS + 1):
         for name, run in passes.items():
             start = time.process_time()
             run()
             times[name].append(time.process_time() - start)
-    return {name: min(taken[1:]) for name, taken in times.items()}
+    return {name: median(t / p for t, p in zip(own[1:], times["plain"][1:])) for name, own in times.items()}
 
 
 def main(name: str, model: str) -> dict[str, float]:
@@ -43,8 +44,7 @@ def main(name: str, model: str) -> dict[str, float]:
     passes = {"plain": lambda: recorded(UNWATCHED), "watched": lambda: recorded(default)}
     if name == "torch":
         passes["debugger"] = _debugger(model, requests[0].sequences[0])
-    seconds = cpu_seconds(passes)
-    return {key: value / seconds["plain"] for key, value in seconds.items()}
+    return ratios(passes)
 
 
 def _debugger(folder: str, ids: tuple[int, ...]) -> Callable[[], None]:

@@ -28,8 +28,9 @@ class Arrays:
 
     def project(self, values: Any, matrix: np.ndarray) -> np.ndarray:
         """`values @ matrix` in float32, on the host."""
+        # Not through BLAS, whose threads would then spin beside the engine's own and double its time.
         with np.errstate(all="ignore"):
-            return widen(self.take(values, None)) @ matrix
+            return np.einsum("rc,sc->rs", widen(self.take(values, None)), np.ascontiguousarray(matrix.T))
 
 
 HOST = Arrays()
@@ -64,7 +65,7 @@ class Recorder:
     def __init__(self, writer: TraceWriter, requests: Sequence[Request], watch: Watch) -> None:
         self._writer, self._watch = writer, watch
         self._requests = {request.index: request for request in requests}
-        self._chosen = None if watch.positions is None else np.array(watch.positions, np.int64)
+        self._chosen = None if watch.positions is None else np.sort(np.array(watch.positions, np.int64))
         # A checksum for each position of each cache, so that only the entries that changed are stored.
         self._checksums: dict[tuple[object, ...], np.ndarray] = {}
         self.logits: dict[tuple[int, int, int], np.ndarray] = {}
@@ -112,7 +113,8 @@ class Recorder:
             return None
         if len(positions) == 1 and positions[0] >= last:
             return None
-        return np.flatnonzero((positions >= last) | np.isin(positions, self._chosen))
+        chosen = self._chosen.searchsorted(positions, "right") > self._chosen.searchsorted(positions)
+        return np.flatnonzero(chosen | (positions >= last))
 
     def _changed(
         self, site: Site, cache: str, shard: Shard | None, positions: np.ndarray, values: np.ndarray

@@ -20,6 +20,7 @@ from bisect_hooks.core.tap import HOST, Tap
 from bisect_hooks.core.types import Request, Site, Tokens, Watch
 from bisect_hooks.decoder import cache, rope
 from bisect_hooks.engines.jax import network
+from bisect_hooks.engines.jax.arrays import JAX, Unpadded
 from bisect_hooks.engines.jax.ranks import held, whole
 
 DEFAULT_CHUNK = 512  # bounds the memory of attention, and lets every long prompt share one compilation
@@ -144,15 +145,22 @@ class Generation:
             return x
         formats = self._model.formats[layer]
         format = coarsest((formats.of(tensor), formats.within(tensor)))
+        offers = [
+            (Site(self._request.index, sequence, self._step, layer, tensor), places[places >= 0])
+            for sequence, places in enumerate(positions)
+            if places.max() >= 0
+        ]
+        if jax.process_count() == 1 and not self._tap.replaces:
+            for site, places in offers:
+                self._tap(site, places, Unpadded(x, site.sequence, len(places)), format, JAX)
+            return x
         # Sketches and log-probabilities are made of whole rows.
         for host, shard in held(x, gather=tensor == "logits" or tensor in self._watch.sketch):
-            for sequence, places in enumerate(positions):
-                if count := int((places >= 0).sum()):
-                    site = Site(self._request.index, sequence, self._step, layer, tensor)
-                    if rows := self._tap(site, places[:count], host[sequence, :count], format, shard=shard):
-                        host = host.copy()
-                        host[sequence, rows.positions - places[0]] = rows.values
-                        x = jnp.asarray(host)
+            for site, places in offers:
+                if rows := self._tap(site, places, host[site.sequence, : len(places)], format, shard=shard):
+                    host = host.copy()
+                    host[site.sequence, rows.positions - places[0]] = rows.values
+                    x = jnp.asarray(host)
         return x
 
     def _offer_caches(self, lengths: np.ndarray) -> None:

@@ -34,8 +34,8 @@ class Keep:
     def __init__(self):
         self.chunks = defaultdict(list)
 
-    def __call__(self, site, positions, values, format=None, shard=None):
-        self.chunks[site.layer, site.tensor].append(np.array(widen(HOST.take(values, None))))
+    def __call__(self, site, positions, values, format=None, arrays=HOST, shard=None):
+        self.chunks[site.layer, site.tensor].append(np.array(widen(arrays.take(values, None))))
 
     def __getitem__(self, named):
         return np.concatenate(self.chunks[named])
