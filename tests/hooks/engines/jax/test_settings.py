@@ -143,8 +143,8 @@ import sys, json, numpy as np
 from bisect_hooks.core.types import Request, UNWATCHED
 from bisect_hooks.engines.jax.engine import load
 
-def tap(site, positions, values, format, shard):
-    logits.append(np.asarray(values)[-1].tolist())
+def tap(site, positions, values, format, arrays):
+    logits.append(arrays.take(values, None)[-1].tolist())
 
 tap.replaces, logits = False, []
 engine = load({"model": sys.argv[1], "tensor_parallel": 2})
