@@ -24,7 +24,7 @@ def rows_worth_a_look(pairs: Sequence[Pair], evidence: Evidence, first_round: bo
             continue
         drift = _drift(sides)
         if first_round and drift is not None and first is None:
-            rows |= set(outliers(drift)) - set(checked)
+            rows |= {*outliers(drift), *outliers(_with_keys_and_values(sides, drift))} - set(checked)
         found = first.finding if first and first.finding.request == sides.b.line.number else None
         if found is None or found.stage != "prefill" or not found.position or found.method == "exact":
             continue
@@ -44,3 +44,17 @@ def _drift(sides: Pair) -> np.ndarray | None:
             break
         sketches.append((a, b))
     return drift_by_layer(sketches, len(sides.b.line.prompt)) if sketches else None
+
+
+def _with_keys_and_values(sides: Pair, drift: np.ndarray) -> np.ndarray:
+    """`drift` with each layer's own before it. One wrong key among thousands hardly moves the layer's output."""
+    found = []
+    for layer, of_output in zip(sides.b.trace.layers(), drift):
+        for tensor in sides.b.trace.manifest.watch.whole:
+            a, b = (side.trace.read(side.site(0, layer, tensor)) for side in (sides.a, sides.b))
+            if a is not None and b is not None:
+                found.append(drift_by_layer([(a, b)], len(of_output))[0])
+        found.append(of_output)
+        for side in (sides.a, sides.b):
+            side.trace.release()
+    return np.array(found)

@@ -104,6 +104,15 @@ def test_a_scan_leads_to_the_exact_position_in_a_long_prompt(lab, monkeypatch, w
     assert sum(last + 1 - first for first, last in report.coverage.rows) < 100
 
 
+@pytest.mark.parametrize("tensor", ["k", "v"])
+def test_a_scan_sees_one_wrong_key_or_value_that_hardly_moves_the_output(lab, monkeypatch, tensor):
+    monkeypatch.setattr(watch, "VALUE_BUDGET", 0)
+    fault = (f"name == 'layers.3.{tensor}'", "x * np.where(name.positions == 201, 1.1, 1)[..., None]")
+    b = {"dtype": "float16", "patch": lab.tap(fault)}
+    report = lab.run(b=b, prompts=[tuple(3 + n * 7 % 120 for n in range(250))], steps=1)
+    assert lab.place(report) == ("prefill", 3, tensor, 201)
+
+
 def test_logits_alone_convict_only_when_they_are_far_off(lab, recorded):
     assert (
         lab.run({}, recorded({"quantize": "int8"}, Watch(tensors=())), prompts=()).verdict == "inconclusive"

@@ -86,7 +86,8 @@ def _weight(module: Any) -> torch.Tensor | None:
     if method is None or (weight is not None and weight.numel() and not _integer_format(module)):
         return weight
     # The kernel keeps the weight packed in a way of its own. Its product with the identity is the weight.
-    width, device, rows = module.input_size_per_partition, next(module.parameters()).device, []
+    width = getattr(module, "input_size_per_partition", module.input_size)  # a router is not split
+    device, rows = next(module.parameters()).device, []
     for start in range(0, width, _PROBE_ROWS):
         ones = torch.arange(start, min(start + _PROBE_ROWS, width), device=device)
         rows.append(method.apply(module, torch.nn.functional.one_hot(ones, width).to(module.params_dtype)))

@@ -131,6 +131,13 @@ class TestTwoRanks:
             assert [piece.shard.start for piece in trace.pieces(Site(0, 0, 0, 0, tensor))] == starts
 
 
+def test_a_mixture_of_experts_agrees_and_its_router_is_read(pool, tmp_path):
+    folder = make_checkpoint(tmp_path, "mixtral", **{**LLAMA, "architectures": ["MixtralForCausalLM"]})
+    report = compare(pool, on_vllm(folder, enforce_eager=True), prompt(20))
+    agrees(report)
+    assert "router" in report.coverage.tensors
+
+
 class TestFaults:
     @pytest.fixture(scope="class")
     @classmethod
