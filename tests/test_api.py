@@ -77,3 +77,10 @@ def test_a_side_that_follows_a_trace_still_has_its_tokenizer_compared(tmp_path):
     assert [found.stage for found in bisect_cli.run(first, second).findings] == ["tokens"]
     with pytest.raises(bisect_cli.CaseError, match="another prompt"):
         bisect_cli.record(model, tmp_path / "c.trace", follow=first, prompts="she")
+
+
+def test_a_character_that_is_split_over_tokens_is_shown_whole(tmp_path, capsys):
+    trace = bisect_cli.record(EXAMPLES / "tiny-model", tmp_path / "a.trace", prompts="Café 今", steps=2)
+    assert invoke(["show", str(trace)]) == 0
+    assert "Café 今" in capsys.readouterr().out
+    assert bisect_cli.run(trace, trace).requests[0].a.prompt_pieces[3:6] == ["\\xc3", "\\xa9", " "]

@@ -164,7 +164,7 @@ def open_case(wishes: Wishes) -> tuple[Case, Bundle | None]:
     bundles = {side: Bundle(str(source)) for side in "ab" if is_bundle(source := getattr(wishes, side))}
     files: dict[str, Any] = {side: bundle.case_file() for side, bundle in bundles.items()}
     try:
-        return build_case(replace(wishes, **files)), bundles.get("b", bundles.get("a"))
+        case = build_case(replace(wishes, **files))
     except CaseError as error:
         message = str(error)
         for side, file in files.items():
@@ -175,3 +175,7 @@ def open_case(wishes: Wishes) -> tuple[Case, Bundle | None]:
                 )
             message = message.replace(str(file), str(bundles[side].path))
         raise CaseError(message) from None
+    if bundles and case.a.settings == case.b.settings and case.options.steps == 1:
+        # The one difference was taken out, and a side's check against itself needs a decode step.
+        case = replace(case, options=replace(case.options, steps=2))
+    return case, bundles.get("b", bundles.get("a"))

@@ -20,6 +20,7 @@ from bisect_hooks.decoder.referee import Grid, Replay
 
 FLOOR = 2e-5  # healthy float32 stays near 1e-6; the exact GELU in place of the tanh form gives 2e-4
 CEILING = 0.1  # honest bfloat16 attention reaches 0.063; real precision bugs start at 0.23
+COARSE_CEILING = 0.5  # for attention in a format whose own roundings pass CEILING, such as 4-bit integers
 ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
 # A rounding costs 0.42 u on average and u at worst, which only a row held by a few channels can come near. So a
 # row that is spread over many gets this, in an operation that rounds no factor common to the whole row.
@@ -155,7 +156,8 @@ def _allowances(
         own += roundoff(arithmetic.input_formats[tensor]) * np.where(exact, 1, 4 * ROUNDINGS)
     if format == "float16":
         own += FLOAT16_GRAIN * replay.own[tensor].shape[1] ** 0.5 / scale
-    allowances = np.clip(np.nan_to_num(np.hypot(own, carried), nan=CEILING), FLOOR, CEILING)
+    ceiling = COARSE_CEILING if tensor == "attn" and ROUNDINGS * u > CEILING else CEILING
+    allowances = np.clip(np.nan_to_num(np.hypot(own, carried), nan=ceiling), FLOOR, ceiling)
     return allowances + ROUNDINGS * arithmetic.slack.get(tensor, 0.0)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from bisect_cli.case.command import quote, record_words
+from bisect_cli.case.values import suggestion
 from bisect_cli.pipeline.examine import Pair, plain_rule
 from bisect_cli.pipeline.findings import MOST_EXPLAINED
 from bisect_cli.pipeline.outcome import Outcome
@@ -63,18 +64,28 @@ def shortfall(outcome: Outcome) -> str | None:
         compared, steps = evidence.compared[request], _needed_steps(outcome, sides)
         for layer, tensor in [*((layer, "out") for layer in range(count)), (None, "logits")]:
             if (request, layer) not in evidence.drift or not steps <= compared.get((layer, tensor), set()):
-                what = "the logits were" if layer is None else f"layer {layer}'s output was"
-                advice = "Record `out` in every layer, or map an engine's own names to it with `names`"
-                return f"{what} not finite and recorded on both sides at every step. {advice}"
+                return _missing(sides, layer, tensor)
         judged = {site for site in compared if not matches(ignore, *site)}
         if not judged:
             return "--ignore leaves no tensor to judge. Name fewer"
         for pattern in outcome.case.options.require:
             known = compared.keys() | evidence.unpaired["a"] | evidence.unpaired["b"]
             wanted = {site for site in known if matches([pattern], *site)}
-            if not wanted or not wanted <= judged:
+            if not wanted:
+                hint = suggestion(pattern, sorted({tensor for _, tensor in known}))
+                return f"neither side has a tensor for --require {pattern}.{hint or ' Check the hooks'}"
+            if not wanted <= judged:
                 return f"--require {pattern} asks for tensors that were not compared, or are ignored"
     return None
+
+
+def _missing(sides: Pair, layer: int | None, tensor: str) -> str:
+    what = "the logits" if layer is None else f"layer {layer}'s output"
+    advice = f"Record `{tensor}`, or map the engine's own name for it with `names`"
+    for name, side in (("B", sides.b), ("A", sides.a)):
+        if tensor not in side.tensors(layer):
+            return f"{name} has no tensor that is named as {what}. {advice}"
+    return f"at some step {what} could not be compared: absent, of another width, or not finite. {advice}"
 
 
 def _needed_steps(outcome: Outcome, sides: Pair) -> set[int]:
@@ -100,7 +111,11 @@ def _borders(outcome: Outcome) -> Iterator[Note]:
     for kind, position in dict.fromkeys(both):
         if reached < position:
             message = f"The run never went past {_BORDERS.get(kind, f'a {kind}')} ({position:,} positions)."
-            yield Note(kind=kind, message=message, rerun_with=f"--prompt-length {position + 8}")
+            longer = f"--prompt-length {position + 8}"
+            if passes.a.live and passes.b.live:
+                yield Note(kind=kind, message=message, rerun_with=longer)
+            else:
+                yield Note(kind=kind, message=f"{message} Record again with {longer}.")
 
 
 def _rows(outcome: Outcome) -> Iterator[Note]:

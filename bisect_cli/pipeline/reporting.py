@@ -81,7 +81,11 @@ def _verdict(
             causes,
         )
     if why:
-        return "inconclusive", f"NO VERDICT: nothing compared differs, but {why}.", []
+        return (
+            "inconclusive",
+            f"NO VERDICT: no fault was found, but {why}{'' if why.endswith('?') else '.'}",
+            [],
+        )
     # As described after the run: some engines learn their format only from the tensors that they see.
     ran = (trace.manifest.description for trace in (outcome.traces.a, outcome.traces.b))
     a, b = (f"{description.engine} in {description.dtype}" for description in ran)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from bisect_cli.report.model import Generation, Report, RequestReport
-from bisect_cli.report.text import number, quoted
+from bisect_cli.report.text import joined, number, quoted
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def parting(request: RequestReport) -> str | None:
 
 def prompt(request: RequestReport) -> str:
     pieces = request.a.prompt_pieces or request.b.prompt_pieces
-    return "".join(pieces) if pieces else _fold(_ids(request.token_ids)).strip()
+    return joined(pieces) if pieces else _fold(_ids(request.token_ids)).strip()
 
 
 def said(request: RequestReport) -> dict[str, Said]:
@@ -102,4 +102,4 @@ def _fold(pieces: list[str]) -> str:
         part = f"{piece if piece.strip(' ') else quoted(piece)} x{count}" if folded else piece * count
         gap = parts and (folded or follows_fold) and not part.startswith(" ")
         parts.append(f" {part}" if gap else part)
-    return "".join(parts)
+    return joined(parts)

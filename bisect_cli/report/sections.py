@@ -150,7 +150,7 @@ def _coverage(report: Report) -> list[str]:
     lines = (
         [", ".join(facts) + (f"; referee: {coverage.referee}" if coverage.referee else "")] if facts else []
     )
-    if not any(note.kind == "unpaired" for note in report.not_checked):
+    if not any(note.kind == "tensors" for note in report.not_checked):
         lines += [
             f"except, for want of a partner, {side.upper()}'s {listed(names, 6)}"
             for side, names in coverage.unpaired.items()

@@ -73,3 +73,12 @@ def listed(items: Sequence[str], most: int) -> str:
 def spans(ranges: Iterable[tuple[int, int]], most: int = 8) -> str:
     """`0-3, 7`, from ranges of first and last."""
     return listed([str(a) if a == b else f"{a}-{b}" for a, b in ranges], most) or "none"
+
+
+def joined(pieces: Iterable[str]) -> str:
+    r"""Tokens as text. A character that is split over tokens, each with its bytes as `\xc3`, is whole again."""
+    data = b"".join(
+        re.sub(rb"\\x([89a-f][0-9a-f])", lambda m: bytes([int(m[1], 16)]), piece.encode(errors="replace"))
+        for piece in pieces
+    )
+    return data.decode(errors="backslashreplace")

@@ -11,7 +11,7 @@ from rich.text import Text
 from bisect_cli.errors import CaseError
 from bisect_cli.report.screen import Screen
 from bisect_cli.report.tables import VALUE_DIGITS, Table, place
-from bisect_cli.report.text import counted, listed, number, plain, setting, spans
+from bisect_cli.report.text import counted, joined, listed, number, plain, setting, spans
 from bisect_cli.runs import runs
 from bisect_hooks.core.names import in_order
 
@@ -73,11 +73,13 @@ def _overview(screen: Screen, trace: Trace) -> None:
         screen.field("Model", [f"{spec.family}: {sizes} ({spec.kv_heads} KV), {spec.vocab:,} tokens"])
 
     sequences = [(request, n) for request in manifest.requests for n in range(len(request.sequences))]
-    for request, n in sequences[:MOST_REQUESTS]:
+    if all(len(request.numbers) == len(request.sequences) for request in manifest.requests):
+        sequences.sort(key=lambda place: place[0].numbers[place[1]])
+    for index, (request, n) in enumerate(sequences[:MOST_REQUESTS]):
         prompt, output = request.sequences[n], trace.output(request.index, n)
         forced = ", fed another side's tokens" if request.forced else ""
-        shape = f"{request.index}: {counted(len(prompt), 'token')}, {counted(request.steps, 'step')}{forced}"
-        asked = "".join(output.prompt_pieces) or " ".join(map(str, prompt))
+        shape = f"{index}: {counted(len(prompt), 'token')}, {counted(request.steps, 'step')}{forced}"
+        asked = joined(output.prompt_pieces) or " ".join(map(str, prompt))
         answered = output.text or " ".join(map(str, output.tokens))
         screen.gap()
         screen.field("Request", [shape])

@@ -83,3 +83,8 @@ def test_a_file_that_is_cut_short_or_too_large_is_refused(bundle, size, message)
         file.truncate(size)
     with pytest.raises(CaseError, match=message):
         Bundle(path)
+
+
+def test_a_bundle_of_one_step_can_be_rerun_without_its_one_difference(bundle):
+    case, _ = open_case(Wishes(bundle(CASE | {"run": {"steps": 1}}), only_b=["dtype="]))
+    assert (case.a.settings, case.options.steps) == (case.b.settings, 2)

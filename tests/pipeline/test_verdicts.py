@@ -3,6 +3,7 @@ import pytest
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.pipeline import passes
+from tests.manual import python_block
 
 TORCH = {"engine": "torch", "dtype": "float32"}
 UP = ("name == 'layers.1.up'", "x * 1.01")
@@ -200,3 +201,26 @@ def test_one_configuration_agrees_on_the_steps_that_ran_without_a_cache(lab, mon
     report = lab.run(both=TORCH, threshold=1e-3, steps=6)
     assert report.verdict == "agree"
     assert [note.message[-6:] for note in report.not_checked if note.kind == "steps"] == ["0-1,5."]
+
+
+def test_the_manuals_patch_is_placed_and_one_that_does_nothing_is_pointed_out(lab, tmp_path):
+    (tmp_path / "mine.py").write_text(python_block("engines/jax.md"))
+    report = lab.run(b={"patch": f"{tmp_path / 'mine.py'}:apply"}, prompts=[tuple(range(3, 27))], steps=1)
+    assert lab.place(report) == ("prefill", 1, "mlp_out", 20)
+    idle = lab.run(b={"patch": lab.tap(("name == 'mlp_out'", "-x"))})
+    assert ["patch" in [note.kind for note in r.not_checked] for r in (report, idle)] == [False, True]
+
+
+def test_one_wrongly_turned_row_is_not_put_down_to_frequencies_that_the_other_rows_deny(lab):
+    body = """
+    def clamp(module, args, kwargs):
+        args = [arg if arg.is_floating_point() else arg.clamp(max=4) for arg in args]
+        return tuple(args), {key: value.clamp(max=4) for key, value in kwargs.items()}
+    model.model.rotary_emb.register_forward_pre_hook(clamp, with_kwargs=True)
+    """
+    report = lab.run(b={"patch": lab.patch(body)}, both=TORCH, steps=1)
+    assert "rotates position 5 as 4" in report.causes[0].evidence
+
+
+def test_a_misspelt_required_tensor_gets_the_nearest_name(lab):
+    assert "Did you mean k_cache" in lab.run(b=TORCH, require=("kcache",)).summary

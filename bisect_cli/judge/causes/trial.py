@@ -116,7 +116,8 @@ class Trial:
         if left > LEFT_OVER * _rms(self._errors[met]):
             return None
         everywhere = missed.mean() <= CHANCE_MISSES * hypothesis.rounds
-        freedom = hypothesis.freedom + (not everywhere)
+        # One row fits many a fitted number, so there a claim that the healthy rows deny loses a tie.
+        freedom = hypothesis.freedom + (not everywhere) * (1.5 if len(self.failing) == 1 else 1)
         cost = max(_rms(gaps[met] / rows.allowances[met].clip(1e-30)), NOISE) * PRICE**freedom
         return Fit(hypothesis, left, cost, bool(everywhere))
 

@@ -9,6 +9,7 @@ from typing import Any
 from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.text.chat import bounded
+from bisect_hooks.text.partial import escaped
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "tekken.json", "*.tiktoken")
 
@@ -48,5 +49,7 @@ class Auto:
         if token >= self._size:
             return f"<{token}>"
         text, own = self.decode([token]), self._tokenizer.convert_ids_to_tokens(token) or ""
+        if "\ufffd" in text and isinstance(own, str):
+            return escaped(own)
         # Decoded alone, a sentencepiece token loses its leading space.
         return own.replace("\u2581", " ") if own.startswith("\u2581") else text

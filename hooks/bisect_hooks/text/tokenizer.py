@@ -10,6 +10,7 @@ from itertools import groupby
 from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.text.chat import render_chat
+from bisect_hooks.text.partial import escaped
 from bisect_hooks.text.vocabularies import (
     Added,
     JsonVocabulary,
@@ -52,8 +53,8 @@ class TextTokenizer:
 
     def _piece(self, id: int) -> str:
         text = self.decode([id])
-        # Part of a character decodes to U+FFFD, which would make different tokens look alike.
-        return text if text and "\ufffd" not in text else self.vocabulary.token(id) or text
+        token = self.vocabulary.token(id) or text
+        return escaped(token) if "\ufffd" in text else text or token
 
     def _decode_continuation(self, ids: list[int]) -> str:
         """Decoders drop the space that starts a text, so decode after another token."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Origin, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Note, Origin, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function
 from bisect_hooks.decoder import cache, model
 from bisect_hooks.decoder.checkpoint import Checkpoint
@@ -53,11 +54,17 @@ class Decoder(Engine):
         self._model = Model(spec, self._parameters.arrays, _formats(settings, len(spec.layers)), settings)
         self._patch = load_function(settings["patch"]) if "patch" in settings else None
         self._loaded = {layer: dict(arrays) for layer, arrays in self._parameters.arrays.items()}
+        self._patch_acted = False
         self._apply_patch()
         self._description = self._describe(checkpoint, settings)
 
     def describe(self) -> Description:
-        return self._description
+        if self._patch is None or self._patch_acted:
+            return self._description
+        message = (
+            "The patch replaced no weight and no tensor. A tap is (name, x), with names like layers.3.attn."
+        )
+        return replace(self._description, notes=(Note("patch", message),))
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -93,7 +100,18 @@ class Decoder(Engine):
             ) from None
         if tap is not None and not callable(tap):
             raise Refusal("A jax patch must return a tap, a function (name, x) -> x, or None.")
-        return tap
+        self._patch_acted = any(
+            self._model.weights[layer].get(name) is not array
+            for layer, arrays in self._loaded.items()
+            for name, array in arrays.items()
+        )
+
+        def noting(name: str, x: Any) -> Any:
+            result = tap(name, x)
+            self._patch_acted |= result is not x
+            return result
+
+        return noting if tap else None
 
     def _describe(self, checkpoint: Checkpoint, settings: Settings) -> Description:
         spec, mesh, formats = checkpoint.spec, self._parameters.mesh, self._model.formats[None]
