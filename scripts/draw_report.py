@@ -17,7 +17,8 @@ from bisect_cli.report.terminal import print_report
 if __name__ == "__main__":
     saved, picture = map(Path, sys.argv[1:])
     console = Console(file=io.StringIO(), width=100, record=True, force_terminal=True)
-    print_report(Report.model_validate_json(saved.read_bytes()), console)
+    text = saved.read_text(encoding="utf-8").replace(f"{Path(__file__).resolve().parents[1]}/", "")
+    print_report(Report.model_validate_json(text), console)
     svg = console.export_svg(title="bisect-cli")
     # Rich's fonts come from the network, which a picture on a web page may not use.
     picture.write_text(re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.S), encoding="utf-8")
