@@ -79,9 +79,6 @@ def work_of(trace: Trace, steps: int | None) -> Work:
         raise CaseError(
             f"The trace {trace.path} has fewer than {steps} steps. Leave --steps out, or record it again."
         )
-    places = [(request, sequence) for request in recorded for sequence in range(len(request.sequences))]
-    if all(len(request.numbers) == len(request.sequences) for request in recorded):
-        places.sort(key=lambda place: place[0].numbers[place[1]])
     lines = tuple(
         Line(
             number,
@@ -91,7 +88,7 @@ def work_of(trace: Trace, steps: int | None) -> Work:
             str(r.index) if r.sequences[1:] else None,
             r.series,
         )
-        for number, (r, sequence) in enumerate(places)
+        for number, (r, sequence) in enumerate(trace.manifest.places())
     )
     return Work(tuple(replace(r, forced=None, own=(), steps=steps or r.steps) for r in recorded), lines)
 
@@ -110,10 +107,7 @@ def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
 
 def own_ids_of(trace: Trace) -> list[Tokens] | None:
     """The prompts as a recorded side tokenizes them. None if it could not, and took another's ids."""
-    found = [
-        dict(enumerate(trace.request(line.request).own)).get(line.sequence, line.prompt)
-        for line in work_of(trace, None).lines
-    ]
+    found = [r.own[n] if n < len(r.own) else r.sequences[n] for r, n in trace.manifest.places()]
     return found if all(found) else None
 
 

@@ -72,9 +72,7 @@ def _overview(screen: Screen, trace: Trace) -> None:
         sizes = f"{counted(len(spec.layers), 'layer')}, {spec.hidden:,} wide, {counted(spec.heads, 'head')}"
         screen.field("Model", [f"{spec.family}: {sizes} ({spec.kv_heads} KV), {spec.vocab:,} tokens"])
 
-    sequences = [(request, n) for request in manifest.requests for n in range(len(request.sequences))]
-    if all(len(request.numbers) == len(request.sequences) for request in manifest.requests):
-        sequences.sort(key=lambda place: place[0].numbers[place[1]])
+    sequences = manifest.places()
     for index, (request, n) in enumerate(sequences[:MOST_REQUESTS]):
         prompt, output = request.sequences[n], trace.output(request.index, n)
         forced = ", fed another side's tokens" if request.forced else ""

@@ -27,6 +27,13 @@ class Manifest:
     version: int = VERSION
     launch: str = ""  # with several ranks: a name that they agreed on, which is in each of their parts too
 
+    def places(self) -> list[tuple[Request, int]]:
+        """Each request and sequence, in the user's order where the trace tells it."""
+        places = [(request, n) for request in self.requests for n in range(len(request.sequences))]
+        if all(len(request.numbers) == len(request.sequences) for request in self.requests):
+            places.sort(key=lambda place: place[0].numbers[place[1]])
+        return places
+
 
 def manifest_name(rank: int) -> str:
     return "manifest.json" if rank == 0 else f"manifest-{rank}.json"

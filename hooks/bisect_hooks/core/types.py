@@ -25,9 +25,7 @@ class Request:
     # What the user wrote, for whoever opens the trace later. Engines have no use for these.
     numbers: tuple[int, ...] = ()  # [sequence]: its place among the user's requests
     texts: tuple[Any, ...] = ()  # [sequence]: its text, its messages, or None
-    own: tuple[
-        Tokens, ...
-    ] = ()  # [sequence]: the text as this side tokenizes it, when it ran on another's ids
+    own: tuple[Tokens, ...] = ()  # [sequence]: this side's own ids for the text, if it ran on another's
 
 
 class Site(NamedTuple):
