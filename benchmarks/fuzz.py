@@ -53,7 +53,7 @@ def command(*words: object) -> tuple[int, str]:
         contextlib.redirect_stderr(err),
         mock.patch.dict(os.environ, BISECT_CLI_DEBUG="1", NO_COLOR="1", HF_HUB_OFFLINE="1"),
         # It would start an engine, which takes as long as a hundred trials and cannot change the verdict.
-        mock.patch("bisect_cli.pipeline.confirm.trials", return_value=[]),
+        mock.patch("bisect_cli.explain.confirm.trials", return_value=[]),
         warnings.catch_warnings(),
         capped(MEMORY_BYTES),
     ):

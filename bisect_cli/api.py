@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from bisect_cli.bundle.privacy import with_shareable_prompts
 from bisect_cli.bundle.read import Bundle, open_case
-from bisect_cli.case.build import Wishes
+from bisect_cli.case.build import Arguments
 from bisect_cli.case.command import command_line, quote
 from bisect_cli.case.recording import Recording, build_recording
-from bisect_cli.case.sides import Source
+from bisect_cli.case.sides import SideArgument
 from bisect_cli.case.types import Case
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.progress import Progress, silent
@@ -22,7 +22,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.trace import Trace
 
 if TYPE_CHECKING:
-    from bisect_cli.pipeline.outcome import Outcome
+    from bisect_cli.explain.outcome import Outcome
     from bisect_cli.searching.axes import Spans
 
 PathLike = str | os.PathLike[str]
@@ -55,20 +55,20 @@ class RunOptions(RecordOptions, total=False):
     dry_run: bool
 
 
-def run(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Report:
+def run(a: SideArgument, b: SideArgument | None = None, **options: Unpack[RunOptions]) -> Report:
     """Compare the trusted side `a` with the suspect side `b`, as `bisect-cli run` does.
 
     A side is a model, a file of settings, a trace, a bundle, or a table of settings. Without `b`, both start from
     `a`. Raises CaseError if the case is wrong or a trace does not open, and NoVerdict if a side refuses,
     crashes or hangs.
     """
-    case, bundle = open_case(_wishes(a, b, options, RunOptions))
+    case, bundle = open_case(_arguments(a, b, options, RunOptions))
     return as_rerun(run_case(case, options.get("progress", silent)), bundle)
 
 
 def search(
-    a: Source,
-    b: Source | None = None,
+    a: SideArgument,
+    b: SideArgument | None = None,
     *,
     ranges: Spans = (),
     versions: Spans = (),
@@ -78,12 +78,12 @@ def search(
 
     `ranges` is as `{"cache_length": (64, 4096)}`, and `versions` as `{"transformers": (GOOD, BAD)}`.
     """
-    case, _ = open_case(_wishes(a, b, options, RunOptions))
+    case, _ = open_case(_arguments(a, b, options, RunOptions))
     progress = options.get("progress", silent)
     return search_case(case, ranges, versions, progress, lambda trial: progress(trial, None))[1]
 
 
-def assert_agree(a: Source, b: Source | None = None, **options: Unpack[RunOptions]) -> Report:
+def assert_agree(a: SideArgument, b: SideArgument | None = None, **options: Unpack[RunOptions]) -> Report:
     """Like `run`, but raises AssertionError, with the report's text, unless the verdict is "agree"."""
     __tracebackhide__ = True  # pytest then shows the caller's line
     try:
@@ -96,7 +96,7 @@ def assert_agree(a: Source, b: Source | None = None, **options: Unpack[RunOption
 
 
 def record(
-    side: Source,
+    side: SideArgument,
     out: PathLike,
     *,
     follow: PathLike | None = None,
@@ -107,7 +107,7 @@ def record(
 
     Of a case file it takes `table`: by default a, or b when it follows a trace.
     """
-    recording = build_recording(_wishes(side, None, options, RecordOptions), out, follow, table)
+    recording = build_recording(_arguments(side, None, options, RecordOptions), out, follow, table)
     make_recording(recording, options.get("progress", silent))
     return recording.out
 
@@ -115,7 +115,7 @@ def record(
 def run_case(
     case: Case, progress: Progress = silent, inspect: Callable[[Outcome], None] | None = None
 ) -> Report:
-    from bisect_cli.pipeline.compare import compare  # late, so that a wrong case is refused at once
+    from bisect_cli.compare import compare  # late, so that a wrong case is refused at once
 
     _check_traces(case.a.trace, case.b.trace)
     try:
@@ -153,7 +153,7 @@ def search_case(
 
 
 def make_recording(recording: Recording, progress: Progress = silent) -> None:
-    from bisect_cli.pipeline.record import record_side
+    from bisect_cli.record.one_side import record_side
 
     _check_traces(recording.follow)
     try:
@@ -178,12 +178,12 @@ def _with_command(report: Report, case: Case) -> Report:
     return report.model_copy(update={"command": command})
 
 
-def _wishes(a: Source, b: Source | None, given: Mapping[str, Any], allowed: type) -> Wishes:
+def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any], allowed: type) -> Arguments:
     if unknown := sorted(set(given) - set(allowed.__annotations__)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}; settings go in settings={{...}}")
     options = {key: value for key, value in given.items() if value is not None and key != "progress"}
     prompts, file = options.pop("prompts", ()), options.pop("prompts_file", None)
-    return Wishes(
+    return Arguments(
         a,
         b,
         shared=options.pop("settings", ()),
@@ -199,7 +199,7 @@ def _wishes(a: Source, b: Source | None, given: Mapping[str, Any], allowed: type
 def _as_text(report: Report) -> str:
     from rich.console import Console
 
-    from bisect_cli.report.terminal import print_report
+    from bisect_cli.report.views.terminal import print_report
 
     text = io.StringIO()
     print_report(report, Console(file=text, width=100, color_system=None))

@@ -12,7 +12,7 @@ from pathlib import Path
 from rich.console import Console
 
 from bisect_cli.report.model import Report
-from bisect_cli.report.terminal import print_report
+from bisect_cli.report.views.terminal import print_report
 
 if __name__ == "__main__":
     saved, picture = map(Path, sys.argv[1:])

@@ -22,7 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 RECIPES = ROOT / "scripts" / "recipes"
-ENVIRONMENTS = ROOT / ".envs"
+ENVIRONMENTS = (ROOT / ".envs").resolve()  # it may be a link, so that several checkouts share one
 _LONGEST_BUILD_SECONDS = 3 * 3600
 
 

@@ -61,6 +61,7 @@ def main(arguments: list[str]) -> int:
     pytest += [argument for argument in arguments if argument != "--all"]
     # One thread each: the tests' models are tiny, and the workers of pytest share the cores.
     variables = {"OMP_NUM_THREADS": "1", **os.environ}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each worker would compile its engine's library anew
     variables["PATH"] = os.pathsep.join([str(venv.python.parent), *os.get_exec_path()])
     failed = []
     for program, *rest in (*LINTERS, pytest):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
-from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.compare import compare_in
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import UNWATCHED, Request, Site, Watch

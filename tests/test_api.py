@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import bisect_cli
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.cli.main import invoke
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -33,7 +33,7 @@ def test_a_wrong_case_raises_before_any_engine_starts():
     "path", [*EXAMPLES.glob("*.toml"), *EXAMPLES.glob("*.yaml")], ids=lambda path: path.name
 )
 def test_each_example_is_a_case_whose_sides_differ(path):
-    case = build_case(Wishes(path, prompts_files=[EXAMPLES / "requests.jsonl"], trust=True))
+    case = build_case(Arguments(path, prompts_files=[EXAMPLES / "requests.jsonl"], trust=True))
     assert case.a.settings != case.b.settings and len(case.prompts) == 4
 
 
@@ -59,10 +59,10 @@ def test_no_verdict_fails_the_assertion_too(tmp_path):
 def test_one_file_of_a_hub_repository_is_a_model_unless_its_folder_is_here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name = "org/repo/model-Q4_K_M.gguf"
-    assert build_case(Wishes("org/model", name)).b.settings == {"engine": "llamacpp", "model": name}
+    assert build_case(Arguments("org/model", name)).b.settings == {"engine": "llamacpp", "model": name}
     (tmp_path / "org").mkdir()
     with pytest.raises(bisect_cli.CaseError, match="does not exist"):
-        build_case(Wishes("org/model", name))
+        build_case(Arguments("org/model", name))
 
 
 def test_a_side_that_follows_a_trace_still_has_its_tokenizer_compared(tmp_path):

@@ -1,4 +1,4 @@
-"""Runs a trial through the whole pipeline, and scores the report."""
+"""Runs a trial through a whole comparison, and scores the report."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from benchmarks.accuracy.context import Context, trusted
 from benchmarks.accuracy.local import LocalPool
 from benchmarks.accuracy.trial import Result, Trial, Truth
 from bisect_cli.case.types import Case, Side
+from bisect_cli.compare import compare_in
 from bisect_cli.judge.outputs import kl
-from bisect_cli.pipeline.compare import compare_in
-from bisect_cli.pipeline.recorded import Recorded
-from bisect_cli.pipeline.requests import work_for, work_of
+from bisect_cli.judge.recorded import Recorded
+from bisect_cli.record.requests import work_for, work_of
 from bisect_cli.report.model import Report
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.recording import Job

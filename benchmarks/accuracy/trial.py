@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from bisect_cli.case.types import Case
-from bisect_cli.report.model import Finding
+from bisect_cli.judge.results import Finding
 from bisect_hooks.core.engine import Engine
 
 

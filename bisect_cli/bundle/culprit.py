@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bisect_cli.judge.faults import Fault, Scene, WeightScene
+from bisect_cli.judge.faults import Fault, FaultContext, WeightContext
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.names import CACHES, in_order
 from bisect_hooks.core.wire import to_json
@@ -20,12 +20,12 @@ MOST_BYTES = 10_000_000  # an array that would go past this is left out, and the
 
 def culprit_files(fault: Fault) -> tuple[dict[str, bytes], list[str]]:
     """The files by name, and the names of those that did not fit."""
-    scene, files, left_out = fault.scene, {}, []
-    if scene is None:
+    context, files, left_out = fault.context, {}, []
+    if context is None:
         return {}, []
-    if scene.spec:
-        files["culprit/spec.json"] = json.dumps(to_json(scene.spec)).encode()
-    for name, array in _operation(scene) if isinstance(scene, Scene) else _weight(scene):
+    if context.spec:
+        files["culprit/spec.json"] = json.dumps(to_json(context.spec)).encode()
+    for name, array in _operation(context) if isinstance(context, FaultContext) else _weight(context):
         path = f"culprit/{name}.npy"
         if array.nbytes + sum(map(len, files.values())) > MOST_BYTES:
             left_out.append(path)
@@ -35,8 +35,8 @@ def culprit_files(fault: Fault) -> tuple[dict[str, bytes], list[str]]:
     return files, left_out
 
 
-def _operation(scene: Scene) -> Iterator[tuple[str, np.ndarray]]:
-    compared = scene.compared
+def _operation(context: FaultContext) -> Iterator[tuple[str, np.ndarray]]:
+    compared = context.compared
     failing = np.flatnonzero(compared.failing)
     failing = failing[np.lexsort((compared.positions[failing], compared.steps[failing]))]
     most = int(np.clip(MOST_BYTES // 8 // compared.actual[0].nbytes, 1, MOST_ROWS))
@@ -44,24 +44,24 @@ def _operation(scene: Scene) -> Iterator[tuple[str, np.ndarray]]:
     for name in ("expected", "actual", "positions", "steps", "allowances"):
         yield name, getattr(compared, name)[rows]
 
-    order = ["in", *in_order([*(name for name in scene.tensors if name != "in"), compared.tensor])]
+    order = ["in", *in_order([*(name for name in context.tensors if name != "in"), compared.tensor])]
     for name in reversed(order[: order.index(compared.tensor)]):
-        if name in scene.tensors and len(scene.tensors[name]) == len(compared.positions):
-            yield f"inputs/{_file_name(name)}", np.asarray(scene.tensors[name])[rows]
+        if name in context.tensors and len(context.tensors[name]) == len(compared.positions):
+            yield f"inputs/{_file_name(name)}", np.asarray(context.tensors[name])[rows]
     if compared.tensor in ("attn", *CACHES) and len(rows):
-        for name, history in (("keys", scene.keys), ("values", scene.values)):
+        for name, history in (("keys", context.keys), ("values", context.values)):
             if history and history.width:
                 held = history.at(int(compared.steps[rows].max()))
                 yield f"inputs/{name}", held[: compared.positions[rows].max() + 1]
-    for name, weight in scene.weights.items():
+    for name, weight in context.weights.items():
         if name.partition(".")[0] == compared.tensor:
             yield f"weights/{_file_name(name)}", widen(weight.values)
 
 
-def _weight(scene: WeightScene) -> Iterator[tuple[str, np.ndarray]]:
-    for name, weights in (("expected", scene.reference), ("actual", scene.actual)):
-        if scene.name in weights:
-            values = np.atleast_1d(weights[scene.name].values)
+def _weight(context: WeightContext) -> Iterator[tuple[str, np.ndarray]]:
+    for name, weights in (("expected", context.reference), ("actual", context.actual)):
+        if context.name in weights:
+            values = np.atleast_1d(weights[context.name].values)
             yield name, widen(values[: max(MOST_BYTES // 16 // max(values[0].size, 1), 1)])
 
 

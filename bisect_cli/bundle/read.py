@@ -13,16 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.documents import parse_json
 from bisect_cli.case.entries import entries
 from bisect_cli.case.files import MAX_SETTINGS_BYTES
 from bisect_cli.case.paths import FUNCTION, existing
 from bisect_cli.case.types import Case, Options, Prompt
 from bisect_cli.errors import CaseError
-from bisect_cli.report import json_file
 from bisect_cli.report.likeness import same_fault
 from bisect_cli.report.model import Report
+from bisect_cli.report.views import json_file
 from bisect_cli.workers.cache import RESULTS, cache_root
 
 CASE, REPORT = "case.json", "report.json"
@@ -159,12 +159,12 @@ def _names_a_table_file(settings: dict[str, Any]) -> bool:
     return any(entry.key.partition(".")[::2] == ("names", "") for entry in entries(settings))
 
 
-def open_case(wishes: Wishes) -> tuple[Case, Bundle | None]:
+def open_case(arguments: Arguments) -> tuple[Case, Bundle | None]:
     """As `build_case`, where a side may also be a bundle."""
-    bundles = {side: Bundle(str(source)) for side in "ab" if is_bundle(source := getattr(wishes, side))}
+    bundles = {side: Bundle(str(source)) for side in "ab" if is_bundle(source := getattr(arguments, side))}
     files: dict[str, Any] = {side: bundle.case_file() for side, bundle in bundles.items()}
     try:
-        case = build_case(replace(wishes, **files))
+        case = build_case(replace(arguments, **files))
     except CaseError as error:
         message = str(error)
         for side, file in files.items():

@@ -11,8 +11,8 @@ import numpy as np
 
 from bisect_cli.bundle.privacy import shareable
 from bisect_cli.case.types import Case
-from bisect_cli.pipeline.requests import Line
-from bisect_cli.report.model import Finding
+from bisect_cli.judge.recorded import Line
+from bisect_cli.judge.results import Finding
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter

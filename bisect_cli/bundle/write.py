@@ -18,10 +18,11 @@ from bisect_cli.case.paths import FUNCTION
 from bisect_cli.case.secrets import REDACTED, redact
 from bisect_cli.case.types import Case, Options, Prompt
 from bisect_cli.errors import NoVerdict
-from bisect_cli.pipeline.outcome import Outcome
-from bisect_cli.report.json_file import to_json
-from bisect_cli.report.markdown import to_markdown
-from bisect_cli.report.model import Finding, Report
+from bisect_cli.explain.outcome import Outcome
+from bisect_cli.judge.results import Finding
+from bisect_cli.report.model import Report
+from bisect_cli.report.views.json_file import to_json
+from bisect_cli.report.views.markdown import to_markdown
 
 ARRAY_BYTES = 22_000_000  # of the culprit and both traces, before compression
 MAX_CODE_BYTES = 1 << 20

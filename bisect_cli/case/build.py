@@ -14,18 +14,18 @@ from bisect_cli.case.entries import Given, entries
 from bisect_cli.case.files import STDIN
 from bisect_cli.case.options import checked_options, merged_options
 from bisect_cli.case.prompts import as_chat, check_batches, input_path, prompt_from, read_prompts
-from bisect_cli.case.sides import Draft, Source, build_side, draft_side, without_model
+from bisect_cli.case.sides import Draft, SideArgument, build_side, draft_side, without_model
 from bisect_cli.case.trust import Trust, check_trust
 from bisect_cli.case.types import Case, Options, Prompt, PromptFiles, Side
 from bisect_cli.errors import CaseError
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Arguments:
     """What the user asked for, unchecked."""
 
-    a: Source | None = None
-    b: Source | None = None
+    a: SideArgument | None = None
+    b: SideArgument | None = None
     shared: Given = ()
     only_a: Given = ()
     only_b: Given = ()
@@ -35,11 +35,13 @@ class Wishes:
     trust: Trust = False
 
 
-def build_case(wishes: Wishes) -> Case:
-    shared = entries(wishes.shared, shared=True)
-    a = draft_side("a", wishes.a, shared + entries(wishes.only_a))
-    b = draft_side("b", wishes.a if wishes.b is None else wishes.b, shared + entries(wishes.only_b))
-    if wishes.b is None and a.trace and b.trace == a.trace:
+def build_case(arguments: Arguments) -> Case:
+    shared = entries(arguments.shared, shared=True)
+    a = draft_side("a", arguments.a, shared + entries(arguments.only_a))
+    b = draft_side(
+        "b", arguments.a if arguments.b is None else arguments.b, shared + entries(arguments.only_b)
+    )
+    if arguments.b is None and a.trace and b.trace == a.trace:
         b = without_model(b)
         if b.trace or b.file or not any(entry.key in ("model", "entry") for entry in b.entries):
             raise CaseError(
@@ -52,21 +54,21 @@ def build_case(wishes: Wishes) -> Case:
     side_a, risky_a = build_side(a, b.engines())
     side_b, risky_b = build_side(b, a.engines())
     files = list({draft.file.path: draft.file for draft in (a, b) if draft.file}.values())
-    prompts, options, prompt_files = _input(wishes, files)
-    check_trust(risky_a + risky_b, wishes.trust)
+    prompts, options, prompt_files = _input(arguments, files)
+    check_trust(risky_a + risky_b, arguments.trust)
     return Case(side_a, side_b, prompts, options, prompt_files)
 
 
-def build_alone(wishes: Wishes, name: str) -> tuple[Side, tuple[Prompt, ...], Options]:
-    """One side alone: `wishes.a`, with the table `name` if that is a case file."""
-    draft = draft_side(name, wishes.a, entries(wishes.shared))
+def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ...], Options]:
+    """One side alone: `arguments.a`, with the table `name` if that is a case file."""
+    draft = draft_side(name, arguments.a, entries(arguments.shared))
     if draft.trace:
         raise CaseError(
             f"{draft.trace} is a trace already. To record another side on its tokens, use --follow."
         )
     side, risky = build_side(_unshared(draft, None), [])
-    prompts, options, _ = _input(wishes, [draft.file] if draft.file else [])
-    check_trust(risky, wishes.trust)
+    prompts, options, _ = _input(arguments, [draft.file] if draft.file else [])
+    check_trust(risky, arguments.trust)
     return side, prompts, options
 
 
@@ -80,9 +82,9 @@ def _unshared(draft: Draft, other: Draft | None) -> Draft:
 
 
 def _input(
-    wishes: Wishes, files: Sequence[CaseFile]
+    arguments: Arguments, files: Sequence[CaseFile]
 ) -> tuple[tuple[Prompt, ...], Options, PromptFiles | None]:
-    from_user = checked_options(wishes.options, Path.cwd())
+    from_user = checked_options(arguments.options, Path.cwd())
     from_files: dict[str, Any] = {}
     for file in files:
         for key, value in file.options.items():
@@ -90,10 +92,10 @@ def _input(
                 flag = key.replace("_", "-")
                 raise CaseError(f"{files[0].path} and {file.path} differ in {key}. Choose one with --{flag}.")
 
-    paths = [input_path(path, Path.cwd()) for path in wishes.prompts_files]
-    prompts = [prompt_from(request) for request in wishes.requests]
+    paths = [input_path(path, Path.cwd()) for path in arguments.prompts_files]
+    prompts = [prompt_from(request) for request in arguments.requests]
     prompts += [prompt for path in paths for prompt in read_prompts(path)]
-    argv = _file_options(wishes.requests, paths)
+    argv = _file_options(arguments.requests, paths)
     if not prompts and (with_prompts := [file for file in files if file.prompts]):
         if with_prompts[0].prompts != with_prompts[-1].prompts:
             raise CaseError(

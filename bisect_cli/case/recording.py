@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_cli.case.build import Wishes, build_alone
+from bisect_cli.case.build import Arguments, build_alone
 from bisect_cli.case.paths import absolute, existing
 from bisect_cli.case.sides import holds_trace
 from bisect_cli.case.types import Options, Prompt, Side
@@ -25,7 +25,10 @@ class Recording:
 
 
 def build_recording(
-    wishes: Wishes, out: str | os.PathLike[str], follow: str | os.PathLike[str] | None, table: str | None
+    arguments: Arguments,
+    out: str | os.PathLike[str],
+    follow: str | os.PathLike[str] | None,
+    table: str | None,
 ) -> Recording:
     """Of a case file, the side is `table`: by default a, or b when it follows a trace."""
     if table not in (None, "a", "b"):
@@ -33,7 +36,7 @@ def build_recording(
     target = absolute(out, Path.cwd())
     leader = None if follow is None else existing("The trace to follow", follow, Path.cwd())
     _check_traces(target, leader)
-    side, prompts, options = build_alone(wishes, table or ("a" if leader is None else "b"))
+    side, prompts, options = build_alone(arguments, table or ("a" if leader is None else "b"))
     return Recording(side, prompts, options, target, leader)
 
 

@@ -21,7 +21,7 @@ from bisect_cli.errors import CaseError
 from bisect_hooks.core.settings import EngineInfo
 from bisect_hooks.core.trace import is_trace
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+SideArgument = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def holds_trace(path: Path) -> bool:
     return os.path.isdir(path) and is_trace(path) and not (path / "config.json").exists()
 
 
-def draft_side(name: str, source: Source | None, own_words: list[Entry]) -> Draft:
+def draft_side(name: str, source: SideArgument | None, own_words: list[Entry]) -> Draft:
     """`own_words` are the user's settings for this side, which win over all that the source says."""
     if source is None:
         return Draft(name, own_words)

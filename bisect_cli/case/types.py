@@ -1,4 +1,4 @@
-"""A checked case: the only form in which the user's wishes go further."""
+"""A checked case: the only form in which what the user asked for goes further."""
 
 from __future__ import annotations
 

@@ -64,12 +64,12 @@ def run(
     bisect-cli run MODEL -a engine=jax -b engine=torch
     bisect-cli run case.toml --json report.json
     """
+    from bisect_cli.cli.arguments import arguments_of, check_sides
     from bisect_cli.cli.run import run_command
-    from bisect_cli.cli.wishes import check_sides, wishes_of
 
     check_sides(where, context.args)
-    wishes = wishes_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
-    return run_command(context.obj, wishes, output)
+    arguments = arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    return run_command(context.obj, arguments, output)
 
 
 @app.command(epilog=app.info.epilog, context_settings={"allow_extra_args": True})
@@ -94,12 +94,12 @@ def search(
     bisect-cli search MODEL -b engine=torch --range prompt_length=1..4096
     bisect-cli search MODEL -s engine=torch --versions transformers=4.42.4..4.42.0
     """
+    from bisect_cli.cli.arguments import arguments_of, check_sides
     from bisect_cli.cli.run import search_command
-    from bisect_cli.cli.wishes import check_sides, wishes_of
 
     check_sides(where, context.args)
-    wishes = wishes_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
-    return search_command(context.obj, wishes, sweeps, output)
+    arguments = arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    return search_command(context.obj, arguments, sweeps, output)
 
 
 @app.command()
@@ -120,11 +120,11 @@ def record(
     running: Running,
 ) -> int:
     """Record one side as a trace, to compare later or elsewhere."""
+    from bisect_cli.cli.arguments import arguments_of
     from bisect_cli.cli.run import record_command
-    from bisect_cli.cli.wishes import wishes_of
 
-    wishes = wishes_of(context.obj, Sides(side, shared=shared), input, running, {})
-    return record_command(wishes, out, follow, table)
+    arguments = arguments_of(context.obj, Sides(side, shared=shared), input, running, {})
+    return record_command(arguments, out, follow, table)
 
 
 @app.command()

@@ -68,14 +68,14 @@ def _encodable(text: str) -> str:
 
 def _render(view: str, report: Report) -> str:
     if view == "json":
-        from bisect_cli.report.json_file import to_json
+        from bisect_cli.report.views.json_file import to_json
 
         return to_json(report)
     if view == "markdown":
-        from bisect_cli.report.markdown import to_markdown
+        from bisect_cli.report.views.markdown import to_markdown
 
         return to_markdown(report)
-    from bisect_cli.report.html import to_html
+    from bisect_cli.report.views.html import to_html
 
     return to_html(report)
 

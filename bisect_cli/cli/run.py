@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bisect_cli.api import as_rerun, make_recording, run_case, search_case
 from bisect_cli.bundle.read import Bundle, holds, open_case
-from bisect_cli.case.build import Wishes
+from bisect_cli.case.build import Arguments
 from bisect_cli.case.files import collect_inputs
 from bisect_cli.case.recording import build_recording
 from bisect_cli.case.types import Case
@@ -23,16 +23,16 @@ if TYPE_CHECKING:
     from bisect_cli.bundle.write import Bundler
 
 
-def run_command(invocation: Invocation, wishes: Wishes, output: Results) -> int:
-    case, bundle = _checked_case(invocation, wishes, output)
+def run_command(invocation: Invocation, arguments: Arguments, output: Results) -> int:
+    case, bundle = _checked_case(invocation, arguments, output)
     bundler = _bundler_for(output)
     with show_progress() as progress:
         report = as_rerun(run_case(case, progress, bundler.gather if bundler else None), bundle)
     return _deliver(invocation, case, report, output, bundler)
 
 
-def search_command(invocation: Invocation, wishes: Wishes, sweeps: Sweeps, output: Results) -> int:
-    case, _ = _checked_case(invocation, wishes, output)
+def search_command(invocation: Invocation, arguments: Arguments, sweeps: Sweeps, output: Results) -> int:
+    case, _ = _checked_case(invocation, arguments, output)
     bundler = _bundler_for(output)
     ranges, versions = sweeps.ranges or (), sweeps.versions or ()
     with show_progress() as progress:
@@ -42,18 +42,20 @@ def search_command(invocation: Invocation, wishes: Wishes, sweeps: Sweeps, outpu
     return _deliver(invocation, case, report, output, bundler)
 
 
-def record_command(wishes: Wishes, out: str, follow: str | None, table: str | None) -> int:
-    recording = build_recording(wishes, out, follow, table and table.lower())
+def record_command(arguments: Arguments, out: str, follow: str | None, table: str | None) -> int:
+    recording = build_recording(arguments, out, follow, table and table.lower())
     with show_progress() as progress:
         make_recording(recording, progress)
     print(f"Recorded {plain(str(recording.out))}")
     return 0
 
 
-def _checked_case(invocation: Invocation, wishes: Wishes, output: Results) -> tuple[Case, Bundle | None]:
+def _checked_case(
+    invocation: Invocation, arguments: Arguments, output: Results
+) -> tuple[Case, Bundle | None]:
     """All that can be found wrong before an engine starts."""
     with collect_inputs(invocation.inputs):
-        case, bundle = open_case(wishes)
+        case, bundle = open_case(arguments)
     invocation.secrets.update(a=case.a.settings, b=case.b.settings)
     check_outputs(output, invocation.inputs)
     return case, bundle
@@ -71,7 +73,7 @@ def _deliver(
     invocation: Invocation, case: Case, report: Report, output: Results, bundler: Bundler | None
 ) -> int:
     """Draws the report, on standard error if a view has standard output, writes the views, and gives the status."""
-    from bisect_cli.report.terminal import print_report
+    from bisect_cli.report.views.terminal import print_report
 
     print_report(report, console(stderr=takes_stdout(output)))
     write_outputs(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)

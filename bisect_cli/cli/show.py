@@ -40,7 +40,7 @@ def show_command(
 
 
 def _show_trace(path: Path, layer: int | None, tensor: str | None, output: Output) -> None:
-    from bisect_cli.report.trace_view import print_trace
+    from bisect_cli.report.views.trace_view import print_trace
 
     if not holds_trace(path):
         raise CaseError(
@@ -58,9 +58,9 @@ def _show_trace(path: Path, layer: int | None, tensor: str | None, output: Outpu
 def _show_report(
     invocation: Invocation, path: Path, layer: int | None, tensor: str | None, output: Output
 ) -> None:
-    from bisect_cli.report.drill import print_drill
-    from bisect_cli.report.json_file import read_report
-    from bisect_cli.report.terminal import print_report
+    from bisect_cli.report.views.drill import print_drill
+    from bisect_cli.report.views.json_file import read_report
+    from bisect_cli.report.views.terminal import print_report
 
     bundle = Bundle(path) if is_bundle(path) else None
     report = bundle.report if bundle else read_report(path)

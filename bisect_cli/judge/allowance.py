@@ -71,7 +71,7 @@ class Arithmetic:
 
 
 @dataclass(frozen=True)
-class Inflow:
+class Operand:
     """A tensor as the next operation gets it."""
 
     format: str
@@ -79,10 +79,10 @@ class Inflow:
 
 
 def judge_replay(
-    layer: int | None, replay: Replay, grid: Grid, spec: Spec, arithmetic: Arithmetic, inflow: Inflow
-) -> tuple[dict[str, Compared], dict[str, Inflow]]:
+    layer: int | None, replay: Replay, grid: Grid, spec: Spec, arithmetic: Arithmetic, layer_input: Operand
+) -> tuple[dict[str, Compared], dict[str, Operand]]:
     """Compare every tensor that the side recorded. One that it did not is judged as part of the next one's span."""
-    compared, flows = {}, {"in": inflow}
+    compared, flows = {}, {"in": layer_input}
     for tensor, expected in replay.own.items():
         given = replay.given.get(tensor)
         if given is not None and given.values.shape != expected.shape:
@@ -103,7 +103,7 @@ def judge_replay(
         carried = np.sqrt(sum((flows[name].carried ** 2 for name in inputs), np.zeros(len(scale))))
         with np.errstate(all="ignore"):
             allowances = _allowances(tensor, replay, grid, spec, arithmetic, inputs, format, scale, carried)
-        flows[tensor] = Inflow(made_in, np.where(given.present, 0, allowances) if given else allowances)
+        flows[tensor] = Operand(made_in, np.where(given.present, 0, allowances) if given else allowances)
         if given:
             errors = np.where(given.present, distance(expected, given.values, scale), np.nan)
             allowances = np.where(_undecided(tensor, replay, spec, flows), np.inf, allowances)
@@ -167,7 +167,7 @@ def _concentration(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(norms(shares), nan=1.0)
 
 
-def _undecided(tensor: str, replay: Replay, spec: Spec, flows: Mapping[str, Inflow]) -> np.ndarray | bool:
+def _undecided(tensor: str, replay: Replay, spec: Spec, flows: Mapping[str, Operand]) -> np.ndarray | bool:
     """Rows in which the last expert chosen and the first left out are level: either choice is honest."""
     router = replay.flowed.get("router")
     if router is None or not 0 < spec.top_k < router.shape[1] or tensor not in (*_MLP_END, "out"):

@@ -16,8 +16,8 @@ FIRST_ROUNDINGS = 16  # in u: eager attention with large scores
 GROSS = 0.9  # unrelated rows are 1.4 apart, and a row of zeros is 1
 WHOLE_MODEL = 0.5  # for logits with no layer to go by: honest 4-bit weights, which may be unseen, reach 0.34
 # Healthy drift is 0.6 times the root sum of squares of the local errors, and 6.8 times on a one-token prompt.
-REACH = 30.0
-REACH_FLOOR = 1e-4
+DRIFT_BOUND = 30.0
+DRIFT_BOUND_FLOOR = 1e-4
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Jumps:
 
 
 @dataclass
-class Reach:
+class DriftBound:
     """The safety net under replay: the local errors so far must be able to add up to the drift."""
 
     _squares: np.ndarray = field(default_factory=lambda: np.zeros(2))  # prefill, decode
@@ -75,7 +75,7 @@ class Reach:
 
     def apply(self, drift: Compared) -> Compared:
         # Decode attends to what prefill made, and so inherits its errors.
-        limits = REACH * np.sqrt(np.cumsum(self._squares)) + REACH_FLOOR
+        limits = DRIFT_BOUND * np.sqrt(np.cumsum(self._squares)) + DRIFT_BOUND_FLOOR
         allowances = drift.allowances.copy()
         for rows, limit in zip((drift.steps == 0, drift.steps > 0), limits):
             if median(np.minimum(drift.errors[rows], 1e9)) > limit:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bisect_cli.judge.results import Blame, Cause, Finding, Method
 from bisect_cli.judge.rows import Compared
-from bisect_cli.report.model import Blame, Cause, Finding, Method
 from bisect_hooks.core.history import History
 from bisect_hooks.core.names import IN_LAYER
 from bisect_hooks.core.spec import Spec
@@ -18,7 +18,7 @@ MOST_TOLD_APART = 64  # each test of causes costs replays, and a ruined model fa
 
 
 @dataclass(frozen=True)
-class Scene:
+class FaultContext:
     """A faulty operation, or cache, with everything around it."""
 
     compared: Compared
@@ -34,12 +34,12 @@ class Scene:
     redo: Callable[[Spec, Mapping[str, Weight]], np.ndarray] | None = None
     unrecorded: frozenset[str] = frozenset()  # those of `tensors` that are the referee's
 
-    def about(self, compared: Compared) -> Scene:
+    def about(self, compared: Compared) -> FaultContext:
         return replace(self, compared=compared)
 
 
 @dataclass(frozen=True)
-class WeightScene:
+class WeightContext:
     """A wrong weight, among its layer's."""
 
     layer: int | None
@@ -53,7 +53,7 @@ class WeightScene:
 @dataclass(frozen=True)
 class Fault:
     finding: Finding
-    scene: Scene | WeightScene | None = None
+    context: FaultContext | WeightContext | None = None
     rank: float | None = None  # in its layer's order of execution, for a tensor that has no name of ours
 
     @property
@@ -135,7 +135,7 @@ class Faults:
         faults = [
             Fault(
                 fault.finding.model_copy(update={"layers": sorted(self._layers[key])}),
-                fault.scene,
+                fault.context,
                 fault.rank,
             )
             for key, fault in self._earliest.items()

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from bisect_cli.judge.allowance import operands
-from bisect_cli.report.model import Headroom
+from bisect_cli.judge.results import Headroom
 from bisect_hooks.core.formats import FLOAT16_MAX
 from bisect_hooks.core.names import NORMS
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_cli.report.model import Blame, Cause, Finding, Parting
+from bisect_cli.judge.results import Blame, Cause, Finding, Parting
 from bisect_hooks.core.types import Output, Tokens
 
 # Between 4-bit models (at most 0.86) and ruined ones (at least 1.3); `docs/benchmarks.md` has the measurements.

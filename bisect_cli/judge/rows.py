@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_cli.report.model import Detail, Value
+from bisect_cli.judge.results import Detail, Value
 from bisect_hooks.core.names import BY_HEAD
 
 _VALUES_SHOWN = 4

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bisect_cli.report.model import Cause, Finding
+from bisect_cli.judge.results import Cause, Finding
 from bisect_hooks.core.types import Tokens
 
 

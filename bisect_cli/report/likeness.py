@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_cli.report.model import Finding, Report
+from bisect_cli.judge.results import Finding
+from bisect_cli.report.model import Report
 
 
 def same_fault(earlier: Report, later: Report) -> bool:

@@ -2,131 +2,32 @@
 
 from __future__ import annotations
 
-import math
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from bisect_cli.judge.results import (
+    Cause,
+    Cost,
+    Difference,
+    Finding,
+    Headroom,
+    Model,
+    Names,
+    Note,
+    Number,
+    Parting,
+    TensorSummary,
+    Trial,
+    Verdict,
+)
 from bisect_cli.version import __version__
-
-# Strict JSON has no NaN or infinity: they become null.
-Number = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
-Verdict = Literal["agree", "diverge", "inconclusive"]
-Stage = Literal["tokens", "weights", "prefill", "decode", "sampling"]
-Method = Literal["replay", "drift", "fixed", "exact"]
-Blame = Literal["a", "b", "both"]
-
-
-class Model(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        validate_by_name=True,
-        serialize_by_alias=True,
-        json_schema_serialization_defaults_required=True,
-        use_attribute_docstrings=True,
-    )
 
 
 class Error(Model):
     message: str
     log: str | None = None
     """The end of the log of the side that failed."""
-
-
-class Note(Model):
-    kind: str
-    message: str
-    rerun_with: str | None = None
-    """Options that would check it, added to the same command."""
-
-
-class Names(Model):
-    a: str | None = None
-    b: str | None = None
-
-
-class Value(Model):
-    channel: int
-    expected: Number
-    actual: Number
-
-
-class Detail(Model):
-    """One row of a tensor: what the referee (or A) expected, beside what the blamed side has."""
-
-    position: int | None = None
-    heads: list[Number] = []
-    """The error of each head, for a tensor that has heads."""
-    values: list[Value] = []
-    """The channels that differ most."""
-
-
-class Attended(Model):
-    """The positions that one row attended to, as ranges of first and last."""
-
-    position: int
-    expected: list[tuple[int, int]]
-    actual: list[tuple[int, int]]
-    padding: int = 0
-    """Slots attended to that hold no token."""
-
-
-class Cause(Model):
-    kind: str
-    evidence: str
-    advice: str | None = None
-    """What to try next."""
-    attended: Attended | None = None
-
-
-class Finding(Model):
-    stage: Stage
-    request: int = 0
-    step: int = 0
-    layer: int | None = None
-    tensor: str
-    position: int | None = None
-    side: Blame | None = None
-    error: Number = None
-    """Null where a value is not finite, or where no distance applies."""
-    threshold: Number = None
-    method: Method
-    names: Names = Names()
-    sources: Names = Names()
-    """Each engine's file and line."""
-    token: str | None = None
-    causes: list[Cause] = []
-    layers: list[int] = []
-    """Every layer in which this tensor fails."""
-    group: str | None = None
-    """Those layers in words, such as "all sliding-window layers"."""
-    rows: int = 0
-    """How many rows of the first layer are over their allowance."""
-    worst_position: int | None = None
-    worst_error: Number = None
-    shape: str | None = None
-    """How the error lies over heads, channels and positions."""
-    detail: Detail | None = None
-    rank: int | None = None
-    """The process that is wrong, for a side that runs as several."""
-
-
-class Trial(Model):
-    """What the output becomes when the culprit is carried into a healthy model, or healed."""
-
-    kind: Literal["carry", "heal"]
-    confirmed: bool
-    message: str
-    kl: Number = None
-
-
-class Cost(Model):
-    """What quantising one tensor costs: the relative error that it adds to its operation's output."""
-
-    layer: int | None
-    tensor: str
-    format: str
-    error: Number
 
 
 class Impact(Model):
@@ -138,20 +39,9 @@ class Impact(Model):
     costs: list[Cost] = []
 
 
-class Headroom(Model):
-    """How near an operation of a float16 side comes to overflow."""
-
-    side: Literal["a", "b"]
-    layer: int | None
-    tensor: str
-    what: Literal["value", "square"]
-    """Its output, or the square of a norm's input, which overflows only in a kernel that keeps it in float16."""
-    peak: Number
-    headroom: Number
-    """65,504 over the peak."""
-
-
 class Coverage(Model):
+    depth: Literal["layers", "logprobs", "tokens"] | None = None
+    """How deep the sides were compared. Null where nothing was, and in reports of the first release."""
     referee: str | None = None
     tensors: list[str] = []
     """Names of the tensors that were compared, in at least one layer."""
@@ -184,15 +74,6 @@ class Sides(Model):
     b: SideReport = SideReport()
 
 
-class Difference(Model):
-    """A setting, a part of the architecture as loaded, or a version in which the sides differ."""
-
-    kind: Literal["setting", "config", "version"]
-    key: str
-    a: Any = None
-    b: Any = None
-
-
 class Generation(Model):
     """A side's own greedy output."""
 
@@ -216,15 +97,6 @@ class Step(Model):
     kl: Number = None
 
 
-class Parting(Model):
-    """Where the two outputs first differ."""
-
-    step: int
-    margin: Number = None
-    """How far A's logit for its own token is above that for B's."""
-    near_tie: bool = False
-
-
 class RequestReport(Model):
     token_ids: list[int] = []
     a: Generation = Generation()
@@ -233,16 +105,6 @@ class RequestReport(Model):
     parting: Parting | None = None
     batch: str | None = None
     series: str | None = None
-
-
-class TensorSummary(Model):
-    """A tensor's worst row."""
-
-    tensor: str
-    step: int
-    error: Number
-    threshold: Number
-    detail: Detail
 
 
 class LayerMap(Model):

@@ -7,6 +7,10 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bisect_cli.judge.results import Finding
 
 _ESCAPES = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 # Controls, format characters (bidi, zero width), lone surrogates, and separators of lines and paragraphs.
@@ -82,3 +86,7 @@ def joined(pieces: Iterable[str]) -> str:
         for piece in pieces
     )
     return data.decode(errors="backslashreplace")
+
+
+def place_of(finding: Finding) -> str:
+    return finding.tensor if finding.layer is None else f"layer {finding.layer}, {finding.tensor}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_cli.case.types import Prompt
-from bisect_cli.report.model import Finding
+from bisect_cli.judge.results import Finding
 from bisect_cli.searching.lines import Line, numbers
 from bisect_cli.searching.results import SAME, Result
 from bisect_cli.searching.subsets import smallest_set

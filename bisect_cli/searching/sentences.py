@@ -8,9 +8,10 @@ from typing import Any
 from packaging.version import Version
 
 from bisect_cli.case.secrets import redact
-from bisect_cli.report.findings import where
-from bisect_cli.report.model import Finding, Note, Report, SearchTrial
+from bisect_cli.judge.results import Finding, Note
+from bisect_cli.report.model import Report, SearchTrial
 from bisect_cli.report.text import clip, counted, listed, setting
+from bisect_cli.report.views.findings import where
 from bisect_cli.searching.lines import Edge, Line
 from bisect_cli.searching.results import OTHER, SAME, SKIPPED
 from bisect_cli.searching.settings import Trigger

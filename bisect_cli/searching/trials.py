@@ -8,10 +8,11 @@ from typing import Any
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
 from bisect_cli.errors import CaseError, NoVerdict
-from bisect_cli.report.findings import where
+from bisect_cli.judge.results import Finding
 from bisect_cli.report.likeness import found_again, same_fault
-from bisect_cli.report.model import Finding, Report, SearchTrial
+from bisect_cli.report.model import Report, SearchTrial
 from bisect_cli.report.text import clip
+from bisect_cli.report.views.findings import where
 from bisect_cli.searching.results import AGREE, OTHER, SAME, SKIPPED, Result
 from bisect_cli.workers.launch import digest
 

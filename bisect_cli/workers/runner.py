@@ -1,4 +1,4 @@
-"""A side as the pipeline sees it: each answer comes from the store if it can, else from the side's worker."""
+"""A side as a comparison sees it: each answer comes from the store if it can, else from the side's worker."""
 
 from __future__ import annotations
 

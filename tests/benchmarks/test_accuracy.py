@@ -11,7 +11,8 @@ from benchmarks.accuracy.local import LocalPool
 from benchmarks.accuracy.run import run_suite, run_trial, score
 from benchmarks.accuracy.tables import markdown
 from benchmarks.accuracy.trial import HEALTHY, Place, Result, Trial, fault_at
-from bisect_cli.report.model import Cause, Finding, Report
+from bisect_cli.judge.results import Cause, Finding
+from bisect_cli.report.model import Report
 
 FAMILY = {"soft cap": "gemma2", "router top-k": "mixtral", "routed scale": "mixtral"}
 

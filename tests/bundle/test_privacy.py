@@ -4,12 +4,13 @@ import zipfile
 
 import pytest
 
+from bisect_cli import compare
 from bisect_cli.bundle.read import Bundle, open_case
-from bisect_cli.case.build import Wishes
+from bisect_cli.case.build import Arguments
 from bisect_cli.case.types import Prompt
 from bisect_cli.cli.main import invoke
-from bisect_cli.pipeline import compare
-from bisect_cli.report.model import Finding, Report, RequestReport
+from bisect_cli.judge.results import Finding
+from bisect_cli.report.model import Report, RequestReport
 from tests.searching.fakes import fault
 
 PRIVATE = "Why is /home/someone/notes empty?"
@@ -26,7 +27,7 @@ def bundled(tmp_path, monkeypatch):
         report = Report(verdict="diverge", first=first, findings=[first], requests=requests)
         monkeypatch.setattr(compare, "compare", lambda *_: report)
         assert invoke(["run", "org/model", *words, "--bundle", "bug.zip"]) == 1
-        return open_case(Wishes("bug.zip"))[0].prompts
+        return open_case(Arguments("bug.zip"))[0].prompts
 
     return bundled
 

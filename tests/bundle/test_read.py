@@ -6,10 +6,10 @@ import zipfile
 import pytest
 
 from bisect_cli.bundle.read import MAX_BYTES, Bundle, open_case
-from bisect_cli.case.build import Wishes
+from bisect_cli.case.build import Arguments
 from bisect_cli.errors import CaseError
-from bisect_cli.report.json_file import to_json
 from bisect_cli.report.model import Report
+from bisect_cli.report.views.json_file import to_json
 from tests.searching.fakes import fault
 
 CASE = {"a": {"model": "org/model"}, "b": {"model": "org/model", "dtype": "float16"}, "run": {"steps": 2}}
@@ -36,7 +36,7 @@ def bundle(tmp_path, monkeypatch):
 @pytest.mark.parametrize("top", ["", "bug/"])
 def test_the_readers_settings_win_over_the_bundles(bundle, top):
     case, _ = open_case(
-        Wishes(bundle(CASE | {"requests": [{"text": "Hi"}]}, top=top), shared=["model=my/own"])
+        Arguments(bundle(CASE | {"requests": [{"text": "Hi"}]}, top=top), shared=["model=my/own"])
     )
     assert case.b.settings == {"engine": "jax", "model": "my/own", "dtype": "float16"}
     assert (case.prompts[0].text, case.options.steps) == ("Hi", 2)
@@ -51,8 +51,8 @@ def test_a_rerun_is_the_same_fault_another_or_gone(bundle):
 def test_code_in_a_bundle_needs_trust(bundle):
     path = bundle(CASE | {"b": {"model": "org/model", "patch": "~/gone.py:f"}}, {"code/b_patch.py": "f = 1"})
     with pytest.raises(CaseError, match=r"bug\.zip has settings that run code.*--trust"):
-        open_case(Wishes(path))
-    assert open_case(Wishes(path, trust=True))[0].b.settings["patch"].endswith("b_patch.py:f")
+        open_case(Arguments(path))
+    assert open_case(Arguments(path, trust=True))[0].b.settings["patch"].endswith("b_patch.py:f")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_code_in_a_bundle_needs_trust(bundle):
 )
 def test_a_bundle_that_is_not_as_written_is_refused(bundle, how, message):
     with pytest.raises(CaseError, match=message):
-        open_case(Wishes(bundle(**how)))
+        open_case(Arguments(bundle(**how)))
 
 
 @pytest.mark.parametrize(("size", "message"), [(200, "cut short"), (MAX_BYTES + 1, "25 MB")])
@@ -86,5 +86,5 @@ def test_a_file_that_is_cut_short_or_too_large_is_refused(bundle, size, message)
 
 
 def test_a_bundle_of_one_step_can_be_rerun_without_its_one_difference(bundle):
-    case, _ = open_case(Wishes(bundle(CASE | {"run": {"steps": 1}}), only_b=["dtype="]))
+    case, _ = open_case(Arguments(bundle(CASE | {"run": {"steps": 1}}), only_b=["dtype="]))
     assert (case.a.settings, case.options.steps) == (case.b.settings, 2)

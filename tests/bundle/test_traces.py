@@ -3,7 +3,7 @@ import pytest
 
 from bisect_cli.bundle.traces import trimmed
 from bisect_cli.case.types import Case, Side
-from bisect_cli.pipeline.requests import Line
+from bisect_cli.judge.recorded import Line
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.command import command_line, quote
 from bisect_cli.cli import run
 from bisect_cli.cli.main import invoke
@@ -15,35 +15,39 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 
 def parsed(argv, monkeypatch):
     cases = []
-    monkeypatch.setattr(run, "run_command", lambda _, wishes, output: cases.append(build_case(wishes)) or 0)
+    monkeypatch.setattr(
+        run, "run_command", lambda _, arguments, output: cases.append(build_case(arguments)) or 0
+    )
     assert invoke(argv[1:]) == 0
     return cases[0]
 
 
 @pytest.mark.parametrize(
-    "wishes",
+    "arguments",
     [
-        Wishes("m", "n", only_a={"engine": "torch"}, only_b=TRICKY),
-        Wishes("t", "the model", only_b=["patch=c.py:f"], requests=["--json", "--"]),
-        Wishes("t", "t"),
-        Wishes(
+        Arguments("m", "n", only_a={"engine": "torch"}, only_b=TRICKY),
+        Arguments("t", "the model", only_b=["patch=c.py:f"], requests=["--json", "--"]),
+        Arguments("t", "t"),
+        Arguments(
             "base.yml", shared=["engine=open", "scan=no"], requests=[[1, 2], "a\n\x1b[31m", {"length": 9}]
         ),
-        Wishes("m", requests=[CHAT, {"text": "a", "batch": "x", "series": "y"}]),
-        Wishes("m", requests=["a", "b"], options={"chat": True, "rows": "1-3,9", "cache": False, "atol": 0}),
-        Wishes("m", options={"ignore": ["q", "*.k"], "referee": "the model", "steps": 10, "timeout": 1.5}),
+        Arguments("m", requests=[CHAT, {"text": "a", "batch": "x", "series": "y"}]),
+        Arguments(
+            "m", requests=["a", "b"], options={"chat": True, "rows": "1-3,9", "cache": False, "atol": 0}
+        ),
+        Arguments("m", options={"ignore": ["q", "*.k"], "referee": "the model", "steps": 10, "timeout": 1.5}),
     ],
 )
-def test_the_printed_command_builds_the_same_case(write, monkeypatch, wishes):
+def test_the_printed_command_builds_the_same_case(write, monkeypatch, arguments):
     for name in ("t/manifest.json", "the model/config.json", "c.py", "base.yml"):
         write(name)
-    case = build_case(wishes)
+    case = build_case(arguments)
     assert parsed(command_line(case), monkeypatch) == case
 
 
 def test_the_command_is_short_and_holds_no_secret():
     case = build_case(
-        Wishes("org/m", shared=["env.HF_TOKEN=swordfish"], only_b=["dtype=half"], requests=["Hi you"])
+        Arguments("org/m", shared=["env.HF_TOKEN=swordfish"], only_b=["dtype=half"], requests=["Hi you"])
     )
     assert quote(command_line(case), windows=False) == (
         "bisect-cli run org/m -s 'env.HF_TOKEN=<redacted>' -b dtype=float16 -p 'Hi you'"
@@ -52,7 +56,7 @@ def test_the_command_is_short_and_holds_no_secret():
 
 def test_long_prompts_are_named_by_their_file(write, monkeypatch):
     path = write("cases/c.json", json.dumps({"model": "m", "requests": ["word " * 100]}))
-    case = build_case(Wishes(path))
+    case = build_case(Arguments(path))
     assert len(quote(command_line(case))) < 60
     assert parsed(command_line(case), monkeypatch) == case
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.errors import CaseError
 
@@ -51,19 +51,19 @@ ALIAS_BOMB = "k0: &k0 [x, x]\n" + "".join(f"k{n}: &k{n} [{f'*k{n - 1}, ' * 9}]\n
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r"), ("utf-32", "\n")],
 )
 def test_a_case_file_means_the_same_however_it_is_saved(write, name, encoding, end):
-    assert build_case(Wishes(write(name, FILES[name].replace("\n", end), encoding))) == EXPECTED
+    assert build_case(Arguments(write(name, FILES[name].replace("\n", end), encoding))) == EXPECTED
 
 
 def test_a_file_pasted_from_a_web_page_keeps_its_meaning(write):
     pasted = (
         "```yaml\n" + FILES["CASE.YAML"].replace("  ", "\xa0\xa0").replace("Model: ", "Model:\xa0") + "```\n"
     )
-    assert build_case(Wishes(write("case.yaml", pasted.replace("\xa0\xa0#", " #")))) == EXPECTED
+    assert build_case(Arguments(write("case.yaml", pasted.replace("\xa0\xa0#", " #")))) == EXPECTED
 
 
 def test_a_long_json_file_may_have_comments_and_trailing_commas_too(write):
     text = '{"model": "m", /* a\n" */ "requests": ["a // b,] \\"", [' + "7, " * 50_000 + "],], // end\n}"
-    assert build_case(Wishes(write("c.json", text))).prompts == (
+    assert build_case(Arguments(write("c.json", text))).prompts == (
         Prompt(text='a // b,] "'),
         Prompt(token_ids=(7,) * 50_000),
     )
@@ -94,7 +94,7 @@ BAD_FILES = [
 @pytest.mark.parametrize(("name", "content", "message"), BAD_FILES, ids=[row[2] for row in BAD_FILES])
 def test_a_bad_file_is_refused_with_its_cause(write, name, content, message):
     with pytest.raises(CaseError, match=message):
-        build_case(Wishes(write(name, content)))
+        build_case(Arguments(write(name, content)))
 
 
 KEYS = "model engine a b run requests names env config dtype text token_ids messages steps rows ignore file"
@@ -111,6 +111,6 @@ DATA = st.recursive(
 @given(st.dictionaries(st.sampled_from(KEYS.split()[:10]), DATA, max_size=2))
 def test_any_document_gives_a_case_or_a_case_error(write, document):
     with contextlib.suppress(CaseError):
-        case = build_case(Wishes(write("c.json", json.dumps({"model": "m"} | document)), trust=True))
+        case = build_case(Arguments(write("c.json", json.dumps({"model": "m"} | document)), trust=True))
         json.dumps(dict(case.b.settings), allow_nan=False)
         assert case.b.settings["engine"] == "jax"

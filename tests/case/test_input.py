@@ -1,6 +1,6 @@
 import pytest
 
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.prompts import token_ids
 from bisect_cli.case.types import Options, Prompt
 from bisect_cli.errors import CaseError
@@ -9,7 +9,7 @@ HELLO = ({"role": "user", "content": "Hello"},)
 
 
 def prompts_of(path, **options):
-    return build_case(Wishes("m", prompts_files=[path], options=options)).prompts
+    return build_case(Arguments("m", prompts_files=[path], options=options)).prompts
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_what_is_no_list_of_ids_is_refused(value):
 
 def test_a_prompt_file_is_verbatim_but_for_its_byte_order_mark(write):
     path = write("p.txt", " two\r\nlines \n", "utf-16")
-    assert build_case(Wishes("m", requests=[{"file": path}])).prompts == (Prompt(text=" two\r\nlines \n"),)
+    assert build_case(Arguments("m", requests=[{"file": path}])).prompts == (Prompt(text=" two\r\nlines \n"),)
 
 
 def test_each_line_of_a_prompts_file_is_a_request(write):
@@ -81,13 +81,13 @@ def test_a_bad_prompts_file_is_refused_with_its_cause(write, content, message):
 )
 def test_senseless_options_are_refused(options, message):
     with pytest.raises(CaseError, match=message):
-        build_case(Wishes("m", requests=[[1]], options=options))
+        build_case(Arguments("m", requests=[[1]], options=options))
 
 
 def test_the_users_rule_and_prompts_replace_the_files(write):
     path = write("c.toml", "model='m'\nrequests=['old']\n[run]\natol=0.1\nsteps=2")
     options = {"threshold": "auto", "rows": "7,1-3", "ignore": ["q,[1,2].k"]}
-    case = build_case(Wishes(path, requests=["new"], options=options))
+    case = build_case(Arguments(path, requests=["new"], options=options))
     assert case.options == Options(steps=2, rows=(1, 2, 3, 7), ignore=("q", "[1,2].k"))
     assert case.prompts == (Prompt(text="new"),)
 
@@ -95,4 +95,4 @@ def test_the_users_rule_and_prompts_replace_the_files(write):
 def test_two_files_with_different_requests_are_refused(write):
     a, b = (write(f"{name}.toml", f"model='m'\nrequests=['{name}']") for name in "ab")
     with pytest.raises(CaseError, match="different requests"):
-        build_case(Wishes(a, b))
+        build_case(Arguments(a, b))

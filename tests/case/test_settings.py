@@ -3,13 +3,13 @@ import sys
 
 import pytest
 
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.recording import build_recording
 from bisect_cli.errors import CaseError
 
 
 def side_b(*words, source="org/model"):
-    return build_case(Wishes(source, only_b=words)).b.settings
+    return build_case(Arguments(source, only_b=words)).b.settings
 
 
 def test_later_wins_from_the_file_to_its_table_to_shared_words_to_a_sides_own(write):
@@ -17,7 +17,7 @@ def test_later_wins_from_the_file_to_its_table_to_shared_words_to_a_sides_own(wr
     lines = ["model='m'", *(f"{key}=1" for key in keys), "[b]", *(f"{key}=2" for key in keys[1:])]
     path = write("case.toml", "\n".join(lines))
     case = build_case(
-        Wishes(path, shared=["prefill_chunk=3", "tensor_parallel=3"], only_b=["tensor_parallel=4"])
+        Arguments(path, shared=["prefill_chunk=3", "tensor_parallel=3"], only_b=["tensor_parallel=4"])
     )
     assert [case.a.settings[key] for key in keys] == [1, 1, 3, 3]
     assert [case.b.settings[key] for key in keys] == [1, 2, 3, 4]
@@ -79,16 +79,16 @@ def test_an_empty_value_brings_back_the_default():
 
 
 def test_a_shared_key_need_be_known_to_only_one_side():
-    case = build_case(Wishes("m", shared=["device=cpu", "cache_length=9"], only_b=["engine=torch"]))
+    case = build_case(Arguments("m", shared=["device=cpu", "cache_length=9"], only_b=["engine=torch"]))
     assert case.a.settings == {"engine": "jax", "model": "m", "cache_length": 9}
     assert case.b.settings == {"engine": "torch", "model": "m", "device": "cpu"}
     with pytest.raises(CaseError, match="Did you mean device"):
-        build_case(Wishes("m", shared=["devise=cpu"], only_b=["engine=torch"]))
+        build_case(Arguments("m", shared=["devise=cpu"], only_b=["engine=torch"]))
 
 
 def test_an_engine_with_keys_of_its_own_gets_the_shared_ones_that_the_other_cannot_use():
     shared = ["scan_layers=false", "attention=dot_product", "norm_dtype=fp32"]
-    case = build_case(Wishes("m", shared=shared, only_b=["engine=open"]))
+    case = build_case(Arguments("m", shared=shared, only_b=["engine=open"]))
     assert case.a.settings == {"engine": "jax", "model": "m", "norm_dtype": "float32"}
     assert case.b.settings == {
         "engine": "open",
@@ -101,7 +101,9 @@ def test_an_engine_with_keys_of_its_own_gets_the_shared_ones_that_the_other_cann
 def test_two_files_each_describe_one_side_so_a_slip_is_not_blamed_on_the_other(write):
     with pytest.raises(CaseError, match="a.toml.*no setting 'device'"):
         build_case(
-            Wishes(write("a.toml", "model='m'\ndevice='cpu'"), write("b.toml", "model='m'\nengine='torch'"))
+            Arguments(
+                write("a.toml", "model='m'\ndevice='cpu'"), write("b.toml", "model='m'\nengine='torch'")
+            )
         )
 
 
@@ -109,7 +111,10 @@ def test_two_files_each_describe_one_side_so_a_slip_is_not_blamed_on_the_other(w
 def test_an_engines_own_file_is_handed_over_as_the_model(write, words):
     path = write("base.yml", "model_name: default\ndtype: whatever")
     assert side_b(*words, source={"model": "base.yml"}) == {"engine": "open", "model": str(path)}
-    assert build_case(Wishes("base.yml", shared=words)).b.settings == {"engine": "open", "model": str(path)}
+    assert build_case(Arguments("base.yml", shared=words)).b.settings == {
+        "engine": "open",
+        "model": str(path),
+    }
 
 
 def test_a_case_file_with_the_same_suffix_is_still_ours(write):
@@ -123,7 +128,7 @@ def test_paths_are_relative_to_their_file_and_links_stay(write, folder):
     (folder / "my cases/env/bin").mkdir(parents=True)
     os.symlink(sys.executable, folder / "my cases/env/bin/python")
     text = "model: the model\npatch: c:d.py:f\npython: .\\env\nnames: names.yaml\ntokenizer: org/name"
-    settings = build_case(Wishes(write("my cases/case.yaml", text), trust=True)).a.settings
+    settings = build_case(Arguments(write("my cases/case.yaml", text), trust=True)).a.settings
     base = folder / "my cases"
     assert settings == {
         **{"engine": "jax", "model": str(base / "the model"), "patch": f"{base / 'c:d.py'}:f"},
@@ -149,14 +154,14 @@ def test_code_named_in_a_file_needs_trust(write, lines):
     write("c.py")
     path, questions = write("case.yaml", f"model: m\n{lines}"), []
     with pytest.raises(CaseError, match="--trust"):
-        build_case(Wishes(path, trust=questions.append))
+        build_case(Arguments(path, trust=questions.append))
     assert "run code" in questions[0]
-    assert build_case(Wishes(path, trust=lambda _: True)) == build_case(Wishes(path, trust=True))
+    assert build_case(Arguments(path, trust=lambda _: True)) == build_case(Arguments(path, trust=True))
 
 
 def test_code_named_on_the_command_line_needs_no_trust_even_over_a_files(write):
     assert (
-        build_case(Wishes(write("c.yaml", "model: m\nenv.X: 1"), shared=["env.X=2"])).a.settings["env.X"]
+        build_case(Arguments(write("c.yaml", "model: m\nenv.X: 1"), shared=["env.X=2"])).a.settings["env.X"]
         == "2"
     )
 
@@ -166,32 +171,32 @@ CASE = "model='m'\nrequests=['Hi']\ndevice='cpu'\n[a]\nengine='torch'\n[b]\ndtyp
 
 def test_beside_a_trace_a_case_file_gives_side_b_its_options_and_requests(write):
     trace = write("good.trace/manifest.json").parent
-    case = build_case(Wishes("good.trace", write("case.toml", CASE), shared=["cache_length=9"]))
+    case = build_case(Arguments("good.trace", write("case.toml", CASE), shared=["cache_length=9"]))
     assert (case.a.trace, case.a.settings) == (trace, {})
     assert case.b.settings == {"engine": "jax", "model": "m", "dtype": "float16", "cache_length": 9}
     assert (case.options.steps, case.prompts[0].text) == (3, "Hi")
 
 
 @pytest.mark.parametrize(
-    ("wishes", "message"),
+    ("arguments", "message"),
     [
-        (Wishes("t"), "cannot be run again"),
-        (Wishes("t", only_b=["dtype=half"]), "cannot be run again"),
-        (Wishes("t", "m", only_a=["dtype=half"]), "Side A is a trace"),
-        (Wishes("t", "t", shared=["dtype=half"]), "Both sides are traces"),
+        (Arguments("t"), "cannot be run again"),
+        (Arguments("t", only_b=["dtype=half"]), "cannot be run again"),
+        (Arguments("t", "m", only_a=["dtype=half"]), "Side A is a trace"),
+        (Arguments("t", "t", shared=["dtype=half"]), "Both sides are traces"),
     ],
 )
-def test_a_trace_takes_no_settings(write, wishes, message):
+def test_a_trace_takes_no_settings(write, arguments, message):
     write("t/manifest.json")
     with pytest.raises(CaseError, match=message):
-        build_case(wishes)
+        build_case(arguments)
 
 
 def test_record_takes_table_a_or_b_when_it_follows(write):
-    wishes, trace = Wishes(write("case.toml", CASE)), write("t/manifest.json").parent
-    assert build_recording(wishes, "out", None, None).side.settings["engine"] == "torch"
-    assert build_recording(wishes, "out", trace, None).side.settings["dtype"] == "float16"
-    assert build_recording(wishes, "out", None, "b").side.settings["dtype"] == "float16"
+    arguments, trace = Arguments(write("case.toml", CASE)), write("t/manifest.json").parent
+    assert build_recording(arguments, "out", None, None).side.settings["engine"] == "torch"
+    assert build_recording(arguments, "out", trace, None).side.settings["dtype"] == "float16"
+    assert build_recording(arguments, "out", None, "b").side.settings["dtype"] == "float16"
 
 
 @pytest.mark.parametrize(
@@ -202,4 +207,4 @@ def test_record_replaces_nothing_but_another_trace(write, out, follow, message):
     write("t/manifest.json")
     write("notes/todo.txt")
     with pytest.raises(CaseError, match=message):
-        build_recording(Wishes("m"), out, follow, None)
+        build_recording(Arguments("m"), out, follow, None)

@@ -8,7 +8,7 @@ import pytest
 
 from bisect_cli.case.types import Case, Side
 from bisect_cli.cli.main import invoke
-from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.compare import compare_in
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace

@@ -1,4 +1,4 @@
-"""Reports as the pipeline would fill them, and ways to draw them."""
+"""Reports as a comparison would fill them, and ways to draw them."""
 
 import io
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from bisect_cli.report.html import to_html
+from bisect_cli.report.views.html import to_html
 from tests.report.samples import HOSTILE, error_map, everywhere, masked_search, overflow
 
 pytestmark = pytest.mark.environment

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from bisect_cli.errors import CaseError
-from bisect_cli.report.drill import print_drill
-from bisect_cli.report.html import to_html
-from bisect_cli.report.json_file import parse_report, to_json
-from bisect_cli.report.markdown import to_markdown
 from bisect_cli.report.model import Report
-from bisect_cli.report.terminal import print_report
 from bisect_cli.report.text import plain
+from bisect_cli.report.views.drill import print_drill
+from bisect_cli.report.views.html import to_html
+from bisect_cli.report.views.json_file import parse_report, to_json
+from bisect_cli.report.views.markdown import to_markdown
+from bisect_cli.report.views.terminal import print_report
 from tests.report.samples import HOSTILE, drawn, masked_search
 
 LEAVES = {

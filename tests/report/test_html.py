@@ -1,8 +1,8 @@
 import numpy as np
 
-from bisect_cli.report import plots
-from bisect_cli.report.html import MAX_BYTES, to_html
 from bisect_cli.report.model import ErrorMap, Report
+from bisect_cli.report.views import plots
+from bisect_cli.report.views.html import MAX_BYTES, to_html
 from tests.report.samples import HOSTILE, error_map, everywhere, overflow, request
 
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from bisect_cli.errors import CaseError
-from bisect_cli.report import json_file
-from bisect_cli.report.json_file import read_report, to_json
 from bisect_cli.report.model import Report
+from bisect_cli.report.views import json_file
+from bisect_cli.report.views.json_file import read_report, to_json
 from tests.report.samples import HOSTILE, everywhere, masked_search, overflow
 
 SCHEMA = Path(__file__).parents[2] / "docs" / "report.schema.json"
 
 
 def test_the_published_schema_is_current():
-    advice = "Run: python -m bisect_cli.report.json_file > docs/report.schema.json"
+    advice = "Run: python -m bisect_cli.report.views.json_file > docs/report.schema.json"
     assert json.loads(SCHEMA.read_text(encoding="utf-8")) == json.loads(json_file.schema()), advice
 
 

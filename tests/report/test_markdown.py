@@ -4,9 +4,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from bisect_cli.report.markdown import to_markdown
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import plain
+from bisect_cli.report.views.markdown import to_markdown
 from tests.report.samples import HOSTILE, everywhere, masked_search, overflow
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])

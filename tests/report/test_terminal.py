@@ -2,9 +2,9 @@ import pytest
 from rich.cells import cell_len
 
 from bisect_cli.errors import CaseError
-from bisect_cli.report.drill import print_drill
 from bisect_cli.report.model import Report
-from bisect_cli.report.terminal import print_report
+from bisect_cli.report.views.drill import print_drill
+from bisect_cli.report.views.terminal import print_report
 from tests.report import samples
 from tests.report.samples import HOSTILE, WORDS, drawn, everywhere, finding, overflow, request
 

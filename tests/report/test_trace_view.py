@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bisect_cli.errors import CaseError
-from bisect_cli.report.trace_view import print_trace
+from bisect_cli.report.views.trace_view import print_trace
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter

@@ -2,7 +2,8 @@
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.errors import NoVerdict
-from bisect_cli.report.model import Finding, Report, RequestReport
+from bisect_cli.judge.results import Finding
+from bisect_cli.report.model import Report, RequestReport
 from bisect_cli.searching.axes import read_axes
 from bisect_cli.searching.course import Course
 from bisect_cli.searching.trials import Trials

@@ -6,7 +6,7 @@ import pytest
 
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import CaseError, NoVerdict
-from bisect_cli.report.model import Cause
+from bisect_cli.judge.results import Cause
 from tests.searching.fakes import PROMPT, boundaries, fault, ids_of, notes, searched
 
 KEYS = [f"k{number:02}" for number in range(12)]

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bisect_cli.judge.causes.trial import Hypothesis, Trial
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.decoder.model import activate
 from bisect_hooks.decoder.referee import EXACT
 
@@ -15,24 +15,24 @@ ADVICE = "Check the activation that the config names, and which function the eng
 NAMES = {"silu": "SiLU", "gelu": "the exact GELU", "gelu_tanh": "the tanh form of GELU", "relu": "ReLU"}
 
 
-def activations(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    if trial.rows.tensor != "act" or "up" not in scene.tensors:
+def activations(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    if sample.rows.tensor != "act" or "up" not in context.tensors:
         return
-    up, gated = trial.take(scene.tensors, "up"), "gate" in scene.tensors
-    x, factor = (trial.take(scene.tensors, "gate"), up) if gated else (up, np.ones_like(up))
+    up, gated = sample.take(context.tensors, "up"), "gate" in context.tensors
+    x, factor = (sample.take(context.tensors, "gate"), up) if gated else (up, np.ones_like(up))
     if x.shape != factor.shape:
         return
     outputs = {name: values * factor for name, values in _functions(x).items()}
-    right = [name for name, values in outputs.items() if trial.is_referee(values)]
+    right = [name for name, values in outputs.items() if sample.is_referee(values)]
     if not right:
         return
-    due = min(right, key=lambda name: float(np.abs(outputs[name] - trial.rows.expected).max()))
+    due = min(right, key=lambda name: float(np.abs(outputs[name] - sample.rows.expected).max()))
     for name, values in outputs.items():
         yield Hypothesis(
-            "activation", f"{trial.who} applies {name} where the model has {due}", ADVICE, values
+            "activation", f"{sample.who} applies {name} where the model has {due}", ADVICE, values
         )
     if gated:
-        claim = f"{trial.who} applies {due} to up instead of gate"
+        claim = f"{sample.who} applies {due} to up instead of gate"
         yield Hypothesis("activation", claim, "Check the order of gate and up.", _functions(up)[due] * x)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from bisect_cli.report.model import Cause, Difference, Finding
+from bisect_cli.judge.results import Cause, Difference, Finding
 from bisect_hooks.core.formats import is_format, roundoff
 from bisect_hooks.core.names import CACHES
 

@@ -8,15 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from bisect_cli.judge.allowance import operands
-from bisect_cli.judge.causes.trial import Trial
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.causes.hypothesis import Sample
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.decoder import model
 from bisect_hooks.decoder.referee import EXACT
 
 
 @dataclass(frozen=True)
-class Context:
+class StepKeys:
     """What the rows of one step attend to."""
 
     rows: np.ndarray
@@ -30,35 +30,35 @@ class Attention:
     window: int | None
     positions: np.ndarray  # [row]
     q: np.ndarray  # [row, head, channel]
-    contexts: list[Context]
+    contexts: list[StepKeys]
     known: np.ndarray  # [row, key]: the keys that existed in the row's step
 
     @classmethod
-    def of(cls, scene: Scene, trial: Trial) -> Attention | None:
+    def of(cls, context: FaultContext, sample: Sample) -> Attention | None:
         """None unless the culprit is attention, and this reproduces the referee's."""
-        spec, whole, rows = scene.spec, scene.compared, trial.rows
-        names = operands("attn", scene.tensors)
+        spec, whole, rows = context.spec, context.compared, sample.rows
+        names = operands("attn", context.tensors)
         if rows.tensor != "attn" or rows.layer is None or len(names) != 3:
             return None
-        if not spec or not scene.keys or not scene.values or rows.layer >= len(spec.layers):
+        if not spec or not context.keys or not context.values or rows.layer >= len(spec.layers):
             return None
-        q, k, v = (scene.tensors[name] for name in names)
+        q, k, v = (context.tensors[name] for name in names)
         if [x.shape[1] / spec.head_dim for x in (q, k, v)] != [spec.heads, spec.kv_heads, spec.kv_heads]:
             return None
         for fresh in (True, False):
-            contexts, known = [], np.zeros((len(trial.index), scene.keys.length), bool)
+            contexts, known = [], np.zeros((len(sample.index), context.keys.length), bool)
             for (some, keys), (_, values) in zip(
-                scene.keys.contexts(whole.steps, whole.positions, k, fresh),
-                scene.values.contexts(whole.steps, whole.positions, v, fresh),
+                context.keys.contexts(whole.steps, whole.positions, k, fresh),
+                context.values.contexts(whole.steps, whole.positions, v, fresh),
             ):
                 ours = np.flatnonzero(rows.steps == whole.steps[some[0]])
                 if len(ours):
                     known[ours] = finite = np.isfinite(keys.sum(1) + values.sum(1))
                     kept = (model.by_head(spec, np.where(finite[:, None], x, 0)) for x in (keys, values))
-                    contexts.append(Context(ours, *(x.swapaxes(0, 1) for x in kept)))
-            window, heads = spec.layers[rows.layer].window, model.by_head(spec, q[trial.index])
+                    contexts.append(StepKeys(ours, *(x.swapaxes(0, 1) for x in kept)))
+            window, heads = spec.layers[rows.layer].window, model.by_head(spec, q[sample.index])
             attention = cls(spec, window, rows.positions, heads, contexts, known)
-            if trial.is_referee(attention.output()):
+            if sample.is_referee(attention.output()):
                 return attention
         return None
 
@@ -97,13 +97,13 @@ class Attention:
 
     def values_of(self, row: int) -> np.ndarray:
         """[kv head, key, channel]"""
-        return next(context.values for context in self.contexts if row in context.rows)
+        return next(keys.values for keys in self.contexts if row in keys.rows)
 
     def _by_step(self, x: np.ndarray, matrices: list[np.ndarray]) -> np.ndarray:
         grouped = x.reshape(len(x), self.spec.kv_heads, -1, x.shape[-1])
         out = np.empty((*grouped.shape[:-1], matrices[0].shape[-1]), np.float32)
-        for context, matrix in zip(self.contexts, matrices):
-            out[context.rows] = grouped[context.rows] @ matrix
+        for keys, matrix in zip(self.contexts, matrices):
+            out[keys.rows] = grouped[keys.rows] @ matrix
         return out.reshape(*x.shape[:-1], -1)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, listed
 from bisect_cli.judge.causes.rope import Pairs, fit_frequencies
-from bisect_cli.judge.causes.trial import Hypothesis, Trial, listed
-from bisect_cli.judge.faults import Scene
-from bisect_cli.report.model import Cause
+from bisect_cli.judge.faults import FaultContext
+from bisect_cli.judge.results import Cause
 from bisect_hooks.core.history import History
 from bisect_hooks.core.names import CACHES
 
@@ -17,14 +17,14 @@ _UNRELATED = 0.5  # a smaller error could be a narrow format
 _SLOTS = "Check the slot that each step writes to, and when the cache rolls or wraps."
 
 
-def cache_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    rows = trial.rows
-    history = scene.keys if rows.tensor == "k_cache" else scene.values
+def cache_faults(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    rows = sample.rows
+    history = context.keys if rows.tensor == "k_cache" else context.values
     if rows.tensor not in CACHES or not history or history.width != rows.actual.shape[1]:
         return
-    whole, step = scene.compared, rows.steps[trial.first]
+    whole, step = context.compared, rows.steps[sample.first]
     spoilt = listed("position", np.unique(whole.positions[whole.failing & (whole.steps == step)]))
-    when = f"After {f'decode step {step}' if step else 'prefill'}, {trial.who}'s cache"
+    when = f"After {f'decode step {step}' if step else 'prefill'}, {sample.who}'s cache"
     yield Hypothesis(
         "cache", f"{when} holds zeros, or nothing, for {spoilt}", _SLOTS, np.zeros_like(rows.actual)
     )
@@ -32,7 +32,9 @@ def cache_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     outdated = np.full_like(rows.actual, np.nan)
     for some, state in _written(history, rows.steps - 1):
         outdated[some] = state[rows.positions[some]]
-    claim = f"{when} still holds the old entries for {spoilt}, which are out of date{_turned(scene, trial)}"
+    claim = (
+        f"{when} still holds the old entries for {spoilt}, which are out of date{_turned(context, sample)}"
+    )
     yield Hypothesis(
         "cache", claim, "Refill the cache when RoPE's frequencies, or the tokens, change.", outdated
     )
@@ -43,8 +45,8 @@ def cache_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
         matches = 2 * rows.actual[some] @ choices.T - np.square(choices).sum(1)
         sources[some] = np.argmax(matches, axis=1) - 1
         values[some] = choices[sources[some] + 1]
-    position, source = rows.positions[trial.first], sources[trial.first]
-    together = trial.failing[(rows.steps[trial.failing] == step) & (sources[trial.failing] >= 0)]
+    position, source = rows.positions[sample.first], sources[sample.first]
+    together = sample.failing[(rows.steps[sample.failing] == step) & (sources[sample.failing] >= 0)]
     shifts = sources[together] - rows.positions[together]
     held = "zeros" if source < 0 else f"the entry of position {source:,}"
     how = "is shifted" if len(shifts) > 1 and np.ptp(shifts) == 0 else "is overwritten"
@@ -52,17 +54,17 @@ def cache_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     yield Hypothesis("cache", claim, _SLOTS, values, 2)
 
 
-def foreign_entry(scene: Scene, trial: Trial) -> Cause | None:
+def foreign_entry(context: FaultContext, sample: Sample) -> Cause | None:
     """Where the write itself was recorded, an entry unlike it is the cache's fault, whatever it holds."""
-    rows, row = trial.rows, trial.first
-    history = scene.keys if rows.tensor == "k_cache" else scene.values
+    rows, row = sample.rows, sample.first
+    history = context.keys if rows.tensor == "k_cache" else context.values
     if rows.tensor not in CACHES or not history or not history.written:
         return None
     written = next(_written(history, rows.steps[[row]]))[1][rows.positions[row]]
     if not np.array_equal(written, rows.expected[row]) or not _UNRELATED < rows.errors[row] < np.inf:
         return None
     evidence = (
-        f"{trial.who}'s cache does not hold what was written for position {rows.positions[row]:,} "
+        f"{sample.who}'s cache does not hold what was written for position {rows.positions[row]:,} "
         f"(error {rows.errors[row]:.2g})."
     )
     return Cause(
@@ -82,9 +84,9 @@ def _written(history: History, steps: np.ndarray) -> Iterator[tuple[np.ndarray, 
             yield np.flatnonzero(steps == step), state
 
 
-def _turned(scene: Scene, trial: Trial) -> str:
+def _turned(context: FaultContext, sample: Sample) -> str:
     """Words for it, if the kept keys are the right ones but for RoPE's frequencies."""
-    rows, spec = trial.rows, scene.spec
+    rows, spec = sample.rows, context.spec
     if (
         rows.tensor != "k_cache"
         or not spec
@@ -94,13 +96,13 @@ def _turned(scene: Scene, trial: Trial) -> str:
         return ""
     if rows.actual.shape[1] % spec.head_dim:
         return ""
-    pairs, failing = Pairs(spec.head_dim, rope.dims, rope.interleaved), trial.failing
+    pairs, failing = Pairs(spec.head_dim, rope.dims, rope.interleaved), sample.failing
     due, actual = rows.expected[failing], rows.actual[failing]
     extra = fit_frequencies(pairs.measure(due, actual), rows.positions[failing])
     values = pairs.turned(
         rows.expected, pairs.gain(due, actual) * np.exp(1j * np.outer(rows.positions, extra))
     )
-    if not trial.test(Hypothesis("rope", "", "", values)):
+    if not sample.test(Hypothesis("rope", "", "", values)):
         return ""
     return (
         f": they were rotated with other frequencies, by up to {np.abs(extra).max():.3g} radians a position"

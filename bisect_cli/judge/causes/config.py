@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, number
 from bisect_cli.judge.causes.spans import unrecorded, with_layer
-from bisect_cli.judge.causes.trial import Hypothesis, Trial, number
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.core.spec import Spec
 
 # Those that change no shape, so that the same weights still fit.
@@ -17,20 +17,20 @@ _FIELDS = (
 )
 
 
-def loaded_otherwise(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    if not (scene.redo and scene.spec and scene.loaded) or scene.loaded.unsupported:
+def loaded_otherwise(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    if not (context.redo and context.spec and context.loaded) or context.loaded.unsupported:
         return
-    for words, spec in _differences(scene.spec, scene.loaded, trial.rows.layer):
+    for words, spec in _differences(context.spec, context.loaded, sample.rows.layer):
         advice = "Check how this engine, in this release, reads the model's config."
-        values = scene.redo(spec, scene.weights)[trial.index]
-        yield Hypothesis("config", f"{trial.who} loaded {words}", advice, values)
+        values = context.redo(spec, context.weights)[sample.index]
+        yield Hypothesis("config", f"{sample.who} loaded {words}", advice, values)
 
 
-def routings(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    spec, who = scene.spec, trial.who
-    if not (scene.redo and spec and "router" in scene.tensors):
+def routings(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    spec, who = context.spec, sample.who
+    if not (context.redo and spec and "router" in context.tensors):
         return
-    if "mlp_out" not in (trial.rows.tensor, *unrecorded(scene)):
+    if "mlp_out" not in (sample.rows.tensor, *unrecorded(context)):
         return
     verb = "does not normalise" if spec.normalize_top_k else "normalises"
     changes = {
@@ -38,11 +38,11 @@ def routings(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
             spec, normalize_top_k=not spec.normalize_top_k
         )
     }
-    experts = scene.tensors["router"].shape[1]
+    experts = context.tensors["router"].shape[1]
     for k in sorted({1, 2, spec.top_k - 1, spec.top_k + 1, experts} - {0, spec.top_k, experts + 1}):
         changes[f"{who} routes each token to {k} of the experts, not {spec.top_k}"] = replace(spec, top_k=k)
     for claim, changed in changes.items():
-        values = scene.redo(changed, scene.weights)[trial.index]
+        values = context.redo(changed, context.weights)[sample.index]
         yield Hypothesis("config", claim, "Compare the router's settings with the model's config.", values)
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_cli.judge.causes.attention import Attention
-from bisect_cli.judge.causes.trial import LEFT_OVER, Hypothesis, Trial, listed, number
+from bisect_cli.judge.causes.hypothesis import LEFT_OVER, Hypothesis, Sample, listed, number
 from bisect_cli.judge.causes.visibility import Row, Sight
+from bisect_cli.judge.results import Attended
 from bisect_cli.judge.rows import norms
-from bisect_cli.report.model import Attended
 from bisect_cli.runs import runs
 
 _WINDOW = "Check which layers get a sliding window, its size, and that this attention kernel applies it."
@@ -19,26 +19,26 @@ _CAUSAL = "Check how the causal mask is built for this pass."
 _SLOTS = "Check that the mask goes by each token's position, and not by its slot in a padded cache."
 
 
-def masks(trial: Trial, attention: Attention, prompt_length: int) -> Iterator[Hypothesis]:
-    search = _Search(trial, attention, prompt_length)
+def masks(sample: Sample, attention: Attention, prompt_length: int) -> Iterator[Hypothesis]:
+    search = _Search(sample, attention, prompt_length)
     fitted = False
     for hypothesis in search.rules():
-        fitted |= trial.test(hypothesis) is not None
+        fitted |= sample.test(hypothesis) is not None
         yield hypothesis
-    if not fitted and np.isfinite(trial.rows.actual[trial.failing]).all():
+    if not fitted and np.isfinite(sample.rows.actual[sample.failing]).all():
         yield from search.row_by_row()
         yield from search.blind()
 
 
 @dataclass(frozen=True)
 class _Search:
-    trial: Trial
+    sample: Sample
     attention: Attention
     prompt_length: int
 
     def rules(self) -> Iterator[Hypothesis]:
         """Masks that follow one rule in every row."""
-        who, ages, window = self.trial.who, self.attention.ages, self.attention.window
+        who, ages, window = self.sample.who, self.attention.ages, self.attention.window
         causal, near = ages >= 0, ages < (window or np.inf)
         due = f"a window of {window:,}" if window else "no window"
         if window:
@@ -47,7 +47,7 @@ class _Search:
         for other in dict.fromkeys((*((window - 1, window + 1) if window else ()), size)):
             claim = f"{who} uses a window of {other:,} where this layer has {due}"
             yield self._rule(claim, _WINDOW, causal & (ages < other), 1)
-        newest = self.prompt_length - 1 + self.trial.rows.steps[:, None]
+        newest = self.prompt_length - 1 + self.sample.rows.steps[:, None]
         keys = np.arange(ages.shape[1])
         for mask in (
             near,
@@ -63,19 +63,19 @@ class _Search:
             yield self._rule(claim, _SLOTS, causal & near & (keys >= start), 1)
 
     def row_by_row(self) -> Iterator[Hypothesis]:
-        trial, values = self.trial, self.trial.rows.expected.copy()
-        sights = self._fill(values, trial.failing)
+        sample, values = self.sample, self.sample.rows.expected.copy()
+        sights = self._fill(values, sample.failing)
         if sights:
-            sight, due = sights[0], self.attention.mask[trial.first]
+            sight, due = sights[0], self.attention.mask[sample.first]
             hidden, extra = np.flatnonzero(due & ~sight.seen), np.flatnonzero(sight.seen & ~due)
             parts = [f"does not see {listed('position', hidden)}"] * bool(len(hidden))
             parts += [f"also sees {listed('position', extra)}"] * bool(len(extra))
             slots = f"{sight.blanks:,} empty slot{'s' * (sight.blanks != 1)}"
             parts += [f"attends to {slots} of padding"] * bool(sight.blanks)
-            claim = f"{trial.who} {' and '.join(parts)}: {self._count(trial.first, sight.seen)}"
+            claim = f"{sample.who} {' and '.join(parts)}: {self._count(sample.first, sight.seen)}"
             if parts:
                 yield Hypothesis(
-                    "mask", claim, _SLOTS, values, 2, attended=self._attended(trial.first, sight)
+                    "mask", claim, _SLOTS, values, 2, attended=self._attended(sample.first, sight)
                 )
 
     def blind(self) -> Iterator[Hypothesis]:
@@ -83,13 +83,13 @@ class _Search:
 
         The output is then the same for every query, and a step moves it by its new value over the number of slots.
         """
-        trial, attention, spec = self.trial, self.attention, self.attention.spec
-        heads = trial.rows.actual.reshape(len(trial.index), spec.kv_heads, -1, spec.head_dim)
+        sample, attention, spec = self.sample, self.attention, self.attention.spec
+        heads = sample.rows.actual.reshape(len(sample.index), spec.kv_heads, -1, spec.head_dim)
         means, grouped = heads.mean(2), spec.heads > spec.kv_heads
         spread = norms((heads - means[:, :, None]).reshape(len(heads), -1))
-        alike = spread < trial.rows.allowances * norms(trial.rows.actual)
-        rows = trial.failing[alike[trial.failing]]
-        if not alike[trial.first] or (not grouped and len(rows) < 2):
+        alike = spread < sample.rows.allowances * norms(sample.rows.actual)
+        rows = sample.failing[alike[sample.failing]]
+        if not alike[sample.first] or (not grouped and len(rows) < 2):
             return
         sums = np.stack([attention.values_of(row).sum(1, dtype=np.float64) for row in rows])
         moved, added = means[rows] - means[rows].mean(0), sums - sums.mean(0)
@@ -97,28 +97,28 @@ class _Search:
         unexplained = float(np.linalg.norm(moved - share * added))
         # The share's standard error, from the scatter about it, must be within a tenth.
         measured = share * np.linalg.norm(added) > 10 * unexplained / moved.size**0.5
-        tokens = int(attention.known[trial.first].sum())
+        tokens = int(attention.known[sample.first].sum())
         slots = round(1 / share) if measured else 0
         if unexplained > LEFT_OVER**2 * np.linalg.norm(means[rows]) or not (
             slots > tokens or (grouped and not slots)
         ):
             return
-        values = trial.rows.expected.copy()
+        values = sample.rows.expected.copy()
         level = means[rows].mean(0) + share * added
         values[rows] = np.broadcast_to(level[:, :, None], heads[rows].shape).reshape(len(rows), -1)
-        if self._fill(values, np.setdiff1d(trial.failing, rows)) is None:
+        if self._fill(values, np.setdiff1d(sample.failing, rows)) is None:
             return
         sight = Sight(np.zeros_like(attention.known[0]), max(slots - tokens, 0))
-        due = int(attention.mask[trial.first, : self.prompt_length].sum())
+        due = int(attention.mask[sample.first, : self.prompt_length].sum())
         claim = (
-            f"{trial.who} attends to padding and sees 0 of the {self.prompt_length:,} prompt tokens; "
-            f"{trial.other} sees {'all' if due == self.prompt_length else f'{due:,}'}. "
-            f"{trial.who}'s output does not depend on the query, as when every key is masked"
+            f"{sample.who} attends to padding and sees 0 of the {self.prompt_length:,} prompt tokens; "
+            f"{sample.other} sees {'all' if due == self.prompt_length else f'{due:,}'}. "
+            f"{sample.who}'s output does not depend on the query, as when every key is masked"
         )
         if slots:
             about = "" if unexplained < 1e-3 * np.linalg.norm(moved) else "about "
             claim += f": it is the plain mean of {about}{number(slots)} slots"
-        yield Hypothesis("mask", claim, _SLOTS, values, 3, attended=self._attended(trial.first, sight))
+        yield Hypothesis("mask", claim, _SLOTS, values, 3, attended=self._attended(sample.first, sight))
 
     def _fill(self, values: np.ndarray, rows: np.ndarray) -> list[Sight] | None:
         """Fit each row's mask, and put its output in `values`. None as soon as one row has no fit."""
@@ -127,14 +127,14 @@ class _Search:
             solver = self._row(row)
             sights.append(solver.fit())
             values[row] = solver.output(sights[-1])
-            if self.trial.gaps(values)[row] > self.trial.rows.allowances[row]:
+            if self.sample.gaps(values)[row] > self.sample.rows.allowances[row]:
                 return None
         return sights
 
     def _window_and_start(self) -> tuple[int, int]:
         """The best window for the worst and the last row together, and the best first position."""
-        trial = self.trial
-        rows = {int(np.argmax(np.where(trial.rows.failing, trial.rows.errors, 0))), int(trial.failing[-1])}
+        sample = self.sample
+        rows = {int(np.argmax(np.where(sample.rows.failing, sample.rows.errors, 0))), int(sample.failing[-1])}
         misfits = [self._row(row).misfit_by_window() for row in rows]
         shortest, longest = min(map(len, misfits)), max(map(len, misfits))
         by_window = sum(np.pad(misfit, (0, longest - len(misfit)), "edge") for misfit in misfits)
@@ -142,12 +142,12 @@ class _Search:
         return int(np.argmin(by_window)) + 1, int(np.argmin(by_start))
 
     def _rule(self, claim: str, advice: str, mask: np.ndarray, freedom: int = 0) -> Hypothesis:
-        trial, mask = self.trial, mask & self.attention.known
+        sample, mask = self.sample, mask & self.attention.known
         values, sighted = self.attention.output(mask=mask), mask.any(1)
-        shown = trial.failing[sighted[trial.failing]]
-        if 2 * len(shown) > len(trial.failing):  # what a row that sees nothing gives is up to the kernel
-            values[~sighted] = trial.rows.actual[~sighted]
-        row = int(shown[0]) if len(shown) else trial.first
+        shown = sample.failing[sighted[sample.failing]]
+        if 2 * len(shown) > len(sample.failing):  # what a row that sees nothing gives is up to the kernel
+            values[~sighted] = sample.rows.actual[~sighted]
+        row = int(shown[0]) if len(shown) else sample.first
         claim = f"{claim}: {self._count(row, mask[row])}"
         return Hypothesis(
             "mask", claim, advice, values, freedom, attended=self._attended(row, Sight(mask[row]))
@@ -158,10 +158,10 @@ class _Search:
         length = self.prompt_length
         ours, theirs = int(seen[:length].sum()), int(due[:length].sum())
         if position >= length and ours < theirs:
-            counts = f"{ours:,} of the {length:,} prompt tokens; {self.trial.other} sees "
+            counts = f"{ours:,} of the {length:,} prompt tokens; {self.sample.other} sees "
             return f"at position {position:,} it sees {counts}{'all' if theirs == length else f'{theirs:,}'}"
         tokens = f"{seen.sum():,} token{'s' * int(seen.sum() != 1)}"
-        return f"at position {position:,} it sees {tokens}; {self.trial.other} sees {due.sum():,}"
+        return f"at position {position:,} it sees {tokens}; {self.sample.other} sees {due.sum():,}"
 
     def _attended(self, row: int, sight: Sight) -> Attended:
         return Attended(
@@ -172,4 +172,4 @@ class _Search:
         )
 
     def _row(self, row: int) -> Row:
-        return Row(self.attention, row, self.trial.rows.actual[row])
+        return Row(self.attention, row, self.sample.rows.actual[row])

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from bisect_cli.judge.allowance import operands
-from bisect_cli.judge.causes.trial import Hypothesis, Trial, number
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, number
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.names import NORMS
 
@@ -18,28 +18,28 @@ _KIND = "Check which kind of norm this model uses, and over which channels."
 _ROWS_FOR_A_WEIGHT = 4  # a gain for each channel fits any single row
 
 
-def norm_input(scene: Scene, name: str) -> np.ndarray | None:
+def norm_input(context: FaultContext, name: str) -> np.ndarray | None:
     """[row, head, channel], for all rows. A norm over the whole row has one head."""
-    inputs = [scene.tensors[operand] for operand in operands(name, scene.tensors)]
+    inputs = [context.tensors[operand] for operand in operands(name, context.tensors)]
     if not inputs or len({x.shape for x in inputs}) > 1:
         return None
     x = np.sum(inputs, axis=0)
-    width = scene.weights[name].values.size if name in scene.weights else x.shape[1]
+    width = context.weights[name].values.size if name in context.weights else x.shape[1]
     return None if x.shape[1] % width else x.reshape(len(x), -1, width)
 
 
-def norm_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    name, spec, who, shape = trial.rows.tensor, scene.spec, trial.who, trial.rows.actual.shape
+def norm_faults(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    name, spec, who, shape = sample.rows.tensor, context.spec, sample.who, sample.rows.actual.shape
     if (
         name not in NORMS
         or not spec
-        or name not in scene.weights
-        or (whole := norm_input(scene, name)) is None
+        or name not in context.weights
+        or (whole := norm_input(context, name)) is None
     ):
         return
-    raw = whole[trial.index].astype(np.float64)
-    weight = widen(scene.weights[name].values).ravel() + spec.norm_offset
-    bias = widen(scene.weights[f"{name}.bias"].values) if f"{name}.bias" in scene.weights else 0.0
+    raw = whole[sample.index].astype(np.float64)
+    weight = widen(context.weights[name].values).ravel() + spec.norm_offset
+    bias = widen(context.weights[f"{name}.bias"].values) if f"{name}.bias" in context.weights else 0.0
     centred = raw - raw.mean(-1, keepdims=True)
     x, other = (centred, raw) if spec.norm == "layer" else (raw, centred)
 
@@ -49,7 +49,7 @@ def norm_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     def norm(normalised: np.ndarray, weight: np.ndarray | float = weight) -> np.ndarray:
         return (normalised * weight + bias).reshape(len(raw), -1).astype(np.float32)
 
-    if raw.size != np.prod(shape) or not trial.is_referee(norm(unit(x))):
+    if raw.size != np.prod(shape) or not sample.is_referee(norm(unit(x))):
         return
     for change in (1, -1):
         claim = f"{who} {offset_words(spec.norm_offset, change)}"
@@ -66,14 +66,14 @@ def norm_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
     claim = f"{who} adds epsilon after the square root, not under it"
     yield Hypothesis("norm", claim, EPSILON, norm(x / (np.sqrt(squares) + spec.norm_eps)))
 
-    failing = trial.failing
-    made, plain = (trial.rows.actual.reshape(x.shape) - bias)[failing], (x * weight)[failing]
+    failing = sample.failing
+    made, plain = (sample.rows.actual.reshape(x.shape) - bias)[failing], (x * weight)[failing]
     divisors = np.square((plain * plain).sum(-1) / (plain * made).sum(-1))  # mean square + the side's epsilon
     eps = max(float(((divisors - squares[failing, :, 0]) / divisors**2).sum() / (divisors**-2).sum()), 0.0)
     claim = f"{who}'s norm has an epsilon of {eps:.2g}, not {spec.norm_eps:.2g}"
     yield Hypothesis("norm", claim, EPSILON, norm(unit(x, eps)), 1)
 
-    offset = trial.factor(unit(x).reshape(shape), trial.rows.expected)
+    offset = sample.factor(unit(x).reshape(shape), sample.rows.expected)
     claim = f"{who} adds {number(offset)} to the norm's weight"
     yield Hypothesis("norm", claim, OFFSET, norm(unit(x), weight + offset), 1)
     if len(np.unique(raw[failing, :, 0])) >= _ROWS_FOR_A_WEIGHT:

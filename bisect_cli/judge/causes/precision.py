@@ -8,8 +8,8 @@ import numpy as np
 
 from bisect_cli.judge.allowance import ROUNDINGS, operands
 from bisect_cli.judge.causes.attention import Attention
-from bisect_cli.judge.causes.trial import Hypothesis, Trial, number
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, number
+from bisect_cli.judge.faults import FaultContext
 from bisect_cli.judge.rows import norms
 from bisect_hooks.core.formats import integer_format, quantization_step, round_to, roundoff, widen
 from bisect_hooks.core.names import LINEARS
@@ -18,12 +18,12 @@ _FLOATS = ("bfloat16", "float16", "tf32", "float8_e4m3", "float8_e5m2")
 _SCREENED = 64  # output channels on which a product is tried, before the whole weight is rounded
 
 
-def roundings(trial: Trial, subject: str, head_dim: int | None = None) -> Iterator[Hypothesis]:
+def roundings(sample: Sample, subject: str, head_dim: int | None = None) -> Iterator[Hypothesis]:
     """The side's values lie on a coarser grid, each at a point next to the right value."""
-    rows = trial.rows
+    rows = sample.rows
     expected, actual = rows.expected, rows.actual
-    for format in _narrower(trial):
-        if np.array_equal(round_to(actual[trial.failing], format), actual[trial.failing]):
+    for format in _narrower(sample):
+        if np.array_equal(round_to(actual[sample.failing], format), actual[sample.failing]):
             near = rows.errors <= ROUNDINGS * roundoff(format) / 2
             values = np.where(near[:, None], round_to(actual, format), expected)
             yield _hypothesis(f"{subject} is rounded to {format}", rows.format, format, values)
@@ -35,12 +35,12 @@ def roundings(trial: Trial, subject: str, head_dim: int | None = None) -> Iterat
         yield _hypothesis(f"{subject} is rounded to {format}", rows.format, format, values)
 
 
-def rounded_products(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    rows, names = trial.rows, operands(trial.rows.tensor, scene.tensors)
-    weight, bias = scene.weights.get(rows.tensor), scene.weights.get(f"{rows.tensor}.bias")
+def rounded_products(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    rows, names = sample.rows, operands(sample.rows.tensor, context.tensors)
+    weight, bias = context.weights.get(rows.tensor), context.weights.get(f"{rows.tensor}.bias")
     if rows.tensor not in LINEARS or not weight or len(names) != 1:
         return
-    x, matrix = trial.take(scene.tensors, names[0]), weight.values
+    x, matrix = sample.take(context.tensors, names[0]), weight.values
     if matrix.shape != (rows.actual.shape[1], x.shape[1]):
         return
 
@@ -49,26 +49,26 @@ def rounded_products(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
         return out + widen(bias.values[some]) if bias else out
 
     def misfit(values: np.ndarray) -> float:
-        return float(norms(values - rows.actual[:, :_SCREENED])[trial.failing].sum())
+        return float(norms(values - rows.actual[:, :_SCREENED])[sample.failing].sum())
 
-    for format in (*_narrower(trial), "int8/row", "int8/32"):
+    for format in (*_narrower(sample), "int8/row", "int8/32"):
         for what, formats in (
             ("the input", (format, "float32")),
             ("the weight", ("float32", format)),
             ("the input and the weight", (format, format)),
         ):
             if 2 * misfit(product(*formats, slice(_SCREENED))) < misfit(rows.expected[:, :_SCREENED]):
-                claim = f"{trial.who} rounds {what} of this product to {format}"
+                claim = f"{sample.who} rounds {what} of this product to {format}"
                 yield _hypothesis(claim, rows.format, format, product(*formats))
 
 
-def rounded_scores(trial: Trial, attention: Attention) -> Iterator[Hypothesis]:
+def rounded_scores(sample: Sample, attention: Attention) -> Iterator[Hypothesis]:
     scale = np.float32(attention.spec.attn_scale)
     peak = float(np.abs(attention.products * attention.mask[:, None]).max() * scale)
     for format in ("bfloat16", "float16") if 0 < peak < np.inf else ():
         step = 2 * roundoff(format) * 2 ** np.floor(np.log2(peak))
         claim = (
-            f"{trial.who} rounds attention scores to {format}: they reach {number(peak)}, "
+            f"{sample.who} rounds attention scores to {format}: they reach {number(peak)}, "
             f"where its steps are {number(step)} apart"
         )
         products = round_to(attention.products, format)
@@ -84,8 +84,8 @@ def rounded_scores(trial: Trial, attention: Attention) -> Iterator[Hypothesis]:
             )
 
 
-def _narrower(trial: Trial) -> list[str]:
-    return [format for format in _FLOATS if roundoff(format) > roundoff(trial.rows.format)]
+def _narrower(sample: Sample) -> list[str]:
+    return [format for format in _FLOATS if roundoff(format) > roundoff(sample.rows.format)]
 
 
 def _hypothesis(claim: str, declared: str, format: str, values: np.ndarray) -> Hypothesis:

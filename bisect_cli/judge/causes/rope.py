@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bisect_cli.judge.allowance import operands
-from bisect_cli.judge.causes.trial import Hypothesis, Trial, minimize, number, times
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, minimize, number, times
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.core.formats import round_to
 from bisect_hooks.core.spec import Rope
 from bisect_hooks.decoder.rope import angles, frequencies
@@ -70,17 +70,17 @@ def fit_frequencies(turns: np.ndarray, positions: np.ndarray, guess: np.ndarray 
     return found
 
 
-def rotations(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    rows, spec, names = trial.rows, scene.spec, operands(trial.rows.tensor, scene.tensors)
+def rotations(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    rows, spec, names = sample.rows, context.spec, operands(sample.rows.tensor, context.tensors)
     if rows.tensor not in ("q_rope", "k_rope") or not spec or not names or rows.layer is None:
         return
-    x = trial.take(scene.tensors, names[0])
+    x = sample.take(context.tensors, names[0])
     if x.shape != rows.actual.shape or x.shape[1] % spec.head_dim or not np.isfinite(rows.actual).all():
         return
-    yield Hypothesis("rope", f"{trial.who} does not apply RoPE", "Check which layers apply RoPE.", x)
+    yield Hypothesis("rope", f"{sample.who} does not apply RoPE", "Check which layers apply RoPE.", x)
     rope = spec.layers[rows.layer].rope if rows.layer < len(spec.layers) else None
-    if rotation := _declared(trial, x, spec.head_dim, rope, scene.prompt_length) or _measured(
-        trial, x, spec.head_dim
+    if rotation := _declared(sample, x, spec.head_dim, rope, context.prompt_length) or _measured(
+        sample, x, spec.head_dim
     ):
         yield from rotation.rounded()
         yield from rotation.paired_otherwise()
@@ -92,7 +92,7 @@ def rotations(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
 class _Rotation:
     """The referee's RoPE."""
 
-    trial: Trial
+    sample: Sample
     x: np.ndarray
     pairs: Pairs
     speeds: np.ndarray  # [row, pair]: frequencies, which may change with the length of the sequence
@@ -102,7 +102,7 @@ class _Rotation:
 
     @property
     def positions(self) -> np.ndarray:
-        return self.trial.rows.positions[:, None]
+        return self.sample.rows.positions[:, None]
 
     def output(self, angle: np.ndarray, gain: float | None = None, pairs: Pairs | None = None) -> np.ndarray:
         return (pairs or self.pairs).turned(
@@ -123,14 +123,14 @@ class _Rotation:
             ):
                 off = np.abs(angle - positions * speeds).max(1)
                 claim = (
-                    f"{self.trial.who} rounds RoPE's {what} to {format}, which turns position "
+                    f"{self.sample.who} rounds RoPE's {what} to {format}, which turns position "
                     f"{self.positions[np.argmax(off), 0]:,} wrongly by up to {off.max():.2g} radians"
                 )
                 advice = "Compute RoPE's angles in float32, outside any autocast."
                 yield Hypothesis("precision", claim, advice, self.output(angle), rounds=True)
 
     def paired_otherwise(self) -> Iterator[Hypothesis]:
-        who, pairs, angle = self.trial.who, self.pairs, self.positions * self.speeds
+        who, pairs, angle = self.sample.who, self.pairs, self.positions * self.speeds
         styles = ["a channel from each half of a head", "neighbouring channels"]
         claim = f"{who}'s RoPE pairs {styles[not pairs.interleaved]}, where the model pairs {styles[pairs.interleaved]}"
         other = replace(pairs, interleaved=not pairs.interleaved)
@@ -149,10 +149,14 @@ class _Rotation:
                 yield Hypothesis("rope", claim, _PAIRING, self.output(angle, pairs=replace(pairs, dims=dims)))
 
     def at_other_frequencies(self) -> Iterator[Hypothesis]:
-        trial, rope, who = self.trial, self.rope, self.trial.who
-        before, after, due = self.x[trial.failing], trial.rows.actual[trial.failing], self.speeds[trial.first]
+        sample, rope, who = self.sample, self.rope, self.sample.who
+        before, after, due = (
+            self.x[sample.failing],
+            sample.rows.actual[sample.failing],
+            self.speeds[sample.first],
+        )
         gain = self.pairs.gain(before, after)
-        found = fit_frequencies(self.pairs.measure(before, after), trial.rows.positions[trial.failing], due)
+        found = fit_frequencies(self.pairs.measure(before, after), sample.rows.positions[sample.failing], due)
         factor = f"an attention factor of {times(gain)}, not {times(self.gain)}"
         values = self.output(self.positions * self.speeds, gain)
         yield Hypothesis("rope", f"{who}'s RoPE has {factor}", _FREQUENCIES, values, 1)
@@ -177,19 +181,19 @@ class _Rotation:
             yield Hypothesis("rope", claim, _FREQUENCIES, self.output(angle, gain), freedom + 1)
 
     def at_other_positions(self) -> Iterator[Hypothesis]:
-        trial, positions = self.trial, self.trial.rows.positions
-        turns = self.pairs.measure(self.x, trial.rows.actual) * np.exp(-1j * self.positions * self.speeds)
+        sample, positions = self.sample, self.sample.rows.positions
+        turns = self.pairs.measure(self.x, sample.rows.actual) * np.exp(-1j * self.positions * self.speeds)
         shifts = np.arange(-positions.max() - 2, _FURTHEST_SHIFT + 1)
-        angle = np.outer(self.speeds[trial.first], shifts).astype(np.float32)
-        matches = turns.real[trial.failing] @ np.cos(angle) + turns.imag[trial.failing] @ np.sin(angle)
+        angle = np.outer(self.speeds[sample.first], shifts).astype(np.float32)
+        matches = turns.real[sample.failing] @ np.cos(angle) + turns.imag[sample.failing] @ np.sin(angle)
         shift = int(shifts[np.argmax(matches.sum(0))])
-        claim = f"{trial.who}'s RoPE positions are off by {shift:+,}"
+        claim = f"{sample.who}'s RoPE positions are off by {shift:+,}"
         yield Hypothesis("rope", claim, _POSITIONS, self.output((self.positions + shift) * self.speeds), 1)
         used = positions.copy()
-        used[trial.failing] += shifts[np.argmax(matches, axis=1)]
-        some = ", and ".join(f"position {positions[row]:,} as {used[row]:,}" for row in trial.failing[:2])
+        used[sample.failing] += shifts[np.argmax(matches, axis=1)]
+        some = ", and ".join(f"position {positions[row]:,} as {used[row]:,}" for row in sample.failing[:2])
         yield Hypothesis(
-            "rope", f"{trial.who} rotates {some}", _POSITIONS, self.output(used[:, None] * self.speeds), 2
+            "rope", f"{sample.who} rotates {some}", _POSITIONS, self.output(used[:, None] * self.speeds), 2
         )
 
 
@@ -198,23 +202,25 @@ def compared_speeds(found: np.ndarray, due: np.ndarray) -> str:
     return f"pair {pair} turns {found[pair]:.4g} radians a position, not {due[pair]:.4g}"
 
 
-def _declared(trial: Trial, x: np.ndarray, head_dim: int, rope: Rope | None, prompt: int) -> _Rotation | None:
+def _declared(
+    sample: Sample, x: np.ndarray, head_dim: int, rope: Rope | None, prompt: int
+) -> _Rotation | None:
     if rope is None:
         return None
-    lengths, pairs = prompt + trial.rows.steps, Pairs(head_dim, rope.dims, rope.interleaved)
+    lengths, pairs = prompt + sample.rows.steps, Pairs(head_dim, rope.dims, rope.interleaved)
     speeds = angles(rope, np.ones_like(lengths), lengths)
-    found = _Rotation(trial, x, pairs, speeds, rope.attention_factor, rope, int(lengths[trial.first]))
-    return found if trial.is_referee(found.output(found.positions * speeds)) else None
+    found = _Rotation(sample, x, pairs, speeds, rope.attention_factor, rope, int(lengths[sample.first]))
+    return found if sample.is_referee(found.output(found.positions * speeds)) else None
 
 
-def _measured(trial: Trial, x: np.ndarray, head_dim: int) -> _Rotation | None:
+def _measured(sample: Sample, x: np.ndarray, head_dim: int) -> _Rotation | None:
     """From the referee's own output, where no Spec describes it."""
-    expected = trial.rows.expected
+    expected = sample.rows.expected
     for dims in (head_dim, head_dim // 2, head_dim // 4):
         for interleaved in (False, True) if dims % 2 == 0 and dims else ():
             pairs = Pairs(head_dim, dims, interleaved)
-            speeds = fit_frequencies(pairs.measure(x, expected), trial.rows.positions)
-            found = _Rotation(trial, x, pairs, np.tile(speeds, (len(x), 1)), pairs.gain(x, expected))
-            if trial.is_referee(found.output(found.positions * speeds)):
+            speeds = fit_frequencies(pairs.measure(x, expected), sample.rows.positions)
+            found = _Rotation(sample, x, pairs, np.tile(speeds, (len(x), 1)), pairs.gain(x, expected))
+            if sample.is_referee(found.output(found.positions * speeds)):
                 return found
     return None

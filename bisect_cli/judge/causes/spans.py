@@ -8,18 +8,18 @@ from typing import Any
 
 from bisect_cli.judge.allowance import operands
 from bisect_cli.judge.causes import activation, norm, softcap
-from bisect_cli.judge.causes.trial import Hypothesis, Trial, number
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, number
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.spec import Spec
 
 
-def unrecorded(scene: Scene) -> list[str]:
+def unrecorded(context: FaultContext) -> list[str]:
     """The tensors that the referee made itself, on the way from the side's own to the culprit."""
-    found, waiting = [], [scene.compared.tensor]
+    found, waiting = [], [context.compared.tensor]
     while waiting:
-        for name in operands(waiting.pop(), scene.tensors):
-            if name in scene.unrecorded and name not in found:
+        for name in operands(waiting.pop(), context.tensors):
+            if name in context.unrecorded and name not in found:
                 found.append(name)
                 waiting.append(name)
     return found
@@ -31,16 +31,16 @@ def with_layer(spec: Spec, layer: int, **changes: Any) -> Spec:
     )
 
 
-def span_faults(scene: Scene, trial: Trial) -> Iterator[Hypothesis]:
-    if scene.redo and scene.spec:
-        for kind, change, advice, spec in _changes(scene, scene.spec):
+def span_faults(context: FaultContext, sample: Sample) -> Iterator[Hypothesis]:
+    if context.redo and context.spec:
+        for kind, change, advice, spec in _changes(context, context.spec):
             yield Hypothesis(
-                kind, f"{trial.who} {change}", advice, scene.redo(spec, scene.weights)[trial.index]
+                kind, f"{sample.who} {change}", advice, context.redo(spec, context.weights)[sample.index]
             )
 
 
-def _changes(scene: Scene, spec: Spec) -> Iterator[tuple[str, str, str, Spec]]:
-    inside, layer = set(unrecorded(scene)), scene.compared.layer
+def _changes(context: FaultContext, spec: Spec) -> Iterator[tuple[str, str, str, Spec]]:
+    inside, layer = set(unrecorded(context)), context.compared.layer
     if inside & set(NORMS):
         for change in (1, -1):
             words = norm.offset_words(spec.norm_offset, change)
@@ -51,7 +51,7 @@ def _changes(scene: Scene, spec: Spec) -> Iterator[tuple[str, str, str, Spec]]:
     if layer is None:
         return
     own = spec.layers[layer]
-    if "act" in inside or (own.experts and "mlp_out" in (*inside, scene.compared.tensor)):
+    if "act" in inside or (own.experts and "mlp_out" in (*inside, context.compared.tensor)):
         for kind, name in activation.NAMES.items():
             if kind != spec.activation:
                 words = f"applies {name} where the model has {activation.NAMES[spec.activation]}"

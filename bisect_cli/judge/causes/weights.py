@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_cli.judge.allowance import FLOOR
+from bisect_cli.judge.causes.hypothesis import LEFT_OVER, Hypothesis, Sample, listed, number, times
 from bisect_cli.judge.causes.norm import OFFSET, offset_words
 from bisect_cli.judge.causes.precision import roundings
-from bisect_cli.judge.causes.trial import LEFT_OVER, Hypothesis, Trial, listed, number, times
-from bisect_cli.judge.faults import WeightScene
+from bisect_cli.judge.faults import WeightContext
+from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.rows import Compared, distance, median, norms, scales
 from bisect_cli.judge.weights import storage_error
-from bisect_cli.report.model import Cause, Finding
 from bisect_hooks.core.formats import integer_format, widen
 from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.types import Weight
@@ -25,10 +25,10 @@ _BLOCK = 1 << 22
 _SMALLEST_GROUP = 16  # a number fitted to fewer values would fit too much
 
 
-def weight_cause(scene: WeightScene, found: Finding, who: str) -> Cause:
+def weight_cause(context: WeightContext, found: Finding, who: str) -> Cause:
     """That the values differ has been tested already, so there is always a cause."""
-    subject = f"{who}'s weight of {scene.name}"
-    reference, weight = scene.reference.get(scene.name), scene.actual.get(scene.name)
+    subject = f"{who}'s weight of {context.name}"
+    reference, weight = context.reference.get(context.name), context.actual.get(context.name)
     if not reference or not weight:
         by = "in shape, or is not finite" if found.error is None else f"by about {found.error:.2g}"
         return Cause(
@@ -37,23 +37,23 @@ def weight_cause(scene: WeightScene, found: Finding, who: str) -> Cause:
     due, shape = reference.values, weight.values.shape
     if due.shape != shape:
         turned = due.ndim > 1 and due.swapaxes(-1, -2).shape == shape
-        turned = turned and not _compare(scene, due.swapaxes(-1, -2), weight)[0].any()
+        turned = turned and not _compare(context, due.swapaxes(-1, -2), weight)[0].any()
         evidence = (
             f"{subject} {'is transposed: it ' * turned}has the shape {list(shape)}, not {list(due.shape)}."
         )
         return Cause(kind="weights", evidence=evidence, advice=_CONVERT)
 
-    failing, rows = _compare(scene, due, weight)
+    failing, rows = _compare(context, due, weight)
     where = f"{listed('row', np.flatnonzero(failing))} of {len(failing):,}"
     evidence = f"{subject} differs{'' if failing.all() or not failing.any() else f' in {where}'}"
     evidence += (
         " and is not finite" if found.error is None else f", by up to {found.error:.2g} of a row's size"
     )
     if failing.any():
-        mistakes = _Mistakes(scene, Trial.of(rows, rows.actual.shape[1], who, ""), subject)
-        trial = mistakes.trial
-        fit = trial.best(mistakes.within()) or next(
-            filter(None, map(trial.test, mistakes.other_layers())), None
+        mistakes = _Mistakes(context, Sample.of(rows, rows.actual.shape[1], who, ""), subject)
+        sample = mistakes.sample
+        fit = sample.best(mistakes.within()) or next(
+            filter(None, map(sample.test, mistakes.other_layers())), None
         )
         if fit:
             kind = "weights" if fit.hypothesis.kind == "weights" else "quantization"
@@ -64,11 +64,11 @@ def weight_cause(scene: WeightScene, found: Finding, who: str) -> Cause:
     )
 
 
-def _compare(scene: WeightScene, due: np.ndarray, weight: Weight) -> tuple[np.ndarray, Compared]:
+def _compare(context: WeightContext, due: np.ndarray, weight: Weight) -> tuple[np.ndarray, Compared]:
     """Which rows fail, and a part of the rows that is small enough to work on."""
     expected, actual = _rows(due), _rows(weight.values)
     step = max(_BLOCK // expected.shape[1], 1)
-    formats = {weight.format, scene.reference[scene.name].format}
+    formats = {weight.format, context.reference[context.name].format}
     formats = {format for format in formats if format == weight.format or integer_format(format)}
 
     def some(index: np.ndarray) -> Compared:
@@ -80,7 +80,7 @@ def _compare(scene: WeightScene, due: np.ndarray, weight: Weight) -> tuple[np.nd
         loose = np.fmax(honest[1] / np.fmax(scale, norms(y)), allowed)
         allowed = np.where(errors > loose, loose, allowed)
         return Compared(
-            scene.layer, scene.name, 0 * index, index, x, y, scale, errors, allowed, weight.format
+            context.layer, context.name, 0 * index, index, x, y, scale, errors, allowed, weight.format
         )
 
     everything = np.arange(len(expected))
@@ -94,17 +94,17 @@ def _rows(values: np.ndarray) -> np.ndarray:
 
 
 class _Mistakes:
-    def __init__(self, scene: WeightScene, trial: Trial, subject: str) -> None:
-        self.trial, self._scene, self._subject = trial, scene, subject
-        self._due, self._index = scene.reference[scene.name].values, trial.rows.positions
+    def __init__(self, context: WeightContext, sample: Sample, subject: str) -> None:
+        self.sample, self._context, self._subject = sample, context, subject
+        self._due, self._index = context.reference[context.name].values, sample.rows.positions
 
     def within(self) -> Iterator[Hypothesis]:
-        scene, trial, due = self._scene, self.trial, self._due
-        expected, actual = trial.rows.expected, trial.rows.actual
+        context, sample, due = self._context, self.sample, self._due
+        expected, actual = sample.rows.expected, sample.rows.actual
         yield self._is("all zeros", np.zeros_like(expected))
-        if scene.name in NORMS:
+        if context.name in NORMS:
             for change in (1, -1):
-                words = offset_words(scene.spec.norm_offset if scene.spec else 0, change)
+                words = offset_words(context.spec.norm_offset if context.spec else 0, change)
                 claim = f"{self._subject} is off by {change:+}, as when a conversion {words}"
                 yield Hypothesis("weights", claim, OFFSET, expected + change)
         if due.ndim > 1:
@@ -112,38 +112,38 @@ class _Mistakes:
             if due.shape[-1] != due.shape[-2]:
                 turned = due.reshape(*due.shape[:-2], due.shape[-1], due.shape[-2]).swapaxes(-1, -2)
                 yield self._is("transposed", self._pick(turned))
-        outside = scene.reference_at(None) if scene.name == "logits" else {}
-        for name, values in self._alike({**outside, **scene.reference}):
-            if (scene.name, name) == ("logits", "embed"):
-                claim = f"{trial.who}'s output head is the embedding, though the model has a head of its own"
+        outside = context.reference_at(None) if context.name == "logits" else {}
+        for name, values in self._alike({**outside, **context.reference}):
+            if (context.name, name) == ("logits", "embed"):
+                claim = f"{sample.who}'s output head is the embedding, though the model has a head of its own"
                 yield Hypothesis(
                     "weights", claim, "Check whether the config ties the word embeddings.", values
                 )
-            elif name != scene.name:
+            elif name != context.name:
                 yield self._is(f"that of {name}", values)
-        if scene.name in ("q", "k") and due.ndim == 2:
+        if context.name in ("q", "k") and due.ndim == 2:
             yield from self._permutations()
-        factor = trial.factor(expected)
-        if np.linalg.norm((factor * expected - actual)[trial.failing]) < LEFT_OVER * np.linalg.norm(
-            actual[trial.failing]
+        factor = sample.factor(expected)
+        if np.linalg.norm((factor * expected - actual)[sample.failing]) < LEFT_OVER * np.linalg.norm(
+            actual[sample.failing]
         ):
             yield self._is(f"{times(factor)} times what it should be", factor * expected, 1)
-        shift = float((actual - expected)[trial.failing].mean())
+        shift = float((actual - expected)[sample.failing].mean())
         yield self._is(f"off by {number(shift)} in every value", expected + shift, 1)
         yield from self._packings()
-        yield from roundings(trial, self._subject)
+        yield from roundings(sample, self._subject)
 
     def other_layers(self) -> Iterator[Hypothesis]:
-        scene, own = self._scene, self._scene.layer
-        if scene.spec and own is not None:
-            for layer in sorted(range(len(scene.spec.layers)), key=lambda layer: abs(layer - own))[1:]:
-                for name, values in self._alike(scene.reference_at(layer)):
-                    if name == scene.name:
+        context, own = self._context, self._context.layer
+        if context.spec and own is not None:
+            for layer in sorted(range(len(context.spec.layers)), key=lambda layer: abs(layer - own))[1:]:
+                for name, values in self._alike(context.reference_at(layer)):
+                    if name == context.name:
                         yield self._is(f"that of layer {layer}", values)
 
     def _permutations(self) -> Iterator[Hypothesis]:
         """Converters reorder each head's rows from two halves to pairs, and engines' readers undo that."""
-        spec, count = self._scene.spec, len(self._due)
+        spec, count = self._context.spec, len(self._due)
         right = count // spec.head_dim if spec else 0
         orders = {
             heads: np.arange(count).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
@@ -175,7 +175,7 @@ class _Mistakes:
                 )
 
     def _packings(self) -> Iterator[Hypothesis]:
-        rows = self.trial.rows
+        rows = self.sample.rows
         count, width = rows.expected.shape
 
         def packed(how: str, values: np.ndarray, freedom: int = 0) -> Hypothesis:
@@ -203,7 +203,7 @@ class _Mistakes:
             groups, freedom = "each row" if size == width else f"each group of {size}", 2 + (size < width)
             gains = np.nan_to_num((x * y).sum(-1, keepdims=True) / (x * x).sum(-1, keepdims=True))
             if np.linalg.norm(gains * x - y) < LEFT_OVER * np.linalg.norm(y):
-                low, high = (number(f(gains[self.trial.failing])) for f in (np.min, np.max))
+                low, high = (number(f(gains[self.sample.failing])) for f in (np.min, np.max))
                 yield packed(
                     f"a wrong scale for {groups}, by factors from {low} to {high}", gains * x, freedom
                 )

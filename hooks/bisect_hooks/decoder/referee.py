@@ -96,7 +96,7 @@ class Replay:
 
 
 @dataclass(frozen=True)
-class Referee:
+class DecoderLayer:
     """One layer's weights, or those outside the layers, on one sequence's Grid."""
 
     spec: Spec

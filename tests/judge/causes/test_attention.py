@@ -4,7 +4,7 @@ import pytest
 from bisect_hooks.core.formats import round_to
 from bisect_hooks.decoder import model
 from bisect_hooks.decoder.referee import EXACT
-from tests.judge.causes.scenes import SPEC, Layer, changed, only_cause
+from tests.judge.causes.contexts import SPEC, Layer, changed, only_cause
 
 both_formats = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 KEYS = np.arange(24)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from bisect_cli.judge.cache import check_cache, check_stale
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.faults import FaultContext
 from bisect_hooks.core.formats import round_to
 from bisect_hooks.core.types import Rows, Site
-from tests.judge.causes.scenes import SPEC, Layer, changed, explained, only_cause
+from tests.judge.causes.contexts import SPEC, Layer, changed, explained, only_cause
 
 LAYER = Layer()
 MADE = LAYER.run()
@@ -20,7 +20,7 @@ def piece(values, positions=HELD):
 
 def explain_cache(values, positions=HELD, format="float32"):
     history = replace(LAYER.history(KEYS), cached=[replace(piece(values, positions), format=format)])
-    return explained(Scene(check_cache(0, "k_cache", history), 20, SPEC, keys=history))
+    return explained(FaultContext(check_cache(0, "k_cache", history), 20, SPEC, keys=history))
 
 
 def at(position, row):
@@ -46,8 +46,8 @@ def test_a_hole_is_named():
 
 
 def test_a_scaled_entry_may_be_rounded_again():
-    scene = explain_cache(at(4, round_to(0.7 * KEYS[4], "float16")), format="float16")
-    only_cause(scene, "cache", "0.7 times")
+    context = explain_cache(at(4, round_to(0.7 * KEYS[4], "float16")), format="float16")
+    only_cause(context, "cache", "0.7 times")
 
 
 def test_a_foreign_entry_is_the_caches_fault_but_a_noisy_one_gets_no_cause():
@@ -64,4 +64,6 @@ def test_keys_kept_from_before_rope_changed_are_stale_and_rotated_otherwise():
 
     kept, fresh = LAYER.history(KEYS), LAYER.run(changed(base=500.0))["k_rope"]
     stale = check_stale(0, kept, refilled(KEYS, fresh), refilled(MADE["v"], MADE["v"]))
-    only_cause(explained(Scene(stale, 20, SPEC, keys=kept)), "cache", "out of date", "other frequencies")
+    only_cause(
+        explained(FaultContext(stale, 20, SPEC, keys=kept)), "cache", "out of date", "other frequencies"
+    )

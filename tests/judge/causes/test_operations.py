@@ -3,12 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bisect_cli.judge.faults import Scene
+from bisect_cli.judge.faults import FaultContext
+from bisect_cli.judge.results import Difference
 from bisect_cli.judge.rows import Table, pair
-from bisect_cli.report.model import Difference
 from bisect_hooks.core.formats import round_to
 from bisect_hooks.decoder.rope import frequencies
-from tests.judge.causes.scenes import ROPE, SPEC, Layer, changed, explained, only_cause
+from tests.judge.causes.contexts import ROPE, SPEC, Layer, changed, explained, only_cause
 
 both_formats = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 YARN = {
@@ -99,8 +99,8 @@ def test_rope_at_other_positions_is_found_even_when_only_decode_has_it(dtype):
 
 def test_rope_is_worked_out_from_the_data_where_no_spec_describes_it():
     layer = Layer()
-    scene = layer.scene(layer.run(changed(**YARN)))
-    bare = replace(scene, spec=changed(rope=None), redo=None)
+    context = layer.context(layer.run(changed(**YARN)))
+    bare = replace(context, spec=changed(rope=None), redo=None)
     only_cause(explained(bare), "rope", "other frequencies", "1.14, not 1.")
 
 
@@ -162,15 +162,15 @@ def test_a_fault_in_an_unrecorded_tensor_is_named_at_the_end_of_its_span(unrecor
 def test_a_soft_cap_on_logits_is_found_with_no_referee_to_redo():
     logits, rows = np.random.default_rng(0).normal(0, 10, (3, 50)).astype(np.float32), np.arange(3)
     compared = pair(None, "logits", Table(rows, rows, 30 * np.tanh(logits / 30)), Table(rows, rows, logits))
-    scene = Scene(compared.allowing(np.full(3, 2e-5)), 1, changed(logit_softcap=30.0))
-    only_cause(explained(scene), "softcap", "soft cap of 30 on logits")
+    context = FaultContext(compared.allowing(np.full(3, 2e-5)), 1, changed(logit_softcap=30.0))
+    only_cause(explained(context), "softcap", "soft cap of 30 on logits")
 
 
 def test_a_config_is_blamed_only_where_its_difference_gives_the_tensor():
     layer, side = Layer(), changed(base=500.0)
     made = layer.run(side)
-    assert [cause.kind for cause in explained(layer.scene(made, side)).causes] == ["rope", "config"]
-    only_cause(explained(layer.scene(made, changed(base=700.0, norm_eps=0.1))), "rope")
+    assert [cause.kind for cause in explained(layer.context(made, side)).causes] == ["rope", "config"]
+    only_cause(explained(layer.context(made, changed(base=700.0, norm_eps=0.1))), "rope")
 
 
 @both_formats
@@ -199,8 +199,8 @@ def test_a_fault_of_no_known_kind_gets_a_shape_and_no_cause(dtype, tensor, fault
 
 def test_advice_names_the_blamed_side_and_the_setting_that_bears_on_the_cause():
     layer = Layer(SPEC, "float16")
-    scene = layer.scene(layer.run(edits=zeroed_rows(layer, 2400)))
+    context = layer.context(layer.run(edits=zeroed_rows(layer, 2400)))
     settings = {"dtype": "float32", "norm_dtype": None, "cache_dtype": "float32"}
     differences = [Difference(kind="setting", key=key, a="float16", b=b) for key, b in settings.items()]
-    cause = only_cause(explained(scene, "a", differences), "overflow", "A's norm")
+    cause = only_cause(explained(context, "a", differences), "overflow", "A's norm")
     assert cause.advice.endswith("-a norm_dtype=float32")

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from bisect_cli.judge.causes import explain
-from bisect_cli.judge.faults import Fault, WeightScene
+from bisect_cli.judge.faults import Fault, WeightContext
+from bisect_cli.judge.results import Finding
 from bisect_cli.judge.weights import compare_weight
-from bisect_cli.report.model import Finding
 from bisect_hooks.core.formats import quantization_step, round_to
 from bisect_hooks.core.spec import LayerSpec
 from bisect_hooks.core.types import Weight
-from tests.judge.causes.scenes import SPEC, make_weights, only_cause
+from tests.judge.causes.contexts import SPEC, make_weights, only_cause
 
 LAYERS = {layer: make_weights(SPEC, layer) for layer in range(3)}
 LAYERS[None] = {"embed": LAYERS[1]["up"], "logits": LAYERS[2]["up"]}
@@ -28,7 +28,7 @@ def explain_weight(name, values, format="float32"):
     assert distance.failing
     found = Finding(stage="weights", tensor=name, side="b", method="exact", error=distance.error)
     return explain(
-        Fault(found, WeightScene(layer, name, spec, reference_at(layer), {name: weight}, reference_at))
+        Fault(found, WeightContext(layer, name, spec, reference_at(layer), {name: weight}, reference_at))
     )
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
-from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.compare import compare_in
 from bisect_cli.workers.pool import Pool
 
 SHORT = Prompt(token_ids=tuple(range(5, 12)))

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import bisect_cli
-from bisect_cli.case.build import Wishes, build_case
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.types import Case, Options, Prompt, Side
+from bisect_cli.compare import compare_in
 from bisect_cli.errors import NoVerdict
-from bisect_cli.pipeline.compare import compare_in
 from bisect_cli.workers.pool import Pool
 from tests.checkpoints import make_checkpoint
 from tests.conformance import LLAMA_TENSORS, check_engine
@@ -58,7 +58,9 @@ def small_gemma(tmp_path_factory):
 
 
 def test_a_long_cache_breaks_gemmas_mask_at_once_and_a_short_one_past_the_window(small_gemma):
-    case = build_case(Wishes(shutil.copy(EXAMPLES / "long-cache.toml", small_gemma.parent), shared=maxtext()))
+    case = build_case(
+        Arguments(shutil.copy(EXAMPLES / "long-cache.toml", small_gemma.parent), shared=maxtext())
+    )
     with Pool(cache=False) as pool:
         report = compare_in(pool, case)
         assert place(report) == ("b", 0, "decode", 1, 0, "attn"), report.summary

@@ -9,7 +9,7 @@ from ai_edge_litert.tools import flatbuffer_utils
 from sentencepiece import SentencePieceTrainer
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
-from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.compare import compare_in
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import round_to, widen

@@ -3,8 +3,8 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
+from bisect_cli.compare import compare_in
 from bisect_cli.errors import NoVerdict
-from bisect_cli.pipeline.compare import compare_in
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.formats import widen
 from tests.checkpoints import make_checkpoint

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
-from bisect_cli.pipeline.compare import compare
-from bisect_cli.report import sections
+from bisect_cli.compare import compare
+from bisect_cli.report.views import sections
 from tests.checkpoints import make_checkpoint
 from tests.environments import environment, interpreter
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
+from bisect_cli.compare import compare_in
 from bisect_cli.errors import NoVerdict
-from bisect_cli.pipeline import record
-from bisect_cli.pipeline.compare import compare_in
+from bisect_cli.record import one_side as record
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import Request, Site, Watch

@@ -1,0 +1,127 @@
+"""One comparison, from a case to its report: record, choose rows, replay, judge, explain, confirm."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from threadpoolctl import threadpool_limits
+
+from bisect_cli.case.types import Case, Options
+from bisect_cli.errors import CaseError
+from bisect_cli.explain import confirm, disturbance
+from bisect_cli.explain.findings import conclude
+from bisect_cli.explain.outcome import Outcome
+from bisect_cli.judge.evidence import Evidence
+from bisect_cli.judge.outputs import DEFAULT_MAX_KL
+from bisect_cli.judge.recorded import Pair
+from bisect_cli.judge.verdict import Demands, decide
+from bisect_cli.progress import Progress, silent
+from bisect_cli.record import symptom, zoom
+from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.record.plan import must_take_turns
+from bisect_cli.record.related import require_common_weights, require_known_tokens
+from bisect_cli.record.sources import Sources
+from bisect_cli.referee.choice import Referee, choose_referee
+from bisect_cli.referee.examine import examine, plain_rule
+from bisect_cli.report.build.plan import dry_run
+from bisect_cli.report.build.report import write_report
+from bisect_cli.report.model import Report
+from bisect_cli.workers.pool import Pool
+
+Inspect = Callable[[Outcome], None]  # called while the outcome's traces still exist
+
+
+def compare(case: Case, progress: Progress = silent, inspect: Inspect | None = None) -> Report:
+    if case.options.dry_run:
+        return dry_run(case)
+    with Pool(case.options.cache, case.options.timeout, progress) as pool:
+        # The suspect always runs anew: a fault that comes and goes must not be answered from the store.
+        return compare_in(pool, case, progress, rerun_b=True, inspect=inspect)
+
+
+def compare_in(
+    pool: Pool,
+    case: Case,
+    progress: Progress = silent,
+    rerun_b: bool = False,
+    confirming: bool = True,
+    inspect: Inspect | None = None,
+) -> Report:
+    """For callers that make many comparisons, and keep the workers alive between them."""
+    if case.a.settings and case.a.settings == case.b.settings and case.options.steps == 1:
+        raise CaseError(
+            "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
+        )
+    options, sources = case.options, Sources(pool, must_take_turns(case))
+    a, b = sources.add(case.a), sources.add(case.b, fresh=rerun_b)
+    for source in () if sources.in_turn else (a, b):
+        if source.live:
+            source.runner.start()
+
+    passes = Passes(a, b, case, progress)
+    passes.prepare()
+    traces = passes.record()
+    require_common_weights(traces.a.manifest, traces.b.manifest)
+    referee = choose_referee(sources, a, b, traces.a, options.referee)
+    for recording in (a.recording, b.recording):
+        if recording and referee.decoder and referee.spec:
+            require_known_tokens(referee.spec, recording)
+
+    def look(traces: Traces) -> tuple[Traces, list[Pair], Evidence]:
+        pairs = passes.pairs(traces, None if plain_rule(options) else referee.engine)
+        sources.make_way()
+        with _blas_threads():
+            return traces, pairs, examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
+
+    traces, pairs, evidence = look(traces)
+    rows: set[int] = set()
+    more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
+    replayed = bool(referee.decoder) and not plain_rule(options)  # then B's rows are judged without A's
+    for _ in range(zoom.ROUNDS if b.live and (a.live or replayed) else 0):
+        if not more:
+            break
+        rows |= more
+        closer_traces, closer_pairs, closer = look(
+            passes.record(also=rows, both=bool(evidence.faults or evidence.shared))
+        )
+        if evidence.faults and not closer.faults:
+            break  # a fault that comes and goes: keep the run that showed it
+        traces, pairs, evidence = closer_traces, closer_pairs, closer
+        more = zoom.rows_worth_a_look(pairs, evidence, first_round=False) - rows
+
+    if not a.live and not evidence.faults:
+        more |= rows  # B is right where the sketches part, so A may not be
+    with _blas_threads():
+        faults = conclude(evidence, pairs, passes, options)
+    own = symptom.own_outputs(passes, traces, needed=bool(faults))
+    faults, warnings = disturbance.check(passes, own, pairs, faults)
+    outputs = passes.pairs(passes.sifted, lines=passes.all.lines) if passes.sifted else pairs
+    decision = decide(faults, evidence, pairs, outputs, _demands(options, passes, traces, referee, more))
+    outcome = Outcome(
+        case, passes, traces, own, pairs, referee, evidence, faults, decision, warnings, unseen_rows=more
+    )
+    if confirming and faults:
+        outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
+    if inspect:
+        inspect(outcome)
+    return write_report(outcome)
+
+
+def _demands(options: Options, passes: Passes, traces: Traces, referee: Referee, rows: set[int]) -> Demands:
+    spec = referee.spec or passes.b.description.spec
+    return Demands(
+        requests=len(passes.work.lines),
+        layers=len(spec.layers) if spec else max((*traces.a.layers(), *traces.b.layers(), 0)) + 1,
+        max_kl=DEFAULT_MAX_KL if options.max_kl is None else options.max_kl,
+        ignore=options.ignore,
+        require=options.require,
+        rows=rows,
+        cache_free=passes.alone,
+    )
+
+
+def _blas_threads() -> threadpool_limits:
+    """A replay is many small products, between which further threads mostly spin."""
+    return threadpool_limits(max((os.cpu_count() or 1) // 4, 1), "blas")

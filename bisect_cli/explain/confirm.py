@@ -1,0 +1,131 @@
+"""Does the culprit matter? Heal it in the faulty side, and carry it alone into a healthy one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_cli.case.types import Side
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.faults import Fault
+from bisect_cli.judge.outputs import DEFAULT_MAX_KL, kl
+from bisect_cli.judge.recorded import Line, Recorded
+from bisect_cli.judge.results import Finding, Letter, Trial
+from bisect_cli.judge.vocabulary import shared_vocabulary
+from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.record.sources import Source, Sources
+from bisect_cli.referee.choice import Referee
+from bisect_hooks.core.names import CACHES, NORMS, label
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import UNWATCHED
+
+REMAINING = 0.2  # a trial confirms the culprit when it leaves at most this share of the KL between the sides
+
+
+def trials(
+    sources: Sources, passes: Passes, traces: Traces, referee: Referee, faults: Sequence[Fault]
+) -> list[Trial]:
+    """Both put one side's rows into the other, so they need a patchable engine and every faulty row recorded."""
+    first = faults[0].finding
+    sparse = any(trace.manifest.watch.positions is not None for trace in (traces.a, traces.b))
+    if first.stage in ("tokens", "sampling") or first.tensor == "logits" or first.method == "fixed":
+        return []
+    if (
+        first.side == "both"
+        or (sparse and first.stage != "decode")
+        or any(c.kind in ("flaky", "replicas") for c in first.causes)  # no one set of rows is the side's
+    ):
+        return []
+    bad: Letter = "a" if first.side == "a" else "b"
+    good: Letter = "b" if bad == "a" else "a"
+    labels, what = _culprits(first, [fault.finding for fault in faults], traces.of(bad))
+    line = next(line for line in passes.work.lines if line.number == first.request)
+    if not labels or passes.alone:
+        return []
+
+    def run(source: Source | None, given: Trace) -> Trace | None:
+        try:
+            if source is None or not source.live or not source.description.patchable:
+                return None
+            asked = passes.work.around([line]).following(traces.of(passes.leader))
+            return source.record(Job(asked, UNWATCHED, str(given.path), labels))
+        except NoVerdict:
+            return None  # the verdict stands without it, and the report says that it is unconfirmed
+
+    apart, found = _gap(traces.of(good), traces.of(bad), line), []
+    if not apart.kl:
+        return []  # the outputs are the same, so there is nothing to explain
+    passes.progress("Confirming the culprit", None)
+    names = good.upper(), bad.upper()
+    if healed := run(passes.source(bad), traces.of(good)):
+        gap = _gap(traces.of(good), healed, line)
+        result = gap.likeness if gap.closes(apart) else "still differs from"
+        message = f"With {names[0]}'s {what} put in, {names[1]} {result} {names[0]}: {gap.against(apart)}."
+        found.append(Trial(kind="heal", confirmed=gap.closes(apart), message=message, kl=gap.kl))
+    healthy: Source | None = passes.source(good)
+    if healthy and not (healthy.live and healthy.description.patchable):
+        model = referee.checkpoint and str(referee.checkpoint.folder)
+        config = {key: value for key, value in healthy.settings.items() if key.startswith("config.")}
+        healthy = sources.add(Side("referee", {"engine": "jax", "model": model, **config})) if model else None
+    if carried := run(healthy, traces.of(bad)):
+        gap = _gap(traces.of(bad), carried, line)
+        result = gap.likeness if gap.closes(apart) else "does not answer as"
+        message = f"With only {names[1]}'s {what} put in, a healthy model {result} {names[1]}: {gap.against(apart)}."
+        found.append(Trial(kind="carry", confirmed=gap.closes(apart), message=message, kl=gap.kl))
+    return found
+
+
+def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tuple[tuple[str, ...], str]:
+    """The first finding in all its layers. Norms that fail for one reason are one culprit."""
+    kinds = [cause.kind for cause in first.causes]
+    alike = [f for f in findings if f.tensor in NORMS and [cause.kind for cause in f.causes] == kinds]
+    group = alike if first.tensor in NORMS and kinds else [first]
+    recorded = {(site.layer, site.tensor) for site in trace.sites()}
+    sites = set()
+    for found in group:
+        for layer in {found.layer, *found.layers}:
+            # A cache is read, not passed on: what it does to the model is all in `attn`.
+            tensors = ["attn"] if found.tensor in CACHES else [found.tensor]
+            tensors = ["q_rope", "k_rope"] if found.tensor.endswith("_rope") else tensors
+            tensors = (
+                ["mlp_out"] if (layer, "router") in recorded and found.tensor in ("gate", "up") else tensors
+            )
+            sites |= {(layer, tensor) for tensor in tensors} & recorded
+    if (None, "final_norm") in sites and len(group) < len(findings):
+        return (), ""  # it alone decides the logits, and would bring the other faults' effects with it
+    names = sorted({tensor for _, tensor in sites})
+    return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else " and ".join(names)
+
+
+@dataclass(frozen=True)
+class _Gap:
+    kl: float
+    same: int
+    steps: int
+
+    def closes(self, apart: _Gap) -> bool:
+        """Any finite garbage is within a share of an infinite KL, so there the usual limit decides."""
+        return self.kl <= (REMAINING * apart.kl if apart.kl < np.inf else DEFAULT_MAX_KL)
+
+    @property
+    def likeness(self) -> str:
+        return "answers as" if self.same == self.steps else "comes much closer to"
+
+    def against(self, apart: _Gap) -> str:
+        return (
+            f"KL {self.kl:.2g} instead of {apart.kl:.2g}, the same token at {self.same} of {self.steps} steps"
+        )
+
+
+def _gap(first: Trace, second: Trace, line: Line) -> _Gap:
+    steps = min(trace.request(line.request).steps for trace in (first, second))
+    vocab = shared_vocabulary(first, second)
+    a, b = (Recorded(trace, line, steps, vocab).choices for trace in (first, second))
+    both = [(a.logits[step], b.logits[step]) for step in a.logits if step in b.logits]
+    lost = [not np.isfinite(x).all() and not np.isfinite(y).all() for x, y in both]
+    values = [0.0 if gone else kl(x, y) for (x, y), gone in zip(both, lost) if x.shape == y.shape]
+    same = sum(x == y for x, y in zip(a.output.tokens, b.output.tokens))
+    return _Gap(float(np.mean(values)) if values else np.inf, same, steps)

@@ -1,0 +1,146 @@
+"""From the evidence to the list of independent faults, each with its causes and its names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bisect_cli.case.types import Options
+from bisect_cli.explain.differences import differences
+from bisect_cli.judge.causes import explain
+from bisect_cli.judge.evidence import Evidence
+from bisect_cli.judge.faults import Fault
+from bisect_cli.judge.outputs import logprob_fault, sampling_fault
+from bisect_cli.judge.ranks import is_dispute, rank_at_fault
+from bisect_cli.judge.recorded import Pair
+from bisect_cli.judge.results import Finding, Names
+from bisect_cli.judge.tokens import probe_fault, token_fault
+from bisect_cli.record.passes import Passes
+from bisect_cli.record.requests import has_text
+from bisect_cli.record.texts import PROBE
+from bisect_hooks.core.names import label, matches
+from bisect_hooks.core.spec import Spec
+
+MOST_EXPLAINED = 8  # testing causes costs replays, and a ruined model has dozens of findings
+_TWINS = {"k_rope": "q_rope", "v_cache": "k_cache"}  # one piece of code makes both
+
+
+def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options: Options) -> list[Fault]:
+    faults = evidence.faults.ordered()
+    if not faults:
+        faults = evidence.unexplained_drift.ordered()[:1]
+    if faults and faults[0].finding.method == "drift":
+        faults = faults[:1]  # all after it has drifted too
+    if faults and is_dispute(faults[0]):
+        faults = [fault for fault in faults if fault.finding.method != "drift"]
+    # Zero times NaN is NaN, so one lost value spoils even the rows that attention masks it from.
+    lost = [fault for fault in faults if fault.finding.error is None and fault.finding.stage != "weights"]
+    faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
+    if not faults:
+        faults = _in_outputs(
+            passes.pairs(passes.sifted, lines=passes.all.lines) if passes.sifted else pairs, options
+        )
+    faults = sorted(_in_tokens(passes, options) + faults, key=lambda fault: fault.order)
+
+    passes.progress("Testing causes", None)
+    by_request = {sides.b.line.number: sides for sides in pairs}
+    spec = passes.a.description.spec or passes.b.description.spec
+    differing = [] if passes.alone else differences(passes.a, passes.b, passes.alone)
+    concluded = []
+    for index, (fault, twin) in enumerate(_with_twins(faults)):
+        found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
+        found = found.model_copy(update={"group": _group(found.layers, spec, twin)})
+        if sides := by_request.get(found.request):
+            rank = rank_at_fault(fault, sides.a if found.side == "a" else sides.b)
+            found = found.model_copy(update={"rank": rank})
+        concluded.append(replace(fault, finding=_named(found, sides)))
+    return concluded
+
+
+def _in_tokens(passes: Passes, options: Options) -> list[Fault]:
+    if matches(options.ignore, None, "tokens"):
+        return []
+    ids = passes.own_ids("a"), passes.own_ids("b")
+    if ids[0] is None or ids[1] is None:
+        return []
+    for number, (a, b) in enumerate(zip(ids[0], ids[1])):
+        if found := token_fault(number, a, b):
+            return [Fault(found)]
+    # A conversion brings its own copy of the tokenizer, which one prompt tests too little.
+    sides = passes.a, passes.b
+    files = {str(side.settings.get("tokenizer", side.settings.get("model"))) for side in sides}
+    if len(files) == 1 or not all(side.live for side in sides) or not has_text(passes.prompts):
+        return []
+    first, second = (side.runner.encode([PROBE])[0] for side in sides)
+    found = probe_fault(first, second, passes.a.runner.pieces(first), passes.b.runner.pieces(second))
+    return [Fault(found)] if found else []
+
+
+def _in_outputs(pairs: Sequence[Pair], options: Options) -> list[Fault]:
+    for sides in pairs:
+        a, b, line = sides.a.choices, sides.b.choices, sides.b.line
+        if a.logits and b.logits and matches(options.ignore, None, "sampling"):
+            continue
+        test = sampling_fault if a.logits and b.logits else logprob_fault
+        if found := test(line.number, len(line.prompt), a, b, sides.b.steps):
+            return [Fault(found)]
+    return []
+
+
+def _with_twins(faults: Sequence[Fault]) -> list[tuple[Fault, str | None]]:
+    kept: dict[tuple[object, ...], tuple[Fault, str | None]] = {}
+    for fault in faults:
+        found = fault.finding
+        key = (
+            found.stage == "weights",
+            found.side == "a",
+            _TWINS.get(found.tensor, found.tensor),
+            *found.layers,
+        )
+        key += (found.stage,) if found.stage in ("tokens", "sampling") else ()
+        kept[key] = (kept[key][0], found.tensor) if key in kept else (fault, None)
+    return list(kept.values())
+
+
+def _group(layers: Sequence[int], spec: Spec | None, twin: str | None) -> str | None:
+    kinds = {}
+    if spec and len(layers) > 1:
+        everywhere = list(enumerate(spec.layers))
+        kinds = {
+            "all layers": [index for index, _ in everywhere],
+            "all sliding-window layers": [index for index, layer in everywhere if layer.window],
+            "all global layers": [index for index, layer in everywhere if not layer.window],
+            "all expert layers": [index for index, layer in everywhere if layer.experts],
+        }
+    words = next((name for name, members in kinds.items() if members == list(layers)), None)
+    if twin is None:
+        return words
+    return f"{words or 'layer' + 's' * (len(layers) > 1) + ' ' + ', '.join(map(str, layers))}, and {twin} too"
+
+
+def _named(found: Finding, sides: Pair | None) -> Finding:
+    if sides is None or found.stage == "tokens":
+        return found
+    origins = {
+        k: side.description.origins.get(label(found.layer, found.tensor))
+        for k, side in (("a", sides.a), ("b", sides.b))
+    }
+    names = Names(**{side: origin.name for side, origin in origins.items() if origin})
+    return found.model_copy(
+        update={
+            "names": found.names if found.stage == "weights" else names,
+            "sources": Names(**{side: origin.source for side, origin in origins.items() if origin}),
+            "token": None if found.position is None else _piece(sides, found.position),
+        }
+    )
+
+
+def _piece(sides: Pair, position: int) -> str | None:
+    step = position - len(sides.b.line.prompt)
+    for side in (sides.a, sides.b):
+        output = side.choices.output
+        if step < 0 and position < len(output.prompt_pieces):
+            return output.prompt_pieces[position]
+        if 0 <= step < len(output.pieces) and output.tokens[step] == side.tokens[position]:
+            return output.pieces[step]
+    return None

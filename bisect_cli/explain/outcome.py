@@ -1,0 +1,31 @@
+"""All that a comparison has found out, before it is put into words."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from bisect_cli.case.types import Case
+from bisect_cli.judge.evidence import Evidence
+from bisect_cli.judge.faults import Fault
+from bisect_cli.judge.recorded import Pair
+from bisect_cli.judge.results import Note, Trial
+from bisect_cli.judge.verdict import Decision
+from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.referee.choice import Referee
+
+
+@dataclass(frozen=True)
+class Outcome:
+    case: Case
+    passes: Passes
+    traces: Traces  # on the same tokens
+    own: Traces  # each side left to itself
+    pairs: Sequence[Pair]
+    referee: Referee
+    evidence: Evidence
+    faults: Sequence[Fault]
+    decision: Decision
+    warnings: Sequence[Note]
+    unseen_rows: Collection[int] = ()  # that a zoom wanted, and could not get
+    confirmation: Sequence[Trial] = ()

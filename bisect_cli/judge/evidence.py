@@ -1,0 +1,63 @@
+"""What is kept of an examination, once each layer's arrays are gone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_cli.judge.causes import kind_of
+from bisect_cli.judge.faults import Faults
+from bisect_cli.judge.results import Cost, Headroom, TensorSummary
+from bisect_cli.judge.rows import Compared
+
+MAX_RATIO = 1e6
+
+
+@dataclass(frozen=True)
+class RowErrors:
+    """Error over allowance for each row of one tensor."""
+
+    layer: int | None
+    tensor: str
+    positions: np.ndarray
+    ratios: np.ndarray
+    summary: TensorSummary | None
+
+    @classmethod
+    def of(cls, compared: Compared, head_dim: int | None) -> RowErrors:
+        with np.errstate(all="ignore"):
+            ratios = np.minimum(compared.errors / np.maximum(compared.allowances, 1e-30), MAX_RATIO)
+        summary = None
+        if not np.isnan(ratios).all():
+            row = int(np.nanargmax(ratios))
+            summary = TensorSummary(
+                tensor=compared.tensor,
+                step=int(compared.steps[row]),
+                error=float(f"{compared.errors[row]:.3g}"),
+                threshold=float(f"{compared.allowances[row]:.3g}"),
+                detail=compared.detail(row, head_dim),
+            )
+        return cls(compared.layer, compared.tensor, compared.positions, ratios, summary)
+
+
+@dataclass
+class Evidence:
+    faults: Faults = field(default_factory=lambda: Faults(kind_of))
+    shared: Faults = field(
+        default_factory=Faults
+    )  # off from the referee, but no difference between the sides
+    unexplained_drift: Faults = field(
+        default_factory=Faults
+    )  # drift that the local errors cannot account for
+    row_errors: dict[int, list[RowErrors]] = field(default_factory=dict)  # by request
+    drift: dict[tuple[int, int | None], float] = field(default_factory=dict)  # by request and layer
+    # By request, then layer and tensor: the steps at which B's was held to an allowance.
+    compared: dict[int, dict[tuple[int | None, str], set[int]]] = field(default_factory=dict)
+    unpaired: dict[str, set[tuple[int | None, str]]] = field(default_factory=lambda: {"a": set(), "b": set()})
+    folded: set[str] = field(default_factory=set)
+    cache_formats: set[str] = field(default_factory=set)
+    expert_flips: int = 0  # rows in which the sides chose different experts
+    weights: int = 0
+    costs: list[Cost] = field(default_factory=list)
+    headroom: list[Headroom] = field(default_factory=list)

@@ -1,0 +1,136 @@
+"""One sequence of a trace, as the arrays that the judge takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_cli.judge.outputs import Choices
+from bisect_cli.judge.results import Letter
+from bisect_cli.judge.rows import Table, align
+from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.history import History
+from bisect_hooks.core.names import CACHE_OF, CACHES
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Description, Site, Tokens
+from bisect_hooks.decoder.referee import Given, Grid
+
+
+@dataclass(frozen=True)
+class Line:
+    """One of the user's requests, and where it is among the engine's."""
+
+    number: int
+    request: int
+    sequence: int
+    prompt: Tokens
+    batch: str | None = None
+    series: str | None = None
+
+
+@dataclass(frozen=True)
+class Recorded:
+    trace: Trace
+    line: Line
+    steps: int  # only so many: after them the sides were fed different tokens
+    vocab: int | None = None  # only so many logits, where the other side has fewer
+
+    @property
+    def description(self) -> Description:
+        return self.trace.manifest.description
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.array(self.line.prompt + self.trace.fed(self.line.request, self.line.sequence))
+
+    def site(self, step: int, layer: int | None, tensor: str) -> Site:
+        return Site(self.line.request, self.line.sequence, step, layer, tensor)
+
+    def tensors(self, layer: int | None) -> list[str]:
+        return self.trace.tensors(self.line.request, self.line.sequence, layer)
+
+    def table(self, layer: int | None, tensor: str) -> Table | None:
+        if tensor in CACHES and layer is not None:
+            return self._cache_table(layer, tensor)
+        found = [self.trace.read(self.site(step, layer, tensor)) for step in self._steps_of(layer, tensor)]
+        parts = [rows for rows in found if rows is not None and len(rows.positions)]
+        if len({rows.values.shape[1] for rows in parts}) != 1:
+            return None
+        width = self.vocab if (layer, tensor) == (None, "logits") else None
+        return Table(
+            np.repeat([rows.site.step for rows in parts], [len(rows.positions) for rows in parts]),
+            np.concatenate([rows.positions for rows in parts]),
+            np.concatenate([rows.values[:, :width] for rows in parts]),
+            coarsest(rows.format for rows in parts),
+        )
+
+    def history(self, layer: int, cache: str) -> History:
+        written = next((name for name in self.trace.manifest.watch.whole if CACHE_OF.get(name) == cache), "")
+        whole = History.read(self.trace, self.line.request, self.line.sequence, layer, written, cache)
+        kept = (
+            [rows for rows in part if rows.site.step < self.steps] for part in (whole.written, whole.cached)
+        )
+        return History(whole.length, *kept)
+
+    @functools.cached_property
+    def grid(self) -> Grid:
+        """The rows of which the input or output of some layer was recorded."""
+        keys = [np.zeros(0, np.int64)]
+        for layer, tensor in ((None, "embed"), *((layer, "out") for layer in self.trace.layers())):
+            for step in self._steps_of(layer, tensor):
+                keys += [
+                    (step << 32) + rows.positions
+                    for rows in self.trace.pieces(self.site(step, layer, tensor))
+                ]
+        rows = np.unique(np.concatenate(keys))
+        return Grid(rows >> 32, rows & 0xFFFFFFFF, len(self.line.prompt))
+
+    def given(self, layer: int | None, tensor: str, grid: Grid) -> Given | None:
+        table = self.table(layer, tensor)
+        if table is None:
+            return None
+        rows = align(grid.steps, grid.positions, table.steps, table.positions, exact=True)
+        return Given(table.values[rows], rows >= 0, table.format) if (rows >= 0).any() else None
+
+    @functools.cached_property
+    def choices(self) -> Choices:
+        table = self.table(None, "logits")
+        logits = dict(zip(table.steps.tolist(), table.values)) if table else {}
+        place = self.line.request, self.line.sequence
+        return Choices(self.trace.output(*place), logits, self.description.stop_ids, self.trace.fed(*place))
+
+    def _steps_of(self, layer: int | None, tensor: str) -> list[int]:
+        return [
+            s
+            for s in self.trace.steps(self.line.request, self.line.sequence, layer, tensor)
+            if s < self.steps
+        ]
+
+    def _cache_table(self, layer: int, cache: str) -> Table | None:
+        """Each entry as it was first read. What happens to it later is for the exact check to find."""
+        history = self.history(layer, cache)
+        state, seen, parts = history.blank(), np.zeros(history.length, bool), []
+        for step in history.steps():
+            history.write(state, step)
+            history.read_back(state, step)
+            for rows in (rows for rows in history.cached if rows.site.step == step):
+                held = rows.positions if rows.held is None else rows.held
+                new = held[~seen[held]]
+                seen[new] = True
+                parts.append((np.full(len(new), step), new, state[new]))
+        if not seen.any():
+            return None
+        steps, positions, values = (np.concatenate(column) for column in zip(*parts))
+        return Table(steps, positions, values, coarsest(rows.format for rows in history.cached))
+
+
+@dataclass(frozen=True)
+class Pair:
+    """One request on both sides."""
+
+    a: Recorded
+    b: Recorded
+    patched: Mapping[Letter, Recorded]  # an engine referee's passes over them

@@ -1,1 +1,0 @@
-"""Record, choose rows, replay, judge, explain, confirm."""

@@ -1,0 +1,1 @@
+"""Runs the sides: their requests, what each pass watches, and which rows get a closer look."""

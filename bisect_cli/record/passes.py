@@ -1,0 +1,185 @@
+"""Runs both sides on the same tokens. A trace leads, else A; the other side is forced to follow."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bisect_cli.case.types import Case
+from bisect_cli.errors import CaseError
+from bisect_cli.judge.recorded import Line, Pair, Recorded
+from bisect_cli.judge.results import Letter
+from bisect_cli.judge.rows import pair
+from bisect_cli.judge.tokens import first_difference
+from bisect_cli.judge.vocabulary import shared_vocabulary
+from bisect_cli.progress import Progress
+from bisect_cli.record import requests, watch
+from bisect_cli.record.related import require_same_size
+from bisect_cli.record.requests import Work
+from bisect_cli.record.sources import Source
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import UNWATCHED, Request, Tokens, Watch
+
+SIFT_ABOVE = 8  # with more requests than this, only the logits of all are compared,
+DUG = 4  # and the layers of this many, the worst, and of the earliest that is nearly as bad
+CACHE_FREE_TOKENS = 16_384  # a cache-free side prefills once a step, up to about this many tokens
+
+
+@dataclass(frozen=True)
+class Traces:
+    a: Trace
+    b: Trace
+
+    def of(self, side: Letter) -> Trace:
+        return self.a if side == "a" else self.b
+
+
+class Passes:
+    def __init__(self, a: Source, b: Source, case: Case, progress: Progress) -> None:
+        self.a, self.b, self.progress, self._options = a, b, progress, case.options
+        self.alone = a.live and b.live and a.side.settings == b.side.settings
+        self.leader: Letter = "b" if self.alone or (a.live and not b.live) else "a"
+        self.follower: Letter = "a" if self.leader == "b" else "b"
+        recording = self.source(self.leader).recording
+        self.prompts = case.prompts or (
+            requests.prompts_of(recording) if recording else (requests.DEFAULT_PROMPT,)
+        )
+        self.all = Work((), ())
+        self.work = self.all  # the part of it whose layers are examined
+        self.sifted: Traces | None = None  # the logits of all of it, when that is more
+        self._last: Traces | None = None
+
+    def prepare(self) -> None:
+        """Tokenize the prompts, and of many requests choose those whose layers are worth examining."""
+        self.all = self.work = self._work()
+        if len(self.all.requests) > SIFT_ABOVE and self.a.live and self.b.live:
+            self._sift()
+
+    def source(self, side: Letter) -> Source:
+        return self.a if side == "a" else self.b
+
+    def own_ids(self, side: Letter) -> Sequence[Tokens] | None:
+        """The prompts as this side tokenizes them. None if it does not."""
+        source = self.source(side)
+        if source.recording:
+            return requests.own_ids_of(source.recording)
+        if not requests.has_text(self.prompts):
+            return None
+        ids = requests.try_tokenize(source, self.prompts)
+        # A made-up prompt of a given length is the leader's ids, whatever text they came from.
+        return ids and [
+            line.prompt if p.length else own for p, own, line in zip(self.prompts, ids, self.all.lines)
+        ]
+
+    def record(self, also: Collection[int] = (), both: bool = True) -> Traces:
+        """`also` are more rows to record in full: on B, and with `both` on A too."""
+        found: dict[Letter, Trace] = {}
+        for side in (self.leader, self.follower):
+            if side == "a" and not both and self._last:
+                found[side] = self._last.a
+                continue
+            if side == self.follower:
+                require_same_size(self.a.description.spec, self.b.description.spec)
+            source = self.source(side)
+            self.progress(f"Running {side.upper()}", None)
+            chosen = watch.choose(source.description, self.work.requests, self._options.rows, also)
+            found[side] = source.record(self.job(side, chosen, found.get(self.leader)))
+            replayable = self.a.description.spec or source.description.spec
+            if source.live and replayable and watch.lacks_context(found[side]):
+                whole = watch.choose(source.description, self.work.requests, "all")
+                found[side] = source.record(self.job(side, whole, found.get(self.leader)))
+        self._last = Traces(found["a"], found["b"])
+        return self._last
+
+    def job(self, side: Letter, chosen: Watch, leader: Trace | None) -> Job:
+        asked = self.work.requests if leader is None else self.work.following(leader)
+        return Job(asked, chosen, cache_free=_cache_free_steps(asked) if self.alone and side == "a" else None)
+
+    def pairs(self, traces: Traces, referee: Source | None = None, lines: Sequence[Line] = ()) -> list[Pair]:
+        patched: dict[Letter, Trace] = {}
+        # A in full precision is the referee itself, and would only be found equal to itself.
+        judged: list[Letter] = ["b", "a"] if self.a.description.dtype != "float32" else ["b"]
+        for side in judged:
+            if referee is not None:
+                self.progress(f"Replaying {side.upper()}", None)
+                trace = traces.of(side)
+                patched[side] = referee.record(
+                    Job(self.work.following(trace), trace.manifest.watch, str(trace.path))
+                )
+        found, vocab = [], shared_vocabulary(traces.a, traces.b)
+        for line in lines or self.work.lines:
+            if steps := self._common_steps(traces, line):
+                sides = Recorded(traces.a, line, steps, vocab), Recorded(traces.b, line, steps, vocab)
+                found.append(
+                    Pair(*sides, {side: Recorded(t, line, steps, vocab) for side, t in patched.items()})
+                )
+        return found
+
+    def _work(self) -> Work:
+        leader, steps = self.source(self.leader), self._options.steps
+        if leader.recording is None:
+            self.progress("Loading the model", None)
+            ids = requests.try_tokenize(leader, self.prompts)
+            ids = ids or requests.try_tokenize(self.source(self.follower), self.prompts)
+            return requests.work_for(self.prompts, ids or requests.tokenize(leader, self.prompts), steps)
+        requests.require_same_prompts(leader.recording, self.prompts)
+        work, other = requests.work_of(leader.recording, steps), self.source(self.follower).recording
+        if other:
+            requests.require_same_prompts(other, requests.prompts_of(leader.recording))
+            places = [
+                [(line.request, line.sequence) for line in w.lines]
+                for w in (work, requests.work_of(other, steps))
+            ]
+            if places[0] != places[1]:
+                raise CaseError(
+                    "The two traces hold different requests. Record the second with --follow FIRST."
+                )
+        return work
+
+    def _common_steps(self, traces: Traces, line: Line) -> int:
+        """Two recordings may have been fed different tokens, and all after the first of those is noise."""
+        if any(t.request(line.request).sequences[line.sequence] != line.prompt for t in (traces.a, traces.b)):
+            return 0
+        fed = [trace.fed(line.request, line.sequence) for trace in (traces.a, traces.b)]
+        parted = first_difference(*fed)
+        steps = min(*map(len, fed), self._options.steps or len(fed[0]))
+        return steps if parted is None else min(steps, parted + 1)
+
+    def _sift(self) -> None:
+        self.progress(f"Comparing the logits of {len(self.all.lines)} requests", None)
+        found = {self.leader: self.source(self.leader).record(self.job(self.leader, UNWATCHED, None))}
+        require_same_size(self.a.description.spec, self.b.description.spec)
+        job = self.job(self.follower, UNWATCHED, found[self.leader])
+        found[self.follower] = self.source(self.follower).record(job)
+        self.sifted = Traces(found["a"], found["b"])
+
+        def worst_step(sides: Pair) -> float:
+            first, second = (side.table(None, "logits") for side in (sides.a, sides.b))
+            compared = pair(None, "logits", first, second) if first and second else None
+            return float(np.nan_to_num(compared.errors, nan=np.inf).max()) if compared else np.inf
+
+        errors = {sides.b.line: worst_step(sides) for sides in self.pairs(self.sifted)}
+        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:DUG]
+        earliest = next(line for line in errors if errors[line] >= errors[worst[0]] / 10)
+        self.work = self.all.around([*worst, earliest])
+
+
+def _cache_free_steps(asked: Sequence[Request]) -> tuple[int, ...]:
+    steps = min(request.steps for request in asked)
+    longest = max(len(prompt) for request in asked for prompt in request.sequences) + steps
+    count = min(max(CACHE_FREE_TOKENS // longest, 3), steps)
+    return tuple(
+        sorted({0, *np.linspace(min(1, steps - 1), steps - 1, max(count - 1, 1), dtype=int).tolist()})
+    )
+
+
+def unforced(work: Work, ids: Sequence[Tokens] | None) -> tuple[Request, ...]:
+    """The requests as a side would get them if left to itself: on its own ids, choosing its own tokens."""
+    own = {(line.request, line.sequence): ids[line.number] if ids else line.prompt for line in work.lines}
+    return tuple(
+        replace(r, sequences=tuple(own[r.index, sequence] for sequence in range(len(r.sequences))))
+        for r in work.requests
+    )

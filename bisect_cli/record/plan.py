@@ -1,0 +1,90 @@
+"""What a run will need, worked out before anything loads."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
+from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.record.requests import DEFAULT_PROMPT
+from bisect_cli.record.watch import default_rows, values_per_row
+from bisect_cli.workers.models import resolve
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.settings import family
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.types import Description
+from bisect_hooks.decoder.checkpoint import read_json
+from bisect_hooks.decoder.config import override, read_spec
+from bisect_hooks.engines import engine_info
+
+RUNTIME_BYTES = 700 << 20  # an engine's libraries, imported
+CHARACTERS_PER_TOKEN = 3
+
+
+@dataclass(frozen=True)
+class Need:
+    memory: int = 0
+    disk: int = 0
+    known: bool = True
+
+
+def must_take_turns(case: Case) -> bool:
+    live = [side for side in (case.a, case.b) if side.trace is None]
+    for side in live:
+        exclusive = engine_info(side.settings["engine"]).exclusive
+        if exclusive and exclusive(side.settings):
+            return True
+    return sum(need_of(side, case).memory for side in live) + RUNTIME_BYTES > _room()
+
+
+def _room() -> float:
+    """The system reports the host's memory, so under a container's or a scheduler's limit the user has to say."""
+    given = os.environ.get("BISECT_CLI_MEMORY_GB")
+    try:
+        return float(given) * 2**30 if given else 0.8 * psutil.virtual_memory().available
+    except ValueError:
+        raise CaseError("BISECT_CLI_MEMORY_GB must be a number of gigabytes, such as 16.") from None
+
+
+def need_of(side: Side, case: Case) -> Need:
+    try:
+        model = resolve(side.settings["model"], download=False)
+    except (NoVerdict, KeyError):
+        return Need(RUNTIME_BYTES, known=False)
+    stored = sum(path.stat().st_size for path in (model.glob("*.safetensors") if model.is_dir() else [model]))
+    spec, narrow = None, True
+    with suppress(Refusal):
+        config = read_json(model / "config.json")
+        narrow = config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16")
+        spec = read_spec(override(config, family(side.settings, "config.")))
+    if spec is None:
+        return Need(RUNTIME_BYTES + 2 * stored, known=False)
+    default = "float32" if side.settings["engine"] == "jax" or not narrow else "bfloat16"
+    width = 4 if side.settings.get("dtype", default) == "float32" else 2
+    lengths = [_length(prompt) for prompt in case.prompts or (DEFAULT_PROMPT,)]
+    steps = case.options.steps or DEFAULT_STEPS
+    cache = 2 * len(spec.layers) * spec.kv_heads * spec.head_dim * width
+    working = 8 * max(lengths) * max(spec.mlp_width, spec.hidden) * width
+    memory = RUNTIME_BYTES + stored * width // (2 if narrow else 4) + cache * (max(lengths) + steps) + working
+    rows = sum(_rows(spec, length, case) + steps for length in lengths)
+    return Need(
+        memory,
+        rows * values_per_row(spec) * width + cache * sum(lengths) + len(lengths) * steps * spec.vocab * 4,
+    )
+
+
+def _rows(spec: Spec, length: int, case: Case) -> int:
+    rows = None if case.options.rows == "all" else default_rows(Description("", spec), [length])
+    return length if rows is None else len(rows)
+
+
+def _length(prompt: Prompt) -> int:
+    return (
+        prompt.length
+        or len(prompt.token_ids or ())
+        or len(str(prompt.text or prompt.messages)) // CHARACTERS_PER_TOKEN + 1
+    )

@@ -1,0 +1,151 @@
+"""From the user's prompts to the engines' requests."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bisect_cli.case.types import DEFAULT_STEPS, Prompt
+from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.judge.recorded import Line
+from bisect_cli.record.sources import Source
+from bisect_cli.record.texts import arbitrary_ids, natural_text
+from bisect_hooks.core.engine import Messages
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Request, Tokens
+from bisect_hooks.core.wire import to_json
+
+DEFAULT_PROMPT = Prompt(length=32)
+
+
+@dataclass(frozen=True)
+class Work:
+    requests: tuple[Request, ...]
+    lines: tuple[Line, ...]
+
+    def following(self, leader: Trace) -> tuple[Request, ...]:
+        """The requests, with the leader's tokens forced."""
+        return tuple(
+            replace(
+                r,
+                forced=tuple(
+                    leader.fed(r.index, sequence)[: r.steps] for sequence in range(len(r.sequences))
+                ),
+            )
+            for r in self.requests
+        )
+
+    def around(self, lines: Sequence[Line]) -> Work:
+        """Those lines, with the batches and series that they belong to."""
+        indices, series = {line.request for line in lines}, {line.series for line in lines} - {None}
+        requests = tuple(r for r in self.requests if r.index in indices or r.series in series)
+        kept = {request.index for request in requests}
+        return Work(requests, tuple(line for line in self.lines if line.request in kept))
+
+
+def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None) -> Work:
+    batches: dict[object, list[int]] = {}
+    for number, prompt in enumerate(prompts):
+        if not ids[number]:
+            raise NoVerdict(f"Request {number} has no tokens. Give a prompt that is not empty.", refused=True)
+        batches.setdefault(number if prompt.batch is None else prompt.batch, []).append(number)
+    requests, lines = [], []
+    for index, numbers in enumerate(batches.values()):
+        first = prompts[numbers[0]]
+        sequences, texts = tuple(ids[n] for n in numbers), tuple(to_json(_text(prompts[n])) for n in numbers)
+        requests.append(
+            Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
+        )
+        lines += [
+            Line(n, index, sequence, ids[n], first.batch, first.series) for sequence, n in enumerate(numbers)
+        ]
+    return Work(tuple(requests), tuple(sorted(lines, key=lambda line: line.number)))
+
+
+def work_of(trace: Trace, steps: int | None) -> Work:
+    recorded = trace.manifest.requests
+    if steps is not None and steps > min(request.steps for request in recorded):
+        raise CaseError(
+            f"The trace {trace.path} has fewer than {steps} steps. Leave --steps out, or record it again."
+        )
+    lines = tuple(
+        Line(
+            number,
+            r.index,
+            sequence,
+            r.sequences[sequence],
+            str(r.index) if r.sequences[1:] else None,
+            r.series,
+        )
+        for number, (r, sequence) in enumerate(trace.manifest.places())
+    )
+    return Work(tuple(replace(r, forced=None, own=(), steps=steps or r.steps) for r in recorded), lines)
+
+
+def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
+    """As the user wrote them, where the trace tells: so the other side's tokenizer is compared too."""
+    prompts = []
+    for line in work_of(trace, None).lines:
+        text = dict(enumerate(trace.request(line.request).texts)).get(line.sequence)
+        if isinstance(text, list) and text and all(isinstance(message, dict) for message in text):
+            prompts.append(Prompt(messages=tuple(text)))
+        else:
+            prompts.append(Prompt(text=text) if isinstance(text, str) else Prompt(token_ids=line.prompt))
+    return tuple(prompts)
+
+
+def own_ids_of(trace: Trace) -> list[Tokens] | None:
+    """The prompts as a recorded side tokenizes them. None if it could not, and took another's ids."""
+    found = [r.own[n] if n < len(r.own) else r.sequences[n] for r, n in trace.manifest.places()]
+    return found if all(found) else None
+
+
+def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
+    """Only different ids for one text are a finding. Another text, or other ids, are a mistake in the command."""
+    advice = "Leave the prompts out, or record with --follow, and the first trace's own are used."
+    lines = work_of(trace, None).lines
+    if len(prompts) != len(lines):
+        raise CaseError(f"The trace {trace.path} has {len(lines)} requests, not {len(prompts)}. {advice}")
+    for prompt, own, line in zip(prompts, prompts_of(trace), lines):
+        texts = [to_json(text) for text in (_text(prompt), _text(own)) if text is not None]
+        same_ids = prompt.token_ids in (None, line.prompt) and prompt.length in (None, len(line.prompt))
+        if not same_ids or texts[:1] != texts[-1:]:
+            raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
+
+
+def _text(prompt: Prompt) -> str | Messages | None:
+    return prompt.text if prompt.messages is None else prompt.messages
+
+
+def has_text(prompts: Sequence[Prompt]) -> bool:
+    return any(_text(prompt) is not None for prompt in prompts)
+
+
+def tokenize(source: Source, prompts: Sequence[Prompt]) -> list[Tokens]:
+    texts = [_text(prompt) for prompt in prompts]
+    encoded = iter(source.runner.encode([text for text in texts if text is not None]))
+    return [
+        prompt.token_ids or (_natural(source, prompt.length) if prompt.length else next(encoded))
+        for prompt in prompts
+    ]
+
+
+def try_tokenize(source: Source, prompts: Sequence[Prompt]) -> list[Tokens] | None:
+    """None for a side that has no tokenizer or no chat template, and so must take the other's ids."""
+    if not source.live:
+        return None
+    source.description  # noqa: B018  (a side that cannot load must fail here, and not pass for one with no tokenizer)
+    try:
+        return tokenize(source, prompts)
+    except NoVerdict as error:
+        if error.refused:
+            return None
+        raise
+
+
+def _natural(source: Source, length: int) -> Tokens:
+    if source.runner.pieces([0]) is not None:
+        return source.runner.encode([natural_text(length)])[0][:length]
+    if source.description.spec is None:
+        raise NoVerdict("The model has no tokenizer and no known vocabulary. Give --token-ids.", refused=True)
+    return arbitrary_ids(length, source.description.spec.vocab)

@@ -1,0 +1,107 @@
+"""The two sides as sources of traces: a live engine or a recording, each in its turn when they cannot share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bisect_cli.case.secrets import redact, redact_loaded
+from bisect_cli.case.types import Side
+from bisect_cli.errors import NoVerdict
+from bisect_cli.workers.models import resolve
+from bisect_cli.workers.pool import Pool
+from bisect_cli.workers.runner import Runner
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.settings import family
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Description, Weight
+from bisect_hooks.decoder.checkpoint import Checkpoint
+
+
+class Sources:
+    """Every source of one comparison. With `in_turn`, only one of them has a process at a time."""
+
+    def __init__(self, pool: Pool, in_turn: bool = False) -> None:
+        self.pool, self.in_turn = pool, in_turn
+        self._all: list[Source] = []
+
+    def add(self, side: Side, fresh: bool = False) -> Source:
+        self._all.append(Source(side, self, fresh))
+        return self._all[-1]
+
+    def make_way(self, source: Source | None = None) -> None:
+        for other in self._all if self.in_turn else ():
+            if other.live and (source is None or other.side.settings != source.side.settings):
+                self.pool.runner(other.side).stop()
+
+
+class Source:
+    def __init__(self, side: Side, sources: Sources, fresh: bool) -> None:
+        self.side, self._sources, self._fresh = side, sources, fresh
+        self.recording = Trace(side.trace) if side.trace else None
+        self._fetched: dict[tuple[int, str], Weight | None] = {}
+
+    @property
+    def live(self) -> bool:
+        return self.recording is None
+
+    @property
+    def runner(self) -> Runner:
+        self._sources.make_way(self)
+        return self._sources.pool.runner(self.side)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """To show and compare. A recording's are a stranger's, and are never obeyed."""
+        return redact(self.recording.manifest.settings if self.recording else self.side.settings)
+
+    @functools.cached_property
+    def description(self) -> Description:
+        if self.recording is None:
+            return self.runner.describe()
+        description, settings = self.recording.manifest.description, self.recording.manifest.settings
+        return replace(description, settings=redact_loaded(description.settings, settings))
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        """The side's model, if it is a checkpoint on this machine that the decoder can read."""
+        try:
+            model = self.runner.model if self.live else _local(self.settings.get("model"))
+            if model is None or not model.is_dir():
+                return None
+            checkpoint = Checkpoint(model, family(self.settings, "config."))
+            for layer in (None, 0, len(checkpoint.spec.layers) - 1):
+                checkpoint.weights(layer)
+        except (Refusal, NoVerdict):
+            return None
+        return checkpoint
+
+    def record(self, job: Job, fresh: bool = False) -> Trace:
+        return self.recording or self.runner.record(job, fresh or self._fresh)
+
+    def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
+        if not self.live or not names:
+            return {}
+        if layer is None or not self._sources.in_turn or self.description.spec is None:
+            return self.runner.weights(layer, names)
+        # Each turn loads a model anew, and later layers will mostly need the same names. They wait on disk.
+        for later in range(layer, max(len(self.description.spec.layers), layer + 1)):
+            if missing := [name for name in names if (later, name) not in self._fetched]:
+                found = self.runner.weights(later, missing)
+                self._fetched |= {(later, name): found.get(name) for name in missing}
+        return {name: weight for name in names if (weight := self._fetched[layer, name])}
+
+
+def _local(model: object) -> Path | None:
+    # A network path would make this machine call whichever host a stranger's trace names.
+    if (
+        not isinstance(model, str)
+        or not model.isprintable()
+        or model.replace("\\", "/").startswith(("//", "/??/"))
+    ):
+        return None
+    return resolve(model, download=False)

@@ -1,0 +1,1 @@
+"""Who recomputes a side's operations, and the walk that hands the results to the judge."""

@@ -1,0 +1,215 @@
+"""Takes one side's sequence through the referee, layer by layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bisect_cli.judge.allowance import Arithmetic, Operand, judge_replay
+from bisect_cli.judge.conventions import folded
+from bisect_cli.judge.faults import FaultContext
+from bisect_cli.judge.recorded import Recorded
+from bisect_cli.judge.replayed import Replayed, SideWeights
+from bisect_cli.judge.rows import Compared
+from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.history import History
+from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.types import Weight
+from bisect_hooks.decoder.referee import DecoderLayer, Given, Grid, Replay, attend_rows
+
+Run = Callable[[Mapping[str, Given], Spec, Mapping[str, Weight]], Replay]
+
+
+class DecoderReplayer:
+    """Call `stage` for `embed`, each layer in order, `final_norm` and `logits`.
+
+    The decoder referees, unless `patched` is given: an engine's own values in a pass that went on from `side`'s.
+    """
+
+    def __init__(self, side: Recorded, spec: Spec, patched: Recorded | None = None) -> None:
+        self._side, self._spec, self._patched, self._grid = side, spec, patched, side.grid
+        self._x = np.zeros((len(self._grid.steps), 0), np.float32)
+        self._layer_input = Operand("float32", np.zeros(len(self._grid.steps)))
+
+    def stage(
+        self, layer: int | None, last: str, weights: SideWeights, caches: Sequence[History]
+    ) -> Replayed:
+        if layer is not None:
+            return self._layer(layer, weights, *caches)
+        return {"embed": self._embed, "final_norm": self._final_norm, "logits": self._logits}[last](weights)
+
+    def _embed(self, weights: SideWeights) -> Replayed:
+        grid = self._grid  # a cause replays later, when the logits have narrowed it
+
+        def run(given: Mapping[str, Given], spec: Spec, used: Mapping[str, Weight]) -> Replay:
+            return DecoderLayer(spec, used, grid).embed(self._side.tokens, given)
+
+        return self._judge(None, ["embed"], "embed", weights, run)
+
+    def _layer(self, layer: int, weights: SideWeights, keys: History, values: History) -> Replayed:
+        x, grid = self._x, self._grid
+
+        def run(given: Mapping[str, Given], spec: Spec, used: Mapping[str, Weight]) -> Replay:
+            referee = DecoderLayer(spec, used, grid)
+            replay = referee.replay(layer, x, given, keys, values)
+            if "attn" in given and any(
+                len(rows.positions) for h in (keys, values) if h.written for rows in h.cached
+            ):
+                _take_nearer(replay, referee.replay(layer, x, given, keys, values, fresh=False))
+            return replay
+
+        tensors = [name for name in self._side.tensors(layer) if name not in CACHES]
+        return self._judge(layer, tensors, "out", weights, run, keys, values)
+
+    def _final_norm(self, weights: SideWeights) -> Replayed:
+        x, grid = self._x, self._grid
+        return self._judge(
+            None,
+            ["final_norm"],
+            "final_norm",
+            weights,
+            lambda given, spec, used: DecoderLayer(spec, used, grid).final_norm(x, given),
+        )
+
+    def _logits(self, weights: SideWeights) -> Replayed:
+        """Only each step's newest row has logits."""
+        grid, rows = self._grid, self._grid.positions == self._grid.lengths - 1
+        x, self._grid = self._x[rows], Grid(grid.steps[rows], grid.positions[rows], grid.prompt_length)
+        self._x, self._layer_input = x, Operand(self._layer_input.format, self._layer_input.carried[rows])
+        return self._judge(
+            None,
+            ["logits"],
+            "logits",
+            weights,
+            lambda given, spec, used: DecoderLayer(spec, used, self._grid).logits(x, given),
+        )
+
+    def _judge(
+        self,
+        layer: int | None,
+        tensors: list[str],
+        last: str,
+        weights: SideWeights,
+        run: Run,
+        keys: History | None = None,
+        values: History | None = None,
+    ) -> Replayed:
+        grid, spec, layer_input = self._grid, self._spec, self._layer_input
+        if not len(grid.steps):
+            return Replayed()
+        given = {name: rows for name in tensors if (rows := self._side.given(layer, name, grid))}
+        arithmetic = self._arithmetic(weights, keys, values)
+
+        def judged(given: Mapping[str, Given]) -> tuple[Replay, dict[str, Compared], dict[str, Operand]]:
+            if self._patched is None:
+                replay = run(given, spec, weights.used)
+            else:
+                replay = self._read_patched(self._patched, layer, last, given, keys, values)
+            compared, flows = judge_replay(layer, replay, grid, spec, arithmetic, layer_input)
+            rounding = [name for name in arithmetic.input_formats if name in compared]
+            if self._patched is None and any(compared[name].failing.any() for name in rounding):
+                # Which kernel runs can depend on the batch, and one that leaves its input exact is right too.
+                exact = run(given, spec, {n: replace(w, input_format=None) for n, w in weights.used.items()})
+                for name in rounding:
+                    _take_nearer(replay, exact, name)
+                compared, flows = judge_replay(layer, replay, grid, spec, arithmetic, layer_input)
+            return replay, compared, flows
+
+        def without(names: frozenset[str]) -> dict[str, Given]:
+            return {name: rows for name, rows in given.items() if name not in names}
+
+        replay, compared, flows = judged(given)
+        inside: frozenset[str] = frozenset()
+        if self._patched is None and (
+            inside := folded(compared, replay.own, lambda n: judged(without(n))[1])
+        ):
+            given = without(inside)
+            replay, compared, flows = judged(given)
+        if last in flows:
+            self._x, self._layer_input = replay.flowed[last], flows[last]
+
+        def context(name: str) -> FaultContext:
+            redo = None if self._patched else lambda spec, used: run(given, spec, used).own[name]
+            loaded = self._side.description.spec
+            return FaultContext(
+                compared[name],
+                grid.prompt_length,
+                spec,
+                loaded,
+                replay.flowed,
+                weights.used,
+                keys,
+                values,
+                redo,
+                frozenset(replay.own.keys() - given.keys()),
+            )
+
+        again = None if self._patched else lambda used: run(given, spec, used)
+        made = _unrecorded(layer, replay, flows, grid) if self._patched is None else {}
+        return Replayed({name: context(name) for name in compared}, inside, made, replay.flowed, again)
+
+    def _arithmetic(self, weights: SideWeights, keys: History | None, values: History | None) -> Arithmetic:
+        prints = weights.fingerprints
+        input_formats = {name: print_.input_format for name, print_ in prints.items() if print_.input_format}
+        slack = dict(weights.slack)
+        if self._patched:
+            # It has its own weights and its own exact cache, whatever the side has.
+            slack = {name: found.error for name, found in weights.distances.items() if not found.failing}
+            held = coarsest(rows.format for history in (keys, values) if history for rows in history.cached)
+            slack["attn"] = (
+                2 * roundoff(held) if roundoff(held) > roundoff(self._side.description.dtype) else 0.0
+            )
+        if "router" in prints:  # an expert block is judged whole
+            slack["mlp_out"] = sum(slack.get(name, 0.0) for name in ("gate", "up", "mlp_out"))
+        return Arithmetic(self._side.description, input_formats, slack)
+
+    def _read_patched(
+        self,
+        patched: Recorded,
+        layer: int | None,
+        last: str,
+        given: Mapping[str, Given],
+        keys: History | None,
+        values: History | None,
+    ) -> Replay:
+        replay, grid, spec = Replay(given), self._grid, self._spec
+        if self._x.shape[1]:
+            replay.flowed["in"] = self._x
+        for name in [last] if layer is None else patched.tensors(layer):
+            if name not in CACHES and (own := patched.given(layer, name, grid)):
+                replay.tap(name, np.where(own.present[:, None], own.values, np.float32("nan")))
+        q, width = replay.flowed.get("q_rope", replay.flowed.get("q")), spec.kv_heads * spec.head_dim
+        if layer is None or not keys or not values or q is None:
+            return replay
+        if (q.shape[1], keys.width, values.width) == (spec.heads * spec.head_dim, width, width):
+            blank = np.full((len(q), width), np.nan, np.float32)
+            contexts = zip(
+                *(history.contexts(grid.steps, grid.positions, blank) for history in (keys, values))
+            )
+            with np.errstate(all="ignore"):
+                replay.sensitivity = attend_rows(spec, spec.layers[layer].window, grid, q, contexts)[1]
+        return replay
+
+
+def _take_nearer(replay: Replay, other: Replay, tensor: str = "attn") -> None:
+    """With a lossy cache, some engines attend to a step's own keys as made and others as stored. Both are right."""
+    side, first, second = replay.flowed[tensor], replay.own[tensor], other.own[tensor]
+    with np.errstate(all="ignore"):
+        nearer = np.linalg.norm(second - side, axis=1) < np.linalg.norm(first - side, axis=1)
+    replay.own[tensor] = np.where(nearer[:, None], second, first)
+
+
+def _unrecorded(
+    layer: int | None, replay: Replay, flows: Mapping[str, Operand], grid: Grid
+) -> dict[str, Compared]:
+    made = {}
+    for cache, names in (("k_cache", ("k_rope", "k_norm", "k")), ("v_cache", ("v",))):
+        name = next((name for name in names if name in replay.own), None)
+        if name is not None and flows[name].carried.any():
+            values, ones = replay.flowed[name], np.ones(len(grid.steps))
+            rows = Compared(layer, name, grid.steps, grid.positions, values, values, ones, 0 * ones, ones)
+            made[cache] = replace(rows, allowances=flows[name].carried)
+    return made

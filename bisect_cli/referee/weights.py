@@ -1,0 +1,109 @@
+"""The weights stage, a layer at a time. Values leave a worker only where its fingerprints show a difference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from bisect_cli.judge.replayed import SideWeights
+from bisect_cli.judge.vocabulary import TABLES, shared_rows
+from bisect_cli.judge.weights import (
+    SAME_SKETCH,
+    Distance,
+    compare_fingerprints,
+    compare_weight,
+    sketch_distance,
+)
+from bisect_cli.record.sources import Source
+from bisect_hooks.core.formats import FLOATS, round_to, widen
+from bisect_hooks.core.names import unlabel
+from bisect_hooks.core.sketch import fingerprint, sketch_weight
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Fingerprint, Weight
+
+WIDENED = 1 << 25  # values
+
+
+def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprint]]:
+    found: dict[int | None, dict[str, Fingerprint]] = {}
+    for text, print_ in trace.manifest.weights.items():
+        layer, name = unlabel(text)
+        found.setdefault(layer, {})[name] = print_
+    return found
+
+
+class TrueWeights:
+    """One layer's weights as they should be: their values where they can be had, and their fingerprints."""
+
+    def __init__(
+        self,
+        layer: int | None,
+        values: Mapping[str, Weight],
+        known: Mapping[str, Fingerprint],
+        sides: Sequence[Mapping[str, Fingerprint]] = (),
+    ) -> None:
+        # Widened once for both sides and every request, unless that would double a great deal of memory.
+        self._whole = {
+            n: replace(w, values=widen(w.values)) if w.values.size <= WIDENED else w
+            for n, w in values.items()
+        }
+        self.layer, self._prints = layer, dict(known)
+        self._prints |= {
+            name: fingerprint(weight) for name, weight in self._whole.items() if name not in known
+        }
+        # By table: the rows that all have, where some are padded further.
+        self._rows = {
+            name: shared_rows(p[name].shape[0] for p in (self._prints, *sides) if name in p and p[name].shape)
+            for name in TABLES
+        }
+        self.values = self._trimmed(self._whole)
+
+    def examine(self, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float) -> SideWeights:
+        side = SideWeights(prints, dict(self.values))
+        differing = []
+        for name in [name for name in prints if name in self._prints]:
+            own, truth = prints[name], self.values.get(name)
+            error = compare_fingerprints(self._prints[name], own).error
+            if error > SAME_SKETCH and not (truth and _is_rounded(self._whole[name], own)):
+                differing.append(name)
+                continue
+            side.distances[name] = Distance(error, allowance=float("inf"))
+            if truth:
+                values = truth.values if error <= SAME_SKETCH else round_to(truth.values, own.format)
+                side.actual[name] = side.used[name] = Weight(values, own.format, own.name, own.input_format)
+
+        fetched = source.weights(self.layer, [name for name in differing if name in self.values])
+        side.actual |= self._trimmed(fetched)
+        for name in differing:
+            if name in side.actual:
+                found = compare_weight(self.layer, name, self.values[name], side.actual[name], norm_offset)
+            elif self._rows.get(name) and self._prints[name].shape != prints[name].shape:
+                # A fingerprint cannot be trimmed, so the tensor that the table makes has to speak for it.
+                side.slack[name] = compare_fingerprints(prints[name], prints[name]).allowance
+                continue
+            else:
+                found = compare_fingerprints(self._prints[name], prints[name])
+            side.distances[name] = found
+            if name in side.actual and not found.failing:
+                side.used[name] = side.actual[name]
+            elif name in side.used:
+                side.used[name] = replace(side.used[name], input_format=prints[name].input_format)
+            if name not in side.actual and not found.failing:
+                side.slack[name] = found.error
+        return side
+
+    def _trimmed(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+        return {
+            name: replace(weight, values=weight.values[:rows]) if (rows := self._rows.get(name)) else weight
+            for name, weight in weights.items()
+        }
+
+
+def _is_rounded(truth: Weight, own: Fingerprint) -> bool:
+    if own.format not in FLOATS or own.format == truth.format or own.shape != truth.values.shape:
+        return False
+    return sketch_distance(sketch_weight(truth.values, own.format), own) <= SAME_SKETCH
+
+
+def differing_names(a: Mapping[str, Fingerprint], b: Mapping[str, Fingerprint]) -> list[str]:
+    return [name for name in a if name in b and compare_fingerprints(a[name], b[name]).error > SAME_SKETCH]

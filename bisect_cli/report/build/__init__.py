@@ -1,0 +1,1 @@
+"""From an outcome to the report. Every sentence about the verdict is written here."""

@@ -1,0 +1,172 @@
+"""What was compared, and what was not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal
+
+from bisect_cli.case.command import quote, record_words
+from bisect_cli.explain.findings import MOST_EXPLAINED
+from bisect_cli.explain.outcome import Outcome
+from bisect_cli.judge.results import Note
+from bisect_cli.judge.unpaired import suggest
+from bisect_cli.judge.vocabulary import shared_vocabulary
+from bisect_cli.record.requests import has_text
+from bisect_cli.record.watch import borders
+from bisect_cli.referee.examine import plain_rule
+from bisect_cli.report.model import Coverage
+from bisect_cli.runs import as_rows_option, runs
+from bisect_hooks.core.names import CACHES, in_order, label, matches
+
+_BORDERS = {
+    "window": "the sliding window",
+    "original_context": "the original context",
+    "chunk": "a prefill chunk",
+    "rotation": "the length at which the cache rotates",
+    "cache_quantization": "the length at which the cache is quantised",
+}
+
+
+def coverage(outcome: Outcome) -> Coverage:
+    evidence = outcome.evidence
+    compared = {site for sites in evidence.compared.values() for site in sites}
+    rows = outcome.traces.b.manifest.watch.positions
+    likely_pairs, names = suggest(outcome.pairs[0]) if outcome.pairs else ([], {})
+    return Coverage(
+        depth=_depth(outcome),
+        referee=None if plain_rule(outcome.case.options) else outcome.referee.name,
+        tensors=in_order(sorted({tensor for _, tensor in compared})),
+        layers=len({layer for layer, _ in compared} - {None}),
+        compared=len(compared),
+        weights=evidence.weights,
+        cache=any(tensor in CACHES for _, tensor in compared),
+        rows=None if rows is None else runs(rows),
+        unpaired={
+            side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
+        },
+        likely_pairs=likely_pairs,
+        names=names,
+    )
+
+
+def _depth(outcome: Outcome) -> Literal["layers", "logprobs", "tokens"]:
+    if any(layer is not None for sites in outcome.evidence.compared.values() for layer, _ in sites):
+        return "layers"
+    sides = [side.choices for pair in outcome.pairs for side in (pair.a, pair.b)]
+    return "logprobs" if sides and all(side.logits or side.output.logprobs for side in sides) else "tokens"
+
+
+def not_checked(outcome: Outcome) -> list[Note]:
+    passes = outcome.passes
+    disclosed = [
+        Note(kind=note.kind, message=f"{side.upper()}: {note.message}")
+        for side in ("b", "a")[: 1 if passes.alone else 2]
+        for note in outcome.traces.of("a" if side == "a" else "b").manifest.description.notes
+    ]
+    return [*disclosed, *_borders(outcome), *_rows(outcome), *_stages(outcome)]
+
+
+def _borders(outcome: Outcome) -> Iterator[Note]:
+    passes = outcome.passes
+    reached = max((len(sides.b.line.prompt) + sides.b.steps - 2 for sides in outcome.pairs), default=0)
+    both = [*borders(passes.b.description).items(), *borders(passes.a.description).items()]
+    for kind, position in dict.fromkeys(both):
+        if reached < position:
+            message = f"The run never went past {_BORDERS.get(kind, f'a {kind}')} ({position:,} positions)."
+            longer = f"--prompt-length {position + 8}"
+            if passes.a.live and passes.b.live:
+                yield Note(kind=kind, message=message, rerun_with=longer)
+            else:
+                yield Note(kind=kind, message=f"{message} Record again with {longer}.")
+
+
+def _rows(outcome: Outcome) -> Iterator[Note]:
+    passes, rows = outcome.passes, outcome.traces.b.manifest.watch.positions
+    if rows is not None:
+        longest = max(len(line.prompt) for line in passes.work.lines)
+        message = f"{len(rows)} of {longest:,} prompt positions were checked in full, and the rest by sketch."
+        yield Note(kind="rows", message=message, rerun_with="--rows all" if passes.b.live else None)
+    wanted = as_rows_option(outcome.unseen_rows)
+    for source in (passes.a, passes.b) if wanted else ():
+        if not source.live:
+            command, left_out = record_words(source.settings)
+            command += ["--follow", str(source.side.trace), "--rows", wanted, "-o", "zoom.trace"]
+            message = f"{source.side.name.upper()}'s trace lacks rows that are worth a look. Get them with: "
+            rest = (
+                f" (and its {', '.join(left_out)}, which may run code, if you trust them)" if left_out else ""
+            )
+            yield Note(kind="rows", message=message + quote(command) + rest)
+    if passes.sifted:
+        dug = ", ".join(str(line.number) for line in passes.work.lines)
+        message = (
+            f"Of {len(passes.all.lines)} requests, the layers were checked in the worst by logits: {dug}."
+        )
+        yield Note(kind="requests", message=message)
+    for sides in outcome.pairs:
+        compared = outcome.evidence.compared[sides.b.line.number].get((None, "logits"), set())
+        if passes.alone and 0 < len(compared) < sides.b.steps:
+            message = f"Only these steps were compared with a cache-free pass: {as_rows_option(compared)}."
+            yield Note(kind="steps", message=message)
+            break
+        asked = outcome.case.options.steps or sides.b.trace.request(sides.b.line.request).steps
+        if sides.b.steps < asked:
+            message = (
+                f"The traces share only {sides.b.steps} of {asked} steps. Record the second with --follow."
+            )
+            yield Note(kind="steps", message=message)
+            break
+
+
+def _stages(outcome: Outcome) -> Iterator[Note]:
+    evidence, passes, options = outcome.evidence, outcome.passes, outcome.case.options
+    for side, lone in evidence.unpaired.items():
+        if names := in_order(sorted({tensor for _, tensor in lone})):
+            yield Note(
+                kind="tensors", message=f"{side.upper()}'s tensors with no partner: {', '.join(names[:12])}."
+            )
+    if outcome.referee.name is None and not plain_rule(options):
+        message = (
+            f"No operation was replayed, since {outcome.referee.why_not}. Drift finds only gross faults."
+        )
+        yield Note(kind="replay", message=message, rerun_with="--referee MODEL")
+    if evidence.folded:
+        names = in_order(sorted(evidence.folded))
+        yield Note(
+            kind="folded",
+            message=f"Judged only by their block's end, as a constant is folded in: {', '.join(names)}.",
+        )
+    if vocab := shared_vocabulary(outcome.traces.a, outcome.traces.b):
+        message = f"The vocabularies differ in size. Only the {vocab:,} tokens that both have were compared."
+        yield Note(kind="vocabulary", message=message)
+    if not evidence.weights:
+        yield Note(kind="weights", message="B's weights were not compared.")
+    if not any(tensor in CACHES for compared in evidence.compared.values() for _, tensor in compared):
+        yield Note(kind="cache", message="B's KV cache was not read.")
+    if has_text(passes.prompts) and None in (passes.own_ids("a"), passes.own_ids("b")):
+        yield Note(kind="tokens", message="One side could not tokenize the prompt, and took the other's ids.")
+    for pattern in options.ignore:
+        sites = [
+            (None, "tokens"),
+            (None, "sampling"),
+            *(s for sites in evidence.compared.values() for s in sites),
+        ]
+        hit = any(matches([pattern], *site) for site in sites)
+        message = (
+            f"Ignored as asked: {pattern}."
+            if hit
+            else f"--ignore {pattern} matches no tensor that was compared."
+        )
+        yield Note(kind="ignored", message=message)
+    if evidence.expert_flips and outcome.referee.name is None and not plain_rule(options):
+        yield Note(kind="experts", message="No position after the first that got other experts was judged.")
+    if (untested := len(outcome.faults) - MOST_EXPLAINED) > 0:
+        message = f"Causes were tested for the first {MOST_EXPLAINED} findings, not for the other {untested}."
+        yield Note(kind="causes", message=message)
+    if (
+        outcome.faults
+        and not outcome.confirmation
+        and outcome.faults[0].finding.stage in ("weights", "prefill", "decode")
+    ):
+        sparse = outcome.traces.b.manifest.watch.positions is not None
+        message = "What the culprit alone does to the output was not tested."
+        yield Note(kind="confirmation", message=message, rerun_with="--rows all" if sparse else None)

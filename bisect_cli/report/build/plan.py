@@ -1,0 +1,37 @@
+"""The report of a dry run."""
+
+from __future__ import annotations
+
+from bisect_cli.case.secrets import redact
+from bisect_cli.case.types import Case
+from bisect_cli.record.plan import RUNTIME_BYTES, must_take_turns, need_of
+from bisect_cli.report.model import Plan, Report, SideReport, Sides
+
+
+def dry_run(case: Case) -> Report:
+    needs = [need_of(side, case) for side in (case.a, case.b) if side.trace is None]
+    together = not must_take_turns(case)
+    sentences = [
+        "Each side that is not a trace runs once. If their texts part or a fault is found, B runs once more, "
+        "unwatched; a fault adds up to two passes to confirm it, and on a long prompt up to six to zoom in."
+    ]
+    known = all(need.known for need in needs)
+    if not known:
+        sentences.append(
+            "A model is not on this machine yet, or has no config to read, so its needs are unknown."
+        )
+    memory = (sum if together else max)([0, *(need.memory for need in needs)]) + RUNTIME_BYTES
+    plan = Plan(
+        passes=len(needs),
+        memory_bytes=memory if known else None,
+        disk_bytes=sum(need.disk for need in needs) if known else None,
+        concurrent=together,
+        sentences=sentences,
+    )
+    a, b = (
+        SideReport(settings=redact(s.settings), trace=str(s.trace) if s.trace else None)
+        for s in (case.a, case.b)
+    )
+    return Report(
+        verdict="inconclusive", summary="DRY RUN: nothing was loaded.", plan=plan, sides=Sides(a=a, b=b)
+    )

@@ -1,0 +1,95 @@
+"""Puts an outcome into the report."""
+
+from __future__ import annotations
+
+import os
+import platform
+
+from bisect_cli.explain.differences import differences
+from bisect_cli.explain.outcome import Outcome
+from bisect_cli.judge.results import Headroom, Note
+from bisect_cli.record.sources import Source
+from bisect_cli.report.build.coverage import coverage, not_checked
+from bisect_cli.report.build.error_map import error_map
+from bisect_cli.report.build.outputs import request_reports
+from bisect_cli.report.build.summary import rounding_cause, summary
+from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
+from bisect_cli.report.text import place_of
+
+MOST_LISTED = 8  # costs, and operations near overflow
+
+
+def write_report(outcome: Outcome) -> Report:
+    passes, evidence, decision = outcome.passes, outcome.evidence, outcome.decision
+    requests, top1 = request_reports(passes, outcome.traces, outcome.own)
+    findings = [fault.finding for fault in outcome.faults]
+    first = findings[0] if findings else None
+    sentence, rounding = summary(outcome), rounding_cause(outcome)
+    lines = {line.number: line for line in passes.work.lines}
+    shown = lines.get(first.request if first else -1, passes.work.lines[0])
+    costs = sorted(evidence.costs, key=lambda cost: -(cost.error or 0))
+    return Report(
+        verdict=decision.verdict,
+        summary=sentence,
+        error=Error(message=sentence.removeprefix("NO VERDICT: "))
+        if decision.verdict == "inconclusive"
+        else None,
+        first=first,
+        causes=first.causes if first else [rounding] if rounding else [],
+        findings=findings,
+        confirmation=list(outcome.confirmation),
+        impact=Impact(kl=decision.kl, top1_agreement=top1, max_kl=decision.max_kl, costs=costs[:MOST_LISTED]),
+        coverage=coverage(outcome),
+        not_checked=not_checked(outcome),
+        warnings=[*outcome.warnings, *_warnings(outcome)],
+        headroom=_least(evidence.headroom),
+        differences=differences(passes.a, passes.b, passes.alone),
+        sides=Sides(a=_side(passes.a), b=_side(passes.b)),
+        requests=requests,
+        map=error_map(evidence, shown.number, len(shown.prompt)),
+        hardware=f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+    )
+
+
+def _warnings(outcome: Outcome) -> list[Note]:
+    notes = []
+    for fault in outcome.evidence.shared.ordered()[:1]:
+        found = fault.finding
+        place = place_of(found)
+        who = "Both sides are" if found.side != "a" else "A is"
+        why = "in the same way" if found.side != "a" else "by less than B's rounding"
+        size = "not finite" if found.error is None else f"error {found.error:.2g}"
+        message = (
+            f"{who} off from {outcome.referee.name or 'what was written'} {why}, first at {place} ({size}). "
+            "That is no difference between them, but A may be wrong too."
+        )
+        notes.append(Note(kind="referee", message=message))
+    a, b = outcome.passes.a, outcome.passes.b
+    if "dtype" not in a.settings and b.settings.get("dtype") == a.description.dtype != "float32":
+        message = (
+            f"A chose {a.description.dtype} too, by itself. For a full-precision A, add -a dtype=float32."
+        )
+        notes.append(Note(kind="dtype", message=message))
+    if flips := outcome.evidence.expert_flips:
+        message = f"The sides chose different experts in {flips} rows; each was judged on its own choice."
+        notes.append(Note(kind="experts", message=message))
+    return notes
+
+
+def _least(headroom: list[Headroom]) -> list[Headroom]:
+    """The worst layer of each operation, or one norm's thirty layers would fill the list."""
+    least: dict[tuple[str, ...], Headroom] = {}
+    for entry in sorted(headroom, key=lambda entry: entry.headroom or 0):
+        least.setdefault((entry.side, entry.tensor, entry.what), entry)
+    return list(least.values())[:MOST_LISTED]
+
+
+def _side(source: Source) -> SideReport:
+    description = source.description
+    return SideReport(
+        settings=dict(source.settings),
+        versions=description.versions,
+        loaded={"engine": description.engine, "dtype": description.dtype, **description.settings},
+        device=description.device,
+        trace=None if source.live else str(source.side.trace),
+    )

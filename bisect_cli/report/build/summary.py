@@ -1,0 +1,105 @@
+"""The verdict in one sentence."""
+
+from __future__ import annotations
+
+import json
+
+from bisect_cli.case.values import suggestion
+from bisect_cli.explain.outcome import Outcome
+from bisect_cli.judge.evidence import Evidence
+from bisect_cli.judge.results import Cause, Finding
+from bisect_cli.judge.verdict import Gap
+from bisect_cli.referee.examine import plain_rule
+from bisect_cli.report.text import place_of
+from bisect_cli.runs import as_rows_option
+
+
+def summary(outcome: Outcome) -> str:
+    decision = outcome.decision
+    if outcome.faults:
+        return _diverges(outcome.faults[0].finding, len(outcome.passes.all.lines) > 1)
+    if decision.verdict == "diverge":
+        found = "" if decision.rounding and _replayed(outcome) else " found"
+        why = f"KL {decision.kl:.3g} is above the limit of {decision.max_kl:.3g}"
+        return f"DIVERGES with no faulty operation{found}: {why}"
+    if decision.gap:
+        return f"NO VERDICT: no fault was found, but {_gap(decision.gap, outcome.evidence)}"
+    return _agrees(outcome)
+
+
+def rounding_cause(outcome: Outcome) -> Cause | None:
+    kind, kl = outcome.decision.rounding, outcome.decision.kl
+    if kind is None:
+        return None
+    evidence = (
+        f"Every operation is as exact as its format allows, yet the KL between the sides is {kl:.3g} nats."
+    )
+    if not _replayed(outcome):
+        evidence = (
+            f"No tensor is past its limit, yet the KL between the sides is {kl:.3g} nats. "
+            "No operation was replayed, so a small fault is not ruled out."
+        )
+    advice = "Use a wider format, first where it costs most; or raise --max-kl."
+    return Cause(kind=kind, evidence=evidence, advice=advice)
+
+
+def _replayed(outcome: Outcome) -> bool:
+    return outcome.referee.name is not None and not plain_rule(outcome.case.options)
+
+
+def _agrees(outcome: Outcome) -> str:
+    # As described after the run: some engines learn their format only from the tensors that they see.
+    ran = (trace.manifest.description for trace in (outcome.traces.a, outcome.traces.b))
+    a, b = (f"{description.engine} in {description.dtype}" for description in ran)
+    who = f"{b}'s cached decode and {a}'s cache-free pass" if outcome.passes.alone else f"A ({a}) and B ({b})"
+    how = "differ only by rounding" if _replayed(outcome) else "show no jump in error"
+    if plain_rule(outcome.case.options):
+        how = "are within the given tolerance"
+    return f"AGREES: {who} {how}{', apart from what is ignored' if outcome.decision.ignored else ''}"
+
+
+def _gap(gap: Gap, evidence: Evidence) -> str:
+    what = "the logits" if gap.layer is None else f"layer {gap.layer}'s output"
+    advice = f"Record `{gap.tensor}`, or map the engine's own name for it with `names`."
+    match gap.kind:
+        case "prompts":
+            return "the sides ran different prompts. Record the second with --follow."
+        case "rows":
+            return (
+                f"the sketches part at position {min(gap.rows):,}, which was not recorded in full. "
+                f"Record the sides with --rows {as_rows_option(gap.rows)}."
+            )
+        case "absent":
+            return f"{str(gap.side).upper()} has no tensor that is named as {what}. {advice}"
+        case "incomparable":
+            return f"at some step {what} could not be compared: absent, of another width, or not finite. {advice}"
+        case "all ignored":
+            return "--ignore leaves no tensor to judge. Name fewer."
+        case "unknown pattern":
+            known = [*evidence.compared.values(), *evidence.unpaired.values()]
+            hint = suggestion(gap.tensor, sorted({tensor for sites in known for _, tensor in sites}))
+            return f"neither side has a tensor for --require {gap.tensor}.{hint or ' Check the hooks.'}"
+        case "required":
+            return f"--require {gap.tensor} asks for tensors that were not compared, or are ignored."
+
+
+def _diverges(first: Finding, several: bool) -> str:
+    request = f"request {first.request}, " if several else ""
+    side = {"a": "; A is the wrong side", "both": "; both sides are wrong"}.get(first.side or "", "")
+    if first.stage == "tokens":
+        where = "on a built-in text" if first.position is None else f"at {request}position {first.position}"
+        return f"DIVERGES {where}: the sides tokenize it differently"
+    if first.stage == "sampling":
+        return f"DIVERGES at {request}step {first.step}: the logits agree, but the sampling does not{side}"
+    place = place_of(first)
+    error = (
+        "not finite"
+        if first.error is None
+        else f"error {first.error:.2g}, allowed {first.threshold or 0:.2g}"
+    )
+    if first.stage == "weights":
+        error = "another shape, or not finite" if first.error is None else error
+        return f"DIVERGES at the weight of {place}: {error}{side}"
+    token = "" if first.token is None else f" {json.dumps(first.token, ensure_ascii=False)}"
+    stage = "prefill" if first.stage == "prefill" else f"decode step {first.step}"
+    return f"DIVERGES at {request}{place}, position {first.position}{token} ({stage}): {error}{side}"

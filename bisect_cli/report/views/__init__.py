@@ -1,0 +1,1 @@
+"""Draws a finished report. A view reads the report and nothing else."""
