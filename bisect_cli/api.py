@@ -202,5 +202,5 @@ def _as_text(report: Report) -> str:
     from bisect_cli.report.views.terminal import print_report
 
     text = io.StringIO()
-    print_report(report, Console(file=text, width=100, color_system=None))
+    print_report(report, Console(file=text, width=100, color_system=None), verbose=True)
     return text.getvalue()

@@ -86,6 +86,9 @@ class Output:
     )
     markdown: Annotated[Text, _option("--markdown", metavar="FILE|-", help="The report as Markdown.")] = None
     html: Annotated[Text, _option("--html", metavar="FILE", help="The report as one offline page.")] = None
+    verbose: Annotated[bool, _option("--verbose", help="Print the whole report, not only its answer.")] = (
+        False
+    )
 
 
 @dataclass(frozen=True)

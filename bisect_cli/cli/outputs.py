@@ -20,7 +20,7 @@ STDOUT = "-"
 
 def targets(output: Output) -> dict[str, str]:
     """Where each view that was asked for goes."""
-    return {view: target for view, target in vars(output).items() if target is not None}
+    return {view: target for view, target in vars(output).items() if isinstance(target, str)}
 
 
 def takes_stdout(output: Output) -> bool:

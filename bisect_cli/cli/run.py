@@ -75,7 +75,7 @@ def _deliver(
     """Draws the report, on standard error if a view has standard output, writes the views, and gives the status."""
     from bisect_cli.report.views.terminal import print_report
 
-    print_report(report, console(stderr=takes_stdout(output)))
+    print_report(report, console(stderr=takes_stdout(output)), output.verbose)
     write_outputs(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)
     if output.bundle:
         written = Bundle(output.bundle)

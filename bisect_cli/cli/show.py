@@ -68,7 +68,7 @@ def _show_report(
     if layer is not None or tensor is not None:
         print_drill(report, screen, layer, tensor)
     elif not targets(output):
-        print_report(report, screen)
+        print_report(report, screen, output.verbose)
         if report.command:
             print(
                 "The commands above are as this file has them. Read one before you run it.", file=sys.stderr

@@ -90,3 +90,17 @@ def joined(pieces: Iterable[str]) -> str:
 
 def place_of(finding: Finding) -> str:
     return finding.tensor if finding.layer is None else f"layer {finding.layer}, {finding.tensor}"
+
+
+def at_tensor(finding: Finding, several_requests: bool) -> str:
+    """The part of a summary that gives a tensor's place and error. Views show these below the headline."""
+    place = place_of(finding)
+    error = "another shape, or not finite" if finding.stage == "weights" else "not finite"
+    if finding.error is not None:
+        error = f"error {finding.error:.2g}, allowed {finding.threshold or 0:.2g}"
+    if finding.stage == "weights":
+        return f"at the weight of {place}: {error}"
+    request = f"request {finding.request}, " if several_requests else ""
+    token = "" if finding.token is None else f" {json.dumps(finding.token, ensure_ascii=False)}"
+    stage = f"decode step {finding.step}" if finding.stage == "decode" else finding.stage
+    return f"at {request}{place}, position {finding.position}{token} ({stage}): {error}"

@@ -11,11 +11,11 @@ from tests.report.samples import HOSTILE, WORDS, drawn, everywhere, finding, ove
 
 def flowing(report):
     """The report with its wrapping undone."""
-    return " ".join(drawn(print_report, report).split())
+    return " ".join(drawn(print_report, report, verbose=True).split())
 
 
 def test_the_report_fits_one_screen_and_runs_from_verdict_to_next_step():
-    text = drawn(print_report, overflow())
+    text = drawn(print_report, overflow(), verbose=True)
     assert len(text.splitlines()) <= 40
     marks = [
         "DIVERGES",
@@ -40,7 +40,7 @@ def test_a_piped_report_has_no_escape_codes_or_trailing_spaces_and_a_terminals_h
 def test_every_line_fits_the_console_in_its_width_and_encoding(width, encoding):
     wide = request(a=["巴黎", "是"] * 40, b=["巴黎", "是"] * 30 + ["é"] * 20)
     report = overflow(requests=[wide], map=samples.error_map(layers=126, columns=1), command=None)
-    text = drawn(print_report, report, width=width, encoding=encoding)
+    text = drawn(print_report, report, width=width, encoding=encoding, verbose=True)
     assert max(map(cell_len, text.splitlines())) <= width
     assert ("█" if encoding == "utf-8" else "#") in text
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
-
 from bisect_cli.case.values import suggestion
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.verdict import Gap
 from bisect_cli.referee.examine import plain_rule
-from bisect_cli.report.text import place_of
+from bisect_cli.report.text import at_tensor
 from bisect_cli.runs import as_rows_option
 
 
@@ -91,15 +89,4 @@ def _diverges(first: Finding, several: bool) -> str:
         return f"DIVERGES {where}: the sides tokenize it differently"
     if first.stage == "sampling":
         return f"DIVERGES at {request}step {first.step}: the logits agree, but the sampling does not{side}"
-    place = place_of(first)
-    error = (
-        "not finite"
-        if first.error is None
-        else f"error {first.error:.2g}, allowed {first.threshold or 0:.2g}"
-    )
-    if first.stage == "weights":
-        error = "another shape, or not finite" if first.error is None else error
-        return f"DIVERGES at the weight of {place}: {error}{side}"
-    token = "" if first.token is None else f" {json.dumps(first.token, ensure_ascii=False)}"
-    stage = "prefill" if first.stage == "prefill" else f"decode step {first.step}"
-    return f"DIVERGES at {request}{place}, position {first.position}{token} ({stage}): {error}{side}"
+    return f"DIVERGES {at_tensor(first, several)}{side}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import groupby
 
+from bisect_cli.judge.tokens import first_difference
 from bisect_cli.report.model import Generation, Report, RequestReport
 from bisect_cli.report.text import joined, number, quoted
 
@@ -24,11 +25,6 @@ def in_focus(report: Report) -> list[tuple[int, RequestReport]]:
     """Numbered requests: the first finding's, then those whose outputs differ, then the rest."""
     first = report.first.request if report.first else None
     return sorted(enumerate(report.requests), key=lambda n: (n[0] != first, parting_step(n[1]) is None))
-
-
-def first_difference(a: list[int], b: list[int]) -> int | None:
-    different = next((n for n, (x, y) in enumerate(zip(a, b)) if x != y), None)
-    return min(len(a), len(b)) if different is None and len(a) != len(b) else different
 
 
 def parting_step(request: RequestReport) -> int | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from bisect_cli.judge.results import Detail, Finding, TensorSummary
+from bisect_cli.judge.tokens import first_difference
 from bisect_cli.report.model import Generation, LayerMap, Report, RequestReport
 from bisect_cli.report.text import number, quoted, setting
-from bisect_cli.report.views.outputs import first_difference
 
 VALUE_DIGITS = 6  # a fault in float32 may move only a value's fourth digit
 NOT_FINITE = "not finite"

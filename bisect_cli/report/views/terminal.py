@@ -22,7 +22,7 @@ _VERDICT_STYLES = {"agree": "bold green", "diverge": "bold red", "inconclusive":
 _LABEL_STYLES = {"Error": "bold red", "Warning": "bold yellow", "Try": "bold cyan"}
 
 
-def print_report(report: Report, console: Console) -> None:
+def print_report(report: Report, console: Console, verbose: bool = False) -> None:
     screen = Screen(console)
     _verdict(screen, report)
     screen.gap()
@@ -32,7 +32,8 @@ def print_report(report: Report, console: Console) -> None:
     screen.field("Settings", _differences(report))
     _requests(screen, report)
     screen.gap()
-    _layers(screen, report)
+    if verbose:
+        _layers(screen, report)
     screen.gap()
     _culprit(screen, report)
     _sections(screen, findings.explanation(report))
