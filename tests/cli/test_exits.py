@@ -11,6 +11,7 @@ from bisect_cli.cli import run
 from bisect_cli.cli.main import invoke
 from bisect_cli.errors import NoVerdict
 from bisect_cli.report.model import Report
+from tests.report.samples import overflow
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +139,17 @@ def test_show_draws_a_saved_report_in_any_view(outcome, capsys, folder):
     assert capsys.readouterr().out == drawn
     assert invoke(["show", "r.json", "--markdown", "-"]) == 0
     assert capsys.readouterr().out == (folder / "r.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("command", ["run m", "search m", "show r.json"])
+def test_verbose_adds_the_evidence(command, monkeypatch, capsys, folder):
+    monkeypatch.setattr(run, "run_case", lambda *_: overflow())
+    monkeypatch.setattr(run, "search_case", lambda case, *_: (case, overflow()))
+    (folder / "r.json").write_text(overflow().model_dump_json())
+    for flags in ([], ["--verbose"]):
+        invoke([*command.split(), *flags])
+        text = capsys.readouterr().out
+        assert "  Why  " in text and ("23.1875" in text) == bool(flags)
 
 
 @pytest.mark.parametrize(

@@ -86,12 +86,12 @@ def overflow(**fields):
     cause = {
         "kind": "overflow",
         "evidence": "the input reaches 2,410, and its square exceeds float16's 65,504. B's row is all zeros.",
-        "advice": "-b norm_dtype=float32",
+        "advice": "Compute the norms in float32. Try -b norm_dtype=float32",
     }
     first = finding(causes=[cause])
     report = {
         "verdict": "diverge",
-        "summary": 'DIVERGES at layer 3, attn_norm, position 0 "The" (prefill): error 1.0, allowed 0.002',
+        "summary": 'DIVERGES at layer 3, attn_norm, position 0 "The" (prefill): error 1, allowed 0.002',
         "first": first,
         "causes": [cause],
         "findings": [first, finding(tensor="mlp_norm", layer=2, step=1, stage="decode", causes=[cause])],
@@ -121,7 +121,11 @@ def overflow(**fields):
             {"kind": "setting", "key": "norm_dtype", "b": "float16"},
         ],
         "sides": {
-            "a": {"settings": {"engine": "torch"}, "versions": {"torch": "2.13.0"}, "device": "cpu"},
+            "a": {
+                "settings": {"engine": "torch", "dtype": "float32"},
+                "versions": {"torch": "2.13.0"},
+                "device": "cpu",
+            },
             "b": {
                 "settings": {"engine": "jax", "dtype": "float16"},
                 "versions": {"jax": "0.10.2"},
@@ -134,6 +138,29 @@ def overflow(**fields):
         "hardware": "Linux x86_64, 2 cores",
     }
     return Report.model_validate(report | fields)
+
+
+def agreement(**fields):
+    report = {
+        "verdict": "agree",
+        "summary": "AGREES: A (torch in float32) and B (jax in float16) differ only by rounding",
+        **{"first": None, "causes": [], "findings": [], "confirmation": [], "requests": [request()]},
+        "impact": {"kl": 2e-5, "top1_agreement": 1.0, "max_kl": 1.1},
+    }
+    return overflow(**report | fields)
+
+
+def culprit_line():
+    old = ["        x = x.float()", "        variance = x.pow(2).mean(-1)"]
+    file = "transformers/models/llama/modeling_llama.py"
+    return {
+        **{"file": file, "number": 66, "code": old[1]},
+        "candidates": [{"file": file, "number": 67, "code": "x = x * rsqrt(variance)"}],
+        "releases": {
+            "a": {"file": file, "first": 65, "lines": old},
+            "b": {"file": file, "first": 66, "lines": old[1:]},
+        },
+    }
 
 
 def masked_search():
@@ -166,7 +193,8 @@ def everywhere(text):
             return [fill(item) for item in value]
         return text if isinstance(value, str) and key not in fixed else value
 
-    report = masked_search().model_copy(update={"map": overflow(map=error_map(layers=4)).map})
+    sample = overflow(map=error_map(layers=4), first=finding(module="norm", line=culprit_line()))
+    report = masked_search().model_copy(update={"map": sample.map, "first": sample.first})
     extra = {"error": {"message": "!" + text, "log": text}, "plan": {"sentences": [text]}}
     return Report.model_validate(fill(report.model_dump()) | extra)
 

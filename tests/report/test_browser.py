@@ -83,13 +83,20 @@ def test_a_click_says_whether_the_values_shown_are_that_cells(visit):
     map["layers"][1]["tensors"][2]["detail"]["position"] = 30
     page = visit(overflow(map=map))
     for column, note, position in (
-        (7, "positions 28 to 31: 0.34 times the allowance. This cell holds the worst row of k.", 30),
+        (7, "positions 28 to 31: 0.34 times the allowed error. This cell holds the worst row of k.", 30),
         (19, "are from other positions", 0),
     ):
         page.wait_for_timeout(500)  # or Bokeh takes two clicks for a double one
         click(page, column, 1)
         page.locator("#cell", has_text=note).wait_for(timeout=10_000)
         assert f"differ most at position {position}" in page.locator(".layer:visible [open]").inner_text()
+
+
+def test_the_cause_is_in_the_verdicts_box_above_the_heat_map(visit):
+    page = visit(overflow())
+    assert "overflow: the input reaches 2,410" in page.locator("header").inner_text()
+    box, heat_map = page.locator("header").bounding_box(), page.locator("#errors").bounding_box()
+    assert box["y"] + box["height"] < min(heat_map["y"], 450)
 
 
 def test_a_layer_can_be_chosen_without_a_mouse(visit):

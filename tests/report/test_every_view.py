@@ -1,6 +1,7 @@
 """What holds for the terminal, Markdown and HTML alike."""
 
 import contextlib
+import re
 import types
 import typing
 
@@ -17,7 +18,7 @@ from bisect_cli.report.views.html import to_html
 from bisect_cli.report.views.json_file import parse_report, to_json
 from bisect_cli.report.views.markdown import to_markdown
 from bisect_cli.report.views.terminal import print_report
-from tests.report.samples import HOSTILE, drawn, masked_search
+from tests.report.samples import HOSTILE, agreement, culprit_line, drawn, finding, masked_search, overflow
 
 LEAVES = {
     int: [0, 0, 1, 2, 3, -1, -7, 10**30],
@@ -58,7 +59,8 @@ def anything(kind, random):
 def test_any_report_that_validates_is_drawn_with_nothing_that_steers_a_terminal(random, width, encoding):
     report = Report.model_validate(anything(Report, random))
     assert parse_report(to_json(report).encode(), "report").verdict == report.verdict
-    views = [drawn(print_report, report, width=width, encoding=encoding), to_markdown(report)]
+    views = [drawn(print_report, report, width=width, encoding=encoding, verbose=True), to_markdown(report)]
+    views.append(drawn(print_report, report, width=width, encoding=encoding))
     for layer, tensor in [(None, None), (0, None), (None, "q"), (0, "q")]:
         with contextlib.suppress(CaseError):
             views.append(drawn(print_drill, report, layer, tensor, width=width, encoding=encoding))
@@ -66,7 +68,9 @@ def test_any_report_that_validates_is_drawn_with_nothing_that_steers_a_terminal(
     assert all(plain(line) == line for view in views for line in view.split("\n"))
 
 
-@pytest.mark.parametrize("view", [lambda report: drawn(print_report, report), to_markdown, to_html])
+@pytest.mark.parametrize(
+    "view", [lambda report: drawn(print_report, report, verbose=True), to_markdown, to_html]
+)
 def test_every_part_of_a_report_is_drawn(view):
     parts = {
         "rerun": "gone",
@@ -91,6 +95,38 @@ def test_every_part_of_a_report_is_drawn(view):
     facts += ["fused_qkv", "75% of steps", "layer 2 up 0.12 (int4)", "Unconfirmed", "2.1x room in float16"]
     facts += ["good at 4.42.4, bad at 4.42.3", "14 runs", "One trial did not repeat.", "5 slots of padding"]
     assert [fact for fact in facts if fact not in text] == []
+
+
+def page_text(report):
+    return re.sub("<[^>]*>", "", to_html(report.model_copy(update={"map": None})).partition("</style>")[2])
+
+
+@pytest.mark.parametrize("view", [lambda report: drawn(print_report, report), to_markdown, page_text])
+def test_every_view_answers_before_it_shows_the_outputs_and_then_gives_both_releases(view):
+    first = finding(module="model.layers.3.input_layernorm", line=culprit_line())
+    versions = [{"kind": "version", "key": "transformers", "a": "4.42.4", "b": "4.42.3"}]
+    text = view(overflow(first=first, differences=versions))
+    marks = [
+        "DIVERGES: B answers differently from the first token",
+        "layer 3, attn_norm (model.layers.3.input_layernorm)",
+        "overflow: the input",
+        "modeling_llama.py:66   variance = x.pow(2).mean(-1)",
+        "modeling_llama.py:67   x = x * rsqrt(variance)",
+        "-b norm_dtype=float32",
+        " x16",
+        "transformers 4.42.4, ",
+        " 65  x = x.float()",
+        "transformers 4.42.3, ",
+    ]
+    places = [text.index(mark) for mark in marks]
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("view", [lambda report: drawn(print_report, report), to_markdown, page_text])
+def test_an_agreement_on_log_probabilities_says_that_no_layer_was_checked(view):
+    text = view(agreement(coverage={"depth": "logprobs", "compared": 1}))
+    assert "no layer, only the log-probabilities, over 16 steps" in text
+    assert "never left the window" in text
 
 
 def test_plain_spells_out_controls_and_leaves_other_text_alone():

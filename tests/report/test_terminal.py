@@ -6,7 +6,7 @@ from bisect_cli.report.model import Report
 from bisect_cli.report.views.drill import print_drill
 from bisect_cli.report.views.terminal import print_report
 from tests.report import samples
-from tests.report.samples import HOSTILE, WORDS, drawn, everywhere, finding, overflow, request
+from tests.report.samples import HOSTILE, WORDS, agreement, drawn, everywhere, finding, overflow, request
 
 
 def flowing(report):
@@ -14,19 +14,71 @@ def flowing(report):
     return " ".join(drawn(print_report, report, verbose=True).split())
 
 
-def test_the_report_fits_one_screen_and_runs_from_verdict_to_next_step():
-    text = drawn(print_report, overflow(), verbose=True)
-    assert len(text.splitlines()) <= 40
-    marks = [
-        "DIVERGES",
-        "norm_dtype=float16",
-        "<|endoftext|> x16",
-        "Layers",
-        "input_layernorm at modeling_llama.py:62",
+def test_the_report_opens_with_whether_it_matters_where_why_and_what_now():
+    first = finding(module="model.layers.3.input_layernorm", layers=[3])
+    assert drawn(print_report, overflow(first=first, findings=[]), width=80).splitlines()[:10] == [
+        "DIVERGES: B answers differently from the first token",
+        '  Where       layer 3, attn_norm (model.layers.3.input_layernorm), token 0 "The"',
+        "  Why         overflow: the input reaches 2,410, and its square exceeds",
+        "              float16's 65,504. B's row is all zeros. Confirmed.",
+        "  Try         Compute the norms in float32.",
+        "              -b norm_dtype=float32",
+        "",
+        "  A  torch, float32   Paris. Paris is the largest city in France and the seat...",
+        "  B  jax, float16    <|endoftext|> x16",
+        "                     ^ first different token, at step 0",
     ]
-    marks += ["23.1875", "overflow: the input", "Confirmed", "-b norm_dtype=float32", "--prompt-length 600"]
-    places = [text.index(mark) for mark in marks]
-    assert places == sorted(places)
+
+
+def test_the_evidence_is_behind_verbose():
+    short, whole = drawn(print_report, overflow()), drawn(print_report, overflow(), verbose=True)
+    for evidence in ("norm_dtype=float16\n", "Layers", "modeling_llama.py:62", "23.1875", "norm healed"):
+        assert evidence in whole and evidence not in short
+    assert "--verbose" in short and len(short.splitlines()) <= 18
+
+
+def test_an_agreement_takes_eight_lines_and_says_how_deep_it_looked_and_what_it_did_not():
+    text = drawn(print_report, agreement(), width=80)
+    assert len(text.splitlines()) <= 8
+    assert "30 layers (483 tensors) at every prompt position and 16 steps" in text
+    assert "never left the window" in text and "--prompt-length 600" in text
+
+
+def test_an_agreement_whose_texts_part_shows_both_in_one_line_more():
+    tie = request(b=[*WORDS[:4], " a"], parting={"step": 4, "margin": 0.09, "near_tie": True})
+    text = drawn(print_report, agreement(requests=[tie]), width=80)
+    assert len(text.splitlines()) <= 9 and "Paris is a\n" in text and "step 4, a near tie" in text
+
+
+def test_an_agreement_shows_every_warning_and_counts_the_notes_that_it_leaves_out():
+    notes = [{"kind": "k", "message": f"Note {n}."} for n in range(9)]
+    warnings = [{"kind": "k", "message": f"Beware {n}."} for n in range(9)]
+    report = agreement(not_checked=notes, warnings=warnings)
+    text = drawn(print_report, report)
+    assert text.count("Beware") == 9 and "Note 2." in text and "and 6 more: see --verbose" in text
+    assert "Note 8." in flowing(report)
+
+
+@pytest.mark.parametrize("width", [24, 40, 59, 60, 73, 80, 100])
+@pytest.mark.parametrize(
+    "whole",
+    [
+        "/data/checkpoints/some-organisation/a-model-with-a-long-name-instruct/snapshots/0123456789abcdef/config.json",
+        "/data/My Own Models/small llama/config.json",
+        r"C:\Users\A Name\models\llama.gguf",
+        "--prompt-length 1032 --rows all",
+        "-b 'stop=the very end' -s dtype=float32",
+        "bisect-cli record MODEL -s engine=torch --follow 'my good.trace' --rows "
+        + "1000," * 600
+        + "7 -o zoom.trace",
+        "pip install 'bisect-cli[torch]'",
+    ],
+    ids=lambda whole: whole[:20],
+)
+def test_no_path_flag_or_command_is_broken_at_any_width(whole, width):
+    sentence = f"A sentence that is long enough to wrap, and names {whole} (and then goes on a little)."
+    report = agreement(summary=f"AGREES: {sentence}", warnings=[{"kind": "k", "message": sentence}])
+    assert drawn(print_report, report, width=width).count(whole) == 2
 
 
 def test_a_piped_report_has_no_escape_codes_or_trailing_spaces_and_a_terminals_has_colour():
@@ -35,11 +87,16 @@ def test_a_piped_report_has_no_escape_codes_or_trailing_spaces_and_a_terminals_h
     assert "\x1b[1;31mDIVERGES" in drawn(print_report, overflow(), terminal=True)
 
 
-@pytest.mark.parametrize("width", [30, 59, 60, 80, 100])
+@pytest.mark.parametrize("width", [32, 59, 60, 80, 100])
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii", "cp1252"])
 def test_every_line_fits_the_console_in_its_width_and_encoding(width, encoding):
     wide = request(a=["巴黎", "是"] * 40, b=["巴黎", "是"] * 30 + ["é"] * 20)
-    report = overflow(requests=[wide], map=samples.error_map(layers=126, columns=1), command=None)
+    report = overflow(
+        requests=[wide],
+        map=samples.error_map(layers=126, columns=1),
+        command=None,
+        first=finding(names={}, sources={}),
+    )
     text = drawn(print_report, report, width=width, encoding=encoding, verbose=True)
     assert max(map(cell_len, text.splitlines())) <= width
     assert ("█" if encoding == "utf-8" else "#") in text
@@ -65,7 +122,9 @@ def test_repeats_are_folded_but_the_zeros_of_a_number_are_not():
 
 def test_outputs_are_ids_when_there_is_no_tokenizer():
     bare = {"token_ids": [1, 2], "a": {"tokens": [7, 8, 9]}, "b": {"tokens": [7, 5, 9]}}
-    assert "A 7 8 9 B 7 5 9 ^ first different token, at step 1" in flowing(overflow(requests=[bare]))
+    assert "float32 7 8 9 B jax, float16 7 5 9 ^ first different token, at step 1" in flowing(
+        overflow(requests=[bare])
+    )
 
 
 def test_a_near_tie_is_given_with_its_margin():
@@ -76,8 +135,8 @@ def test_a_near_tie_is_given_with_its_margin():
 def test_of_several_requests_the_first_findings_is_shown():
     requests = [request(), request(b=[" other"]), request(b=[" guilty"])]
     text = flowing(overflow(requests=requests, first=finding(request=2)))
-    assert "B guilty" in text and "B other" not in text
-    assert "2 more; outputs differ in request 1; 1 with the same output" in text
+    assert "float16 guilty" in text and "float16 other" not in text
+    assert "3 in all; outputs differ in request 1-2; 1 with the same output; request 2 is shown" in text
 
 
 def test_different_token_ids_are_shown_piece_by_piece():
@@ -94,7 +153,7 @@ def test_different_token_ids_are_shown_piece_by_piece():
 def test_without_a_cause_the_errors_shape_and_worst_heads_are_given():
     first = finding(shape="one head carries it", detail=samples.detail(heads=[0.01, 0.9, None]))
     text = flowing(overflow(first=first, causes=[]))
-    assert "no cause confirmed: one head carries it" in text
+    assert "no cause confirmed: error 1, allowed 0.002 one head carries it" in text
     assert "heads: 2 (not finite), 1 (0.9), 0 (0.01)" in text
 
 

@@ -8,7 +8,7 @@ from bisect_cli.errors import CaseError
 from bisect_cli.judge.results import TensorSummary
 from bisect_cli.report.model import ErrorMap, LayerMap, Report
 from bisect_cli.report.text import listed, number, plain, spans
-from bisect_cli.report.views import sections, tables
+from bisect_cli.report.views import answer, tables
 from bisect_cli.report.views.screen import Screen
 from bisect_cli.report.views.strip import strip
 from bisect_cli.runs import runs
@@ -28,7 +28,7 @@ def print_drill(
         raise CaseError(plain(f"{scope} has no tensor {tensor}; it has {known or 'none'}."))
 
     screen = Screen(console)
-    screen.paragraph(screen.text(sections.headline(report), "bold"))
+    screen.paragraph(screen.text(answer.headline(report), "bold"))
     if tensor is None:
         for row in layers:
             _layer(screen, report.map, row)

@@ -1,4 +1,4 @@
-"""The findings in words: where each one is, who is wrong, why, and what to try."""
+"""The findings in detail: where each one is, who is wrong, and how that was shown."""
 
 from __future__ import annotations
 
@@ -6,12 +6,17 @@ import math
 
 from bisect_cli.judge.results import Cause, Detail, Finding
 from bisect_cli.report.model import Report
-from bisect_cli.report.text import counted, number, place_of, quoted, spans
+from bisect_cli.report.text import counted, listed, number, place_of, quoted, spans
 from bisect_cli.report.views import tables
 from bisect_cli.report.views.sections import Section, filled
 from bisect_cli.runs import runs
 
-_METHODS = {"replay": "by replay", "drift": "by drift", "fixed": "by the given threshold", "exact": "exactly"}
+_METHODS = {
+    "replay": "found by recomputing the operation from its own inputs",
+    "drift": "found by a jump in the difference between the sides",
+    "fixed": "found by the given threshold",
+    "exact": "found by direct comparison",
+}
 _BLAME = {"a": "A is wrong", "b": "B is wrong", "both": "both sides are wrong", None: "the sides differ"}
 
 
@@ -25,14 +30,14 @@ def where(finding: Finding) -> str:
     return f"{', '.join(parts)} ({', '.join(when)})"
 
 
-def _measure(finding: Finding) -> str:
+def measure(finding: Finding) -> str:
     if finding.error is None:
         return ""
     allowed = "" if finding.threshold is None else f", allowed {number(finding.threshold)}"
     return f": error {number(finding.error)}{allowed}"
 
 
-def _layers(finding: Finding) -> str | None:
+def failing_layers(finding: Finding) -> str | None:
     return finding.group or (f"layers {spans(runs(finding.layers))}" if len(finding.layers) > 1 else None)
 
 
@@ -46,15 +51,13 @@ def _worst_heads(detail: Detail | None, most: int = 4) -> str | None:
 
 def culprit(finding: Finding) -> Section:
     blame = _BLAME[finding.side] + ("" if finding.rank is None else f" on rank {finding.rank}")
-    extent = [f"{blame}, judged {_METHODS[finding.method]}"]
+    extent = [f"{blame}, {_METHODS[finding.method]}"]
     if finding.rows > 1:
-        extent.append(f"{finding.rows:,} rows over")
+        extent.append(f"off at {finding.rows:,} positions")
         if finding.worst_position not in (None, finding.position):
             error = number(finding.worst_error, missing=tables.NOT_FINITE)
             extent[-1] += f", worst at position {finding.worst_position} ({error})"
-    if layers := _layers(finding):
-        extent.append(f"fails in {layers}")
-    lines = [where(finding) + _measure(finding), "; ".join(extent)]
+    lines = [where(finding) + measure(finding), "; ".join(extent)]
     names, sources = finding.names, finding.sources
     origins = [" at ".join(filter(None, pair)) for pair in ((names.a, sources.a), (names.b, sources.b))]
     if origins[0] and origins[0] == origins[1]:
@@ -63,36 +66,34 @@ def culprit(finding: Finding) -> Section:
         lines += [f"{letter}: {origin}" for letter, origin in zip("AB", origins) if origin]
     if heads := _worst_heads(finding.detail):
         lines.append(heads)
-    return Section("Culprit", lines)
+    return Section("Evidence", lines)
 
 
 def causes(report: Report) -> list[Cause]:
     return report.causes or (report.first.causes if report.first else [])
 
 
-def explanation(report: Report) -> list[Section]:
-    """Why, the proof of it, and the next step."""
+def attention(report: Report) -> Section:
     lines = []
     for cause in causes(report):
-        lines.append(f"{cause.kind}: {cause.evidence}")
         if seen := cause.attended:
             padding = f", and {counted(seen.padding, 'slot')} of padding" if seen.padding else ""
             lines.append(
                 f"position {seen.position} should attend to {spans(seen.expected)}; "
                 f"it attended to {spans(seen.actual)}{padding}"
             )
-    if report.first and not lines:
-        lines = ["no cause confirmed" + (f": {report.first.shape}" if report.first.shape else "")]
+    return Section("Attention", lines)
+
+
+def confirmation(report: Report) -> list[Section]:
     return filled(
-        Section("Cause", lines),
         Section("Confirmed", [trial.message for trial in report.confirmation if trial.confirmed]),
         Section("Unconfirmed", [trial.message for trial in report.confirmation if not trial.confirmed]),
-        Section("Try", list(dict.fromkeys(cause.advice for cause in causes(report) if cause.advice))),
     )
 
 
-def others(report: Report) -> Section:
-    """One line for each tensor and cause, at its earliest place."""
+def _other_groups(report: Report) -> list[list[Finding]]:
+    """The findings after the first, by tensor, side and cause."""
 
     def identity(finding: Finding) -> tuple[object, ...]:
         return finding.request, finding.stage, finding.step, finding.layer, finding.tensor, finding.side
@@ -102,15 +103,35 @@ def others(report: Report) -> Section:
         if report.first is None or identity(finding) != identity(report.first):
             kinds = tuple(cause.kind for cause in finding.causes)
             groups.setdefault((finding.tensor, finding.side, kinds), []).append(finding)
+    return list(groups.values())
+
+
+def others_in_short(report: Report) -> Section:
+    places = []
+    for earliest, *_ in _other_groups(report):
+        facts = [cause.kind for cause in earliest.causes]
+        if earliest.side in ("a", "both"):
+            facts.append(_BLAME[earliest.side])
+        place = tables.place(earliest.layer, earliest.tensor)
+        places.append(f"{place} ({', '.join(facts)})" if facts else place)
+    return Section("Also", [listed(places, 4)] if places else [])
+
+
+def others(report: Report) -> Section:
+    """One line for each tensor and cause, at its earliest place."""
     lines = []
-    for earliest, *later in groups.values():
-        parts = [where(earliest) + _measure(earliest)]
+    for earliest, *later in _other_groups(report):
+        parts = [where(earliest) + measure(earliest)]
+        if earliest.module:
+            parts.append(earliest.module)
+        if earliest.line:
+            parts.append(f"{earliest.line.file}:{earliest.line.number}")
         if earliest.side in ("a", "both"):
             parts.append(_BLAME[earliest.side])
         if earliest.rank is not None:
             parts.append(f"on rank {earliest.rank}")
         parts += [cause.kind for cause in earliest.causes]
-        if layers := _layers(earliest):
+        if layers := failing_layers(earliest):
             parts.append(f"in {layers}")
         if later:
             parts.append(f"and {len(later):,} more like it")

@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import clip, number, plain, without_home
-from bisect_cli.report.views import findings, outputs, sections, tables
+from bisect_cli.report.views import answer, findings, outputs, pasted, sections, source, tables
 
 MAX_BYTES = 5_000_000
 
@@ -78,7 +78,14 @@ def _render(report: Report, room: _Room) -> str:
         undefined=jinja2.StrictUndefined,
     )
     templates.globals.update(
-        findings=findings, outputs=outputs, sections=sections, tables=tables, number=number
+        answer=answer,
+        findings=findings,
+        outputs=outputs,
+        sections=sections,
+        source=source,
+        tables=tables,
+        number=number,
+        parts=lambda line: pasted.parts(clip(line, room.characters)),
     )
     return templates.from_string(_asset("report.html")).render(
         report=report,

@@ -6,7 +6,7 @@ import re
 
 from bisect_cli.report.model import Report, RequestReport
 from bisect_cli.report.text import clip, counted, plain, without_home
-from bisect_cli.report.views import findings, outputs, sections, tables
+from bisect_cli.report.views import answer, findings, outputs, sections, source, tables
 from bisect_cli.report.views.sections import Section
 from bisect_cli.report.views.tables import Table
 
@@ -25,21 +25,22 @@ _LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=\s|-|$)")
 
 
 def to_markdown(report: Report) -> str:
-    blocks = [f"### {_text(sections.headline(report))}", *map(_section, sections.opening(report))]
+    blocks = [f"### {_text(answer.headline(report))}", *map(_section, answer.under_headline(report))]
     if log := sections.log_end(report):
         blocks += ["**The end of the log**", _fenced([clip(line, MAX_TEXT) for line in log])]
-    blocks.append(_table(tables.differences(report)))
     shown = outputs.in_focus(report)[:MOST_REQUESTS]
     for index, request in shown:
-        blocks += _symptom(request, f", request {index}" if len(report.requests) > 1 else "")
+        blocks += _symptom(report, request, f", request {index}" if len(report.requests) > 1 else "")
     if len(report.requests) > len(shown):
         blocks.append(f"The JSON report has {counted(len(report.requests) - len(shown), 'more request')}.")
     blocks.append(_table(tables.prompts(report).first(MOST_TOKENS)))
+    caveats = [findings.others(report), sections.warnings(report), sections.not_checked(report)]
+    blocks += map(_section, [*source.releases(report), *caveats])
+    blocks.append(_table(tables.differences(report)))
     if first := report.first:
         blocks += [_section(findings.culprit(first)), _table(tables.values(first.detail, first))]
-    closing = [findings.others(report), *sections.effects(report), *sections.limits(report)]
-    closing += sections.unpaired(report)
-    blocks += map(_section, [*findings.explanation(report), *closing])
+    evidence = [findings.attention(report), *answer.confirmation_left_out(report)]
+    blocks += map(_section, [*evidence, *sections.extent(report), *sections.unpaired(report)])
     if report.command:
         blocks += ["**To reproduce**", _fenced(report.command.split("\n"), "sh")]
     hardware = [f"hardware: {report.hardware}"] if report.hardware else []
@@ -51,12 +52,13 @@ def to_markdown(report: Report) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _symptom(request: RequestReport, which: str) -> list[str]:
+def _symptom(report: Report, request: RequestReport, which: str) -> list[str]:
     prompt = outputs.prompt(request)
-    lines = [f"prompt  {'...' * (len(prompt) > MAX_TEXT)}{prompt[-MAX_TEXT:]}"] if prompt else []
-    lines += [
-        f"{letter}       {clip(side.whole, MAX_TEXT)}" for letter, side in outputs.said(request).items()
-    ]
+    rows = [("prompt", "..." * (len(prompt) > MAX_TEXT) + prompt[-MAX_TEXT:])] if prompt else []
+    for letter, side in outputs.said(request).items():
+        rows.append((f"{letter}  {clip(answer.side_label(report, letter), 40)}", clip(side.whole, MAX_TEXT)))
+    width = max((len(label) for label, _ in rows), default=0)
+    lines = [f"{label:{width}}  {text}" for label, text in rows]
     parting = outputs.parting(request)
     return [f"**Symptom{which}**" + (f": {parting}" if parting else ""), _fenced(lines)] if lines else []
 
@@ -84,9 +86,16 @@ def _fenced(lines: list[str], language: str = "text") -> str:
 
 
 def _section(section: Section) -> str:
-    if len(section.lines) <= 1:
-        return "".join(f"**{section.label}**: {_text(line)}" for line in section.lines)
-    return f"**{section.label}**\n\n" + "\n".join(map(_item, section.lines))
+    if not section.lines and not section.code:
+        return ""
+    blocks = [f"**{_text(section.label)}**"]
+    if len(section.lines) == 1:
+        blocks[0] += f": {_text(section.lines[0])}"
+    elif section.lines:
+        blocks.append("\n".join(map(_item, section.lines)))
+    if section.code:
+        blocks.append(_fenced([clip(line, MAX_TEXT) for line in section.code[:MOST_ROWS]]))
+    return "\n\n".join(blocks)
 
 
 def _grid(table: Table) -> str:

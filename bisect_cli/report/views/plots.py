@@ -71,7 +71,7 @@ def heat_map(grid: Grid, rows: Sequence[Sequence[float | None]]) -> figure | Non
     colours = LogColorMapper(palette=WITHIN + OVER, low=LOW, high=HIGH, nan_color="#00000000")
     source = {"shade": [shades], "ratio": [ratios], "position": [positions]}
     image = plot.image("shade", x=0, y=0, dw=width, dh=height, source=source, color_mapper=colours)
-    tips = [("from position", "@position{0}"), ("error over allowance", "@ratio{0,0.[000]}")]
+    tips = [("from position", "@position{0}"), ("times the allowed error", "@ratio{0,0.[000]}")]
     plot.add_tools(HoverTool(renderers=[image], tooltips=tips))
 
     _label(plot.xaxis, "position", [str(position) for position in grid.positions], 16)

@@ -9,13 +9,14 @@ from rich.console import Console
 from rich.text import Text
 
 from bisect_cli.report.text import clip, plain
+from bisect_cli.report.views import pasted
 from bisect_cli.report.views.tables import Table
 
 MAX_WIDTH = 100
 MIN_WIDTH = 24
 MARGIN = 14  # two spaces, the longest label, and one more
 NARROW = 60  # below this, a label takes a line of its own
-MAX_LINE = 2000
+MAX_LINE = 20_000  # a hint may hold a command with a long list of rows
 GAP = "  "
 
 
@@ -58,25 +59,20 @@ class Screen:
         self._console.print(text, soft_wrap=True)
 
     def paragraph(self, text: Text) -> None:
-        for line in text.wrap(self._console, self.width):
+        for line in _wrapped(text, self.width):
             self.line(line)
 
     def field(self, label: str, lines: Iterable[str | Text], style: str = "bold") -> None:
         """Strings are escaped and wrapped. A Text was made with `safe` and is printed as it is."""
+        lines = list(lines)
+        indent = GAP if len(lines) > 1 else ""  # so that each of several sentences can be told from the next
         for line in lines:
-            for part in [line] if isinstance(line, Text) else self._wrap(line):
+            for part in [line] if isinstance(line, Text) else _wrapped(self.text(line), self.room, indent):
                 if label and self._margin < MARGIN:
                     self.line(Text.assemble("  ", (label, style)))
                     label = ""
                 self.line(Text.assemble("  ", (label, style), " " * (self._margin - 2 - len(label)), part))
                 label = ""
-
-    def _wrap(self, line: str) -> list[Text]:
-        text = self.text(line)
-        if text.cell_len <= self.room:
-            return [text]
-        first, *rest = text.wrap(self._console, self.room - 2)
-        return [first, *(Text("  ") + part for part in rest)]
 
     def sideways(self, table: Table, cell: int = 16) -> list[Text]:
         """A table turned so that each row is a column, with as many as fit."""
@@ -106,3 +102,15 @@ class Screen:
         return "".join(
             GAP + set_cell_size(self.head(text, width), width) for text, width in zip(cells, widths)
         )
+
+
+def _wrapped(text: Text, room: int, indent: str = "") -> list[Text]:
+    """Breaks only between words. What is too long to fit is left to the terminal, whose wrapping can be copied."""
+    breaks, offset, used = [], 0, 0
+    for word in pasted.words(text.plain):
+        if offset and used + cell_len(word) > room and not word.startswith(" "):
+            breaks.append(offset)
+            used = len(indent)
+        offset, used = offset + len(word), used + cell_len(word)
+    first, *rest = text.divide(breaks)
+    return [first, *(Text(indent) + line for line in rest)]

@@ -1,20 +1,19 @@
 """The report in words: labelled lines of raw text, which every view shows in the same order.
 
-Those about a finding are in `findings`.
+The first lines are chosen in `answer`, and those about a finding are in `findings`.
 """
 
 from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bisect_cli.judge.results import Note
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import counted, listed, number, setting, size, spans
 from bisect_cli.report.views import tables
 
-VERDICTS = {"agree": "AGREES", "diverge": "DIVERGES", "inconclusive": "NO VERDICT"}
 LOG_LINES = 12
 
 _RERUN = {
@@ -28,14 +27,12 @@ _RERUN = {
 class Section:
     label: str
     lines: list[str]
+    code: list[str] = field(default_factory=list)
+    """Follows the lines, and is never wrapped."""
 
 
 def filled(*sections: Section) -> list[Section]:
-    return [section for section in sections if section.lines]
-
-
-def headline(report: Report) -> str:
-    return report.summary or VERDICTS[report.verdict]
+    return [section for section in sections if section.lines or section.code]
 
 
 def opening(report: Report) -> list[Section]:
@@ -45,7 +42,6 @@ def opening(report: Report) -> list[Section]:
         Section("Error", error.splitlines()),
         Section("Rerun", [_RERUN[report.rerun]] if report.rerun else []),
         Section("Plan", _plan(report)),
-        Section("Boundary", _boundary(report)),
     )
 
 
@@ -64,34 +60,30 @@ def _plan(report: Report) -> list[str]:
     return [", ".join(facts), *plan.sentences]
 
 
-def _boundary(report: Report) -> list[str]:
+def boundary(report: Report) -> Section:
     if (search := report.search) is None:
-        return []
+        return Section("Boundary", [])
     borders = [
         f"{key}: good at {setting(border.good)}, bad at {setting(border.bad)}"
         for key, border in [*search.settings.items(), *search.versions.items()]
     ]
-    return [
-        *borders,
-        *search.summary,
-        *map(_note, search.notes),
-        f"The search took {counted(search.runs, 'run')}.",
-    ]
+    took = f"The search took {counted(search.runs, 'run')}."
+    return Section("Boundary", [*borders, *search.summary, *map(_note, search.notes), took])
 
 
-def effects(report: Report) -> list[Section]:
-    impact, facts = report.impact, []
-    if impact.kl is not None:
-        limit = "" if impact.max_kl is None else f" (limit {number(impact.max_kl)})"
-        facts.append(f"KL(A || B) {number(impact.kl)} nats a step{limit}")
-    if impact.top1_agreement is not None:
-        facts.append(f"same top token at {number(100 * impact.top1_agreement)}% of steps")
-    costs = [f"{tensor} {error} ({format})" for tensor, format, error in tables.costs(report).rows[:3]]
-    return filled(
-        Section("Impact", [", ".join(facts)] if facts else []),
-        Section("Quantised", [f"most error added by {', '.join(costs)}"] if costs else []),
-        Section("Headroom", _headroom(report)),
-    )
+def impact(report: Report) -> Section:
+    measured, facts = report.impact, []
+    if measured.top1_agreement is not None:
+        facts.append(f"same top token at {number(100 * measured.top1_agreement)}% of steps")
+    if measured.kl is not None:
+        limit = "" if measured.max_kl is None else f" (limit {number(measured.max_kl)})"
+        facts.append(f"mean KL {number(measured.kl)}{limit}")
+    return Section("Impact", [", ".join(facts)] if facts else [])
+
+
+def costs(report: Report) -> Section:
+    worst = [f"{tensor} {error} ({format})" for tensor, format, error in tables.costs(report).rows[:3]]
+    return Section("Quantised", [f"most error added by {', '.join(worst)}"] if worst else [])
 
 
 def _headroom(report: Report) -> list[str]:
@@ -110,13 +102,26 @@ def _headroom(report: Report) -> list[str]:
     return lines
 
 
-def limits(report: Report) -> list[Section]:
-    """How far the verdict can be trusted."""
-    return filled(
-        Section("Warning", [_note(note) for note in report.warnings]),
-        Section("Checked", _coverage(report)),
-        Section("Not checked", [_note(note) for note in report.not_checked]),
-    )
+def warnings(report: Report) -> Section:
+    return Section("Warning", [_note(note) for note in report.warnings])
+
+
+def not_checked(report: Report) -> Section:
+    lines = [_note(note) for note in report.not_checked]
+    if not any(note.kind == "tensors" for note in report.not_checked):
+        lines += [
+            f"{side.upper()}'s tensors with no partner: {listed(names, 6)}."
+            for side, names in report.coverage.unpaired.items()
+            if names
+        ]
+    return Section("Not checked", lines)
+
+
+def extent(report: Report) -> list[Section]:
+    """What the first lines leave out when they name a culprit, and what never belongs in them."""
+    referee = [f"by {report.coverage.referee}, to check each operation"] if report.coverage.referee else []
+    measured = [impact(report), costs(report), checked(report)] if report.first else []
+    return filled(Section("Headroom", _headroom(report)), *measured, Section("Recomputed", referee))
 
 
 def unpaired(report: Report) -> list[Section]:
@@ -135,26 +140,23 @@ def _note(note: Note) -> str:
     return f"{note.message} Rerun with {note.rerun_with}" if note.rerun_with else note.message
 
 
-def _coverage(report: Report) -> list[str]:
+def checked(report: Report) -> Section:
+    """How deep the comparison went."""
     coverage = report.coverage
+    most_steps = max((len(request.steps) for request in report.requests), default=0)
+    steps = [counted(most_steps, "step")] if most_steps else []
+    if coverage.depth in ("logprobs", "tokens"):
+        what = "log-probabilities" if coverage.depth == "logprobs" else "tokens"
+        return Section("Checked", [", over ".join([f"no layer, only the {what}", *steps])])
     facts = []
     if coverage.compared:
-        facts.append(f"{counted(coverage.compared, 'tensor')} in {counted(coverage.layers, 'layer')}")
+        rows = (
+            "every prompt position" if coverage.rows is None else f"prompt positions {spans(coverage.rows)}"
+        )
+        layers = f"{counted(coverage.layers, 'layer')} ({counted(coverage.compared, 'tensor')})"
+        facts.append(f"{layers} at {' and '.join([rows, *steps])}")
     if coverage.weights:
         facts.append(counted(coverage.weights, "weight"))
     if coverage.cache:
         facts.append("the KV cache")
-    if coverage.compared:
-        facts.append(
-            "every position" if coverage.rows is None else f"in full at positions {spans(coverage.rows)}"
-        )
-    lines = (
-        [", ".join(facts) + (f"; referee: {coverage.referee}" if coverage.referee else "")] if facts else []
-    )
-    if not any(note.kind == "tensors" for note in report.not_checked):
-        lines += [
-            f"except, for want of a partner, {side.upper()}'s {listed(names, 6)}"
-            for side, names in coverage.unpaired.items()
-            if names
-        ]
-    return lines
+    return Section("Checked", [", ".join(facts)] if facts else [])

@@ -32,7 +32,7 @@ def strip(screen: Screen, numbers: Sequence[int], ratios: Sequence[float | None]
     if len(ruler) + len(last) < len(levels):
         ruler += last.rjust(len(levels) - len(ruler))
 
-    meanings = ("not compared", "within allowance", "over", f"over {FAR_OVER}x")
+    meanings = ("not compared", "as expected", "off", f"off by {FAR_OVER}x the limit")
     key = Text("  ".join(f"{glyphs[level]} {meanings[level]}" for level in sorted(set(levels))), "dim")
     if bar.cell_len + 3 + key.cell_len <= screen.room:
         return [Text(ruler, "dim"), Text.assemble(bar, "   ", key)]

@@ -1,22 +1,27 @@
-"""The report on one screen: verdict, symptom, place, cause, next step."""
+"""The report in the terminal: the answer in a few lines, and the evidence if it is asked for."""
 
 from __future__ import annotations
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
 from bisect_cli.report.model import Report, RequestReport
 from bisect_cli.report.text import clip, counted, listed, setting, spans
-from bisect_cli.report.views import findings, outputs, sections, tables
-from bisect_cli.report.views.screen import Screen
+from bisect_cli.report.views import answer, findings, outputs, sections, source, tables
+from bisect_cli.report.views.screen import GAP, Screen
 from bisect_cli.report.views.sections import Section
 from bisect_cli.report.views.strip import strip
 from bisect_cli.runs import runs
 
-MOST_DIFFERENCES = 6
-MOST_OTHERS = 3
-MOST_NOTES = 5
+# Without --verbose.
+MOST_NOTES = 3
+MOST_NOTES_BESIDE_A_CULPRIT = 1
+MOST_SOURCE_LINES = 12
+# With it. A stranger's report may hold any number.
+MOST_LINES = 200
+
+LEAST_OUTPUT = 30  # cells, without which the sides' labels are left out
 
 _VERDICT_STYLES = {"agree": "bold green", "diverge": "bold red", "inconclusive": "bold yellow"}
 _LABEL_STYLES = {"Error": "bold red", "Warning": "bold yellow", "Try": "bold cyan"}
@@ -25,40 +30,112 @@ _LABEL_STYLES = {"Error": "bold red", "Warning": "bold yellow", "Try": "bold cya
 def print_report(report: Report, console: Console, verbose: bool = False) -> None:
     screen = Screen(console)
     _verdict(screen, report)
-    screen.gap()
-    _sections(screen, sections.opening(report))
+    _sections(screen, answer.under_headline(report))
     screen.field("Log", sections.log_end(report))
-    screen.gap()
-    screen.field("Settings", _differences(report))
-    _requests(screen, report)
-    screen.gap()
+    _symptom(screen, report)
+    _sections(screen, source.releases(report), MOST_LINES if verbose else MOST_SOURCE_LINES)
+    _sections(screen, [findings.others(report) if verbose else findings.others_in_short(report)])
+    _sections(screen, [sections.warnings(report)])
+    most_notes = MOST_NOTES_BESIDE_A_CULPRIT if report.first else MOST_NOTES
+    _sections(screen, [sections.not_checked(report)], MOST_LINES if verbose else most_notes)
+    if verbose or report.verdict == "inconclusive":
+        _sections(screen, sections.unpaired(report))
     if verbose:
-        _layers(screen, report)
-    screen.gap()
-    _culprit(screen, report)
-    _sections(screen, findings.explanation(report))
-    _sections(screen, [findings.others(report)], MOST_OTHERS)
-    screen.gap()
-    _sections(screen, sections.effects(report))
-    _sections(screen, sections.limits(report), MOST_NOTES)
-    _sections(screen, sections.unpaired(report))
-    if report.command:  # never wrapped or cut, so that it can be copied
-        screen.field("Command", [Text(screen.safe(report.command))])
+        _evidence(screen, report)
+    if report.command and (verbose or report.verdict != "agree"):
+        _sections(screen, [Section("Command", [], code=[report.command])])
+    if not verbose and report.verdict != "agree" and (report.first or report.requests):
+        screen.field("More", ["add --verbose, or --html report.html"], "dim")
 
 
 def _verdict(screen: Screen, report: Report) -> None:
-    headline, word = screen.text(sections.headline(report), "bold"), sections.VERDICTS[report.verdict]
+    headline, word = screen.text(answer.headline(report), "bold"), answer.VERDICTS[report.verdict]
     if headline.plain.startswith(word):
         headline.stylize(_VERDICT_STYLES[report.verdict], 0, len(word))
     screen.paragraph(headline)
 
 
-def _sections(screen: Screen, shown: list[Section], most: int = 40) -> None:
+def _sections(screen: Screen, shown: list[Section], most: int = MOST_LINES) -> None:
     for section in shown:
-        lines = section.lines
+        lines: list[str | Text] = [*section.lines, *(Text(screen.safe(code)) for code in section.code)]
         if len(lines) > most + 1:
-            lines = [*lines[:most], f"and {len(lines) - most:,} more, which --markdown - lists"]
-        screen.field(section.label, lines, _LABEL_STYLES.get(section.label, "bold"))
+            flag = "--verbose" if most < MOST_LINES else "--json -"
+            lines = [*lines[:most], f"and {len(lines) - most:,} more: see {flag}"]
+        screen.field(screen.safe(section.label), lines, _LABEL_STYLES.get(section.label, "bold"))
+
+
+def _symptom(screen: Screen, report: Report) -> None:
+    if not report.requests:
+        return
+    (index, request), *others = outputs.in_focus(report)
+    said = outputs.said(request)
+    if others:
+        screen.field("Requests", [_requests(report, index)])
+    if (pieces := tables.prompts(report)).rows:
+        screen.field("Tokens", screen.sideways(pieces, cell=24))
+    if said and report.verdict == "agree" and said["A"] == said["B"]:
+        both = f"both say {said['A'].whole.strip(' ')}"
+        screen.field("Output", [Text(screen.head(both, screen.room))])
+    elif said and report.verdict == "agree":
+        _outputs(screen, report, request)
+    elif said:
+        screen.gap()
+        _outputs(screen, report, request)
+        screen.gap()
+
+
+def _requests(report: Report, shown: int) -> str:
+    requests = report.requests
+    parted = [n for n, request in enumerate(requests) if outputs.parting_step(request) is not None]
+    same = sum(bool(request.a.tokens) and request.a.tokens == request.b.tokens for request in requests)
+    facts = [f"outputs differ in request {spans(runs(parted))}"] if parted else []
+    facts += [f"{same:,} with the same output"] if same else []
+    return "; ".join([f"{len(requests):,} in all", *facts, f"request {shown} is shown"])
+
+
+def _outputs(screen: Screen, report: Report, request: RequestReport) -> None:
+    labels = {letter: screen.head(answer.side_label(report, letter), 28) for letter in "AB"}
+    width = max(map(cell_len, labels.values()))
+    if screen.width - width - 7 < LEAST_OUTPUT:
+        width = 0
+    starts = {
+        letter: f"{GAP}{letter}{GAP}" + (set_cell_size(label, width) + GAP if width else "")
+        for letter, label in labels.items()
+    }
+    margin = cell_len(starts["A"])
+    room = screen.width - margin
+    column = None
+    for letter, side in outputs.said(request).items():
+        before = screen.tail(side.before, room // 2) if side.marked else screen.head(side.before, room)
+        line = Text(before + screen.head(side.marked + side.after, room - cell_len(before)))
+        if side.marked:
+            line.stylize("reverse", len(before), len(before) + len(screen.safe(side.marked)))
+            column = margin + cell_len(before) + (side.marked.startswith(" ") and not side.marked.isspace())
+        screen.line(Text.assemble((starts[letter], "bold"), line))
+    if parting := outputs.parting(request):
+        caret = "" if column is None else f"{' ' * column}^"  # it marks the token where there is no colour
+        if caret and len(caret) + 1 + len(parting) <= screen.width:
+            screen.line(Text(f"{caret} {parting}", "dim"))
+            return
+        if caret and report.verdict != "agree":
+            screen.line(Text(caret, "dim"))
+        screen.paragraph(screen.text(GAP + parting, "dim"))
+
+
+def _evidence(screen: Screen, report: Report) -> None:
+    screen.gap()
+    screen.field("Settings", _differences(report))
+    if report.requests:
+        _, request = outputs.in_focus(report)[0]
+        screen.field("Prompt", _prompt(screen, request))
+        screen.field("Log-prob", _logprobs(screen, request))
+    screen.gap()
+    _layers(screen, report)
+    screen.gap()
+    _culprit(screen, report)
+    _sections(screen, [findings.attention(report), *answer.confirmation_left_out(report)])
+    screen.gap()
+    _sections(screen, sections.extent(report))
 
 
 def _differences(report: Report) -> list[str]:
@@ -67,56 +144,26 @@ def _differences(report: Report) -> list[str]:
     lines = []
     for letter in "ab":
         pairs = [
-            f"{d.key}{'==' if d.kind == 'version' else '='}{clip(setting(getattr(d, letter)), 80)}"
+            f"{d.key}{'==' if d.kind == 'version' else '='}{_value(getattr(d, letter))}"
             for d in report.differences
             if getattr(d, letter) is not None
         ]
-        lines.append(f"{letter.upper()}  {listed(pairs, MOST_DIFFERENCES) or '(defaults)'}")
+        lines.append(f"{letter.upper()}  {listed(pairs, MOST_LINES) or '(defaults)'}")
     return lines
 
 
-def _requests(screen: Screen, report: Report) -> None:
-    if not report.requests:
-        return
-    (index, request), *others = outputs.in_focus(report)
-    if prompt := outputs.prompt(request):
-        which = f"request {index}, " if others else ""
-        note = f"  ({which}{counted(len(request.token_ids), 'token')})"
-        start = screen.tail(prompt, max(screen.room - len(note), 8))
-        screen.field(
-            "Prompt", [Text.assemble(start, (screen.head(note, screen.room - cell_len(start)), "dim"))]
-        )
-    if (pieces := tables.prompts(report)).rows:
-        screen.field("Tokens", screen.sideways(pieces, cell=24))
-    screen.field("Output", _outputs(screen, request))
-    screen.field("Log-prob", _logprobs(screen, request))
-    if others:
-        parted = [n for n, other in others if outputs.parting_step(other) is not None]
-        same = sum(bool(other.a.tokens) and other.a.tokens == other.b.tokens for _, other in others)
-        facts = [f"outputs differ in request {spans(runs(parted))}"] if parted else []
-        facts += [f"{same:,} with the same output on both sides"] if same else []
-        screen.field("Requests", ["; ".join([f"{len(others):,} more", *facts])])
+def _value(value: object) -> str:
+    """A template or a table is cut short, and a path never is."""
+    text = setting(value)
+    return clip(text, 80) if "{" in text or text.startswith("[") else text
 
 
-def _outputs(screen: Screen, request: RequestReport) -> list[str | Text]:
-    said, room = outputs.said(request), screen.room - 3
-    lines: list[str | Text] = []
-    column = None
-    for letter, side in said.items():
-        before = screen.tail(side.before, room // 2) if side.marked else screen.head(side.before, room)
-        line = Text(before + screen.head(side.marked + side.after, room - cell_len(before)))
-        if side.marked:
-            line.stylize("reverse", len(before), len(before) + len(screen.safe(side.marked)))
-            column = cell_len(before) + (side.marked.startswith(" ") and not side.marked.isspace())
-        lines.append(Text.assemble(f"{letter}  ", line))
-    if said and (parting := outputs.parting(request)):
-        if column is None:
-            lines.append(parting)
-        elif column + 2 + len(parting) <= room:  # the caret marks the token where there is no colour
-            lines.append(Text(f"   {' ' * column}^ {parting}", "dim"))
-        else:
-            lines += [Text(f"   {' ' * column}^", "dim"), parting]
-    return lines
+def _prompt(screen: Screen, request: RequestReport) -> list[Text]:
+    if not (prompt := outputs.prompt(request)):
+        return []
+    note = f"  ({counted(len(request.token_ids), 'token')})"
+    start = screen.tail(prompt, max(screen.room - len(note), 8))
+    return [Text.assemble(start, (screen.head(note, screen.room - cell_len(start)), "dim"))]
 
 
 def _logprobs(screen: Screen, request: RequestReport) -> list[Text]:

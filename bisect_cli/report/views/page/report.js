@@ -22,7 +22,7 @@ function showCell(name, plot, { x, y }) {
   const [row, column] = [Math.floor(y), Math.floor(x)];
   if (!(row >= 0 && row < chooser.length && column >= 0 && column < positions.length)) return;
   const ratio = plot.renderers[0].data_source.data.ratio[0][row * positions.length + column];
-  const verdict = Number.isNaN(ratio) ? "not compared" : `${Number(ratio.toPrecision(3))} times the allowance`;
+  const verdict = Number.isNaN(ratio) ? "not compared" : `${Number(ratio.toPrecision(3))} times the allowed error`;
   const span = covered(column);
   const tensors = [...document.querySelectorAll(".layer")[row].querySelectorAll("details")];
   const here = tensors.filter(({ dataset }) => +dataset.position >= span.first && +dataset.position < span.end);
