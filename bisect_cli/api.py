@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 from bisect_cli.bundle.privacy import with_shareable_prompts
 from bisect_cli.bundle.read import Bundle, open_case
 from bisect_cli.case.build import Arguments
+from bisect_cli.case.chats import is_conversation
 from bisect_cli.case.command import command_line, quote
 from bisect_cli.case.recording import Recording, build_recording
 from bisect_cli.case.sides import SideArgument
@@ -33,6 +34,7 @@ class RecordOptions(TypedDict, total=False):
     settings: Mapping[str, Any]
     prompts: str | Sequence[Request]
     prompts_file: PathLike
+    field: str
     chat: bool
     steps: int
     rows: str | Sequence[int]
@@ -189,9 +191,12 @@ def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any]
         shared=options.pop("settings", ()),
         only_a=options.pop("a_settings", ()),
         only_b=options.pop("b_settings", ()),
-        requests=[prompts] if isinstance(prompts, str | Mapping) else list(prompts),
+        requests=[prompts]
+        if isinstance(prompts, str | Mapping) or is_conversation(prompts)
+        else list(prompts),
         prompts_files=[] if file is None else [file],
         trust=options.pop("trust", False) is True,
+        field=options.pop("field", None),
         options=options,
     )
 

@@ -15,7 +15,7 @@ from typing import Any
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.pool import Pool
-from bisect_hooks.core.engine import Engine, Messages
+from bisect_hooks.core.engine import Chat, Engine, Messages
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace
@@ -104,7 +104,7 @@ class _Local:
     def describe(self) -> Description:
         return self._engine.describe()
 
-    def encode(self, prompts: Sequence[str | Messages]) -> list[Tokens]:
+    def encode(self, prompts: Sequence[str | Messages | Chat]) -> list[Tokens]:
         try:
             return [self._engine.encode(prompt) for prompt in prompts]
         except Refusal as refusal:

@@ -45,10 +45,10 @@ def with_shareable_prompts(case: Case, report: Report) -> Case:
     tokenized = {finding.request for finding in report.findings if finding.stage == "tokens"}
 
     def kept(number: int, prompt: Prompt) -> Prompt:
-        written = [prompt.text, *(prompt.messages or ())]
+        written = [prompt.text, prompt.template_args, *(prompt.messages or ())]
         if number in tokenized or shareable(written, case) == written:
             return prompt
-        return replace(prompt, text=None, messages=None, token_ids=tuple(report.requests[number].token_ids))
+        return prompt.as_ids(report.requests[number].token_ids)
 
     prompts, files = tuple(kept(*numbered) for numbered in enumerate(case.prompts)), case.prompt_files
     if files and files.prompts == case.prompts:  # a command may still name the file that they came from

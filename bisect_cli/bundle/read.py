@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from bisect_cli.case.build import Arguments, build_case
+from bisect_cli.case.chats import TEMPLATE_FIELDS
 from bisect_cli.case.documents import parse_json
 from bisect_cli.case.entries import entries
 from bisect_cli.case.files import MAX_SETTINGS_BYTES
 from bisect_cli.case.paths import FUNCTION, existing
-from bisect_cli.case.types import Case, Options, Prompt
+from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
 from bisect_cli.report.likeness import same_fault
 from bisect_cli.report.model import Report
@@ -31,6 +32,10 @@ MAX_MEMBERS = 1000
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_CASE_BYTES = 32 << 20
 
+_REQUEST_KEYS = {
+    *("text", "messages", "token_ids", "length", "batch", "series"),
+    *("chat_template_kwargs", *TEMPLATE_FIELDS),
+}
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
@@ -120,7 +125,7 @@ class Bundle:
                 document.keys() <= {"a", "b", "run", "requests"}
                 and document.get("run", {}).keys() <= vars(Options()).keys()
                 and not any(_names_a_table_file(document[side]) for side in "ab")
-                and all(request.keys() <= vars(Prompt()).keys() for request in document.get("requests", []))
+                and all(map(_is_plain_request, document.get("requests", [])))
             )
             values = [value for part in ("a", "b", "run") for value in document[part].values()]
         except CaseError:
@@ -152,6 +157,17 @@ class Bundle:
 
     def _refusal(self, why: str) -> CaseError:
         return CaseError(f"Cannot open {self.path} as a bundle: {why}. Ask for the file that --bundle wrote.")
+
+
+def _is_plain_request(request: dict[str, Any]) -> bool:
+    """A table in the prompt's place would be read as a request of its own, which may name a file."""
+    return (
+        request.keys() <= _REQUEST_KEYS
+        and isinstance(request.get("text", ""), str)
+        and isinstance(request.get("length", 0), int)
+        and all(isinstance(request.get(key, []), list) for key in ("messages", "token_ids"))
+        and sum(key in request for key in ("text", "messages", "token_ids", "length")) == 1
+    )
 
 
 def _names_a_table_file(settings: dict[str, Any]) -> bool:

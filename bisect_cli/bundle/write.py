@@ -14,6 +14,7 @@ from bisect_cli.bundle.culprit import culprit_files
 from bisect_cli.bundle.privacy import shareable, with_shareable_prompts
 from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, code_name, holds
 from bisect_cli.bundle.traces import trimmed
+from bisect_cli.case.bodies import as_request
 from bisect_cli.case.paths import FUNCTION
 from bisect_cli.case.secrets import REDACTED, redact
 from bisect_cli.case.types import Case, Options, Prompt
@@ -110,9 +111,7 @@ def _case_file(case: Case, report: Report) -> dict[str, Any]:
             Prompt(None, None, tuple(r.token_ids), None, r.batch, r.series) for r in report.requests
         )
         run["steps"] = len(report.requests[0].b.tokens) or case.options.steps
-    requests = [
-        {key: value for key, value in vars(prompt).items() if value is not None} for prompt in prompts
-    ]
+    requests = [as_request(prompt) for prompt in prompts]
     return document | {"run": shareable(run, case)} | ({"requests": requests} if requests else {})
 
 

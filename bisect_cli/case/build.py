@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.bodies import Reader
 from bisect_cli.case.case_file import CaseFile
 from bisect_cli.case.entries import Given, entries
 from bisect_cli.case.files import STDIN
 from bisect_cli.case.options import checked_options, merged_options
-from bisect_cli.case.prompts import as_chat, check_batches, input_path, prompt_from, read_prompts
+from bisect_cli.case.paths import input_path
+from bisect_cli.case.prompts import as_chat, check_batches, read_prompts
 from bisect_cli.case.sides import Draft, SideArgument, build_side, draft_side, without_model
 from bisect_cli.case.trust import Trust, check_trust
 from bisect_cli.case.types import Case, Options, Prompt, PromptFiles, Side
+from bisect_cli.case.values import plain_key
 from bisect_cli.errors import CaseError
 
 
@@ -29,17 +32,21 @@ class Arguments:
     shared: Given = ()
     only_a: Given = ()
     only_b: Given = ()
-    requests: Sequence[Any] = ()  # each as `prompts.prompt_from` takes it
+    requests: Sequence[Any] = ()  # each as `Reader.prompts` takes it
     prompts_files: Sequence[str | os.PathLike[str]] = ()
-    options: Mapping[str, Any] = field(default_factory=dict)  # None: not given
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # None: not given
     trust: Trust = False
+    field: str | None = None  # the field of each request that holds its prompt
 
 
 def build_case(arguments: Arguments) -> Case:
     shared = entries(arguments.shared, shared=True)
-    a = draft_side("a", arguments.a, shared + entries(arguments.only_a))
+    a = draft_side("a", arguments.a, shared + entries(arguments.only_a), arguments.field)
     b = draft_side(
-        "b", arguments.a if arguments.b is None else arguments.b, shared + entries(arguments.only_b)
+        "b",
+        arguments.a if arguments.b is None else arguments.b,
+        shared + entries(arguments.only_b),
+        arguments.field,
     )
     if arguments.b is None and a.trace and b.trace == a.trace:
         b = without_model(b)
@@ -61,7 +68,7 @@ def build_case(arguments: Arguments) -> Case:
 
 def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ...], Options]:
     """One side alone: `arguments.a`, with the table `name` if that is a case file."""
-    draft = draft_side(name, arguments.a, entries(arguments.shared))
+    draft = draft_side(name, arguments.a, entries(arguments.shared), arguments.field)
     if draft.trace:
         raise CaseError(
             f"{draft.trace} is a trace already. To record another side on its tokens, use --follow."
@@ -92,10 +99,15 @@ def _input(
                 flag = key.replace("_", "-")
                 raise CaseError(f"{files[0].path} and {file.path} differ in {key}. Choose one with --{flag}.")
 
-    paths = [input_path(path, Path.cwd()) for path in arguments.prompts_files]
-    prompts = [prompt_from(request) for request in arguments.requests]
-    prompts += [prompt for path in paths for prompt in read_prompts(path)]
+    paths = [input_path(path) for path in arguments.prompts_files]
+    field = arguments.field
+    prompts = [prompt for request in arguments.requests for prompt in Reader(field=field).prompts(request)]
+    prompts += [prompt for path in paths for prompt in read_prompts(path, field)]
     argv = _file_options(arguments.requests, paths)
+    if field and not (paths or any(file.prompts for file in files) or _name_field(arguments.requests, field)):
+        raise CaseError(
+            "--field names the field of a prompts file that holds the prompt. Add --prompts FILE."
+        )
     if not prompts and (with_prompts := [file for file in files if file.prompts]):
         if with_prompts[0].prompts != with_prompts[-1].prompts:
             raise CaseError(
@@ -104,6 +116,9 @@ def _input(
             )
         file = with_prompts[0]
         prompts, argv = list(file.prompts), ["--prompts", str(file.path)] if file.only_requests else []
+        field = file.field
+    if argv and field:
+        argv += ["--field", field]
     if from_user.get("chat") or (from_files.get("chat") and any(prompt.text for prompt in prompts)):
         prompts, argv = as_chat(prompts), argv and [*argv, "--chat"]
     check_batches(prompts)
@@ -111,11 +126,16 @@ def _input(
     return tuple(prompts), merged_options(from_files, from_user), prompt_files
 
 
+def _name_field(requests: Sequence[Any], field: str) -> bool:
+    first = plain_key(field.partition(".")[0])
+    return any(isinstance(request, Mapping) and first in map(plain_key, request) for request in requests)
+
+
 def _file_options(requests: Sequence[Any], prompts_files: Sequence[Path]) -> list[str]:
     """The options that read all these prompts again, or none if some of them are in no lasting file."""
     if not all(isinstance(request, dict) and list(request) == ["file"] for request in requests):
         return []
-    pairs = [("--prompt-file", input_path(request["file"], Path.cwd())) for request in requests]
+    pairs = [("--prompt-file", input_path(request["file"])) for request in requests]
     pairs += [("--prompts", path) for path in prompts_files]
     if not all(path != STDIN and path.is_file() for _, path in pairs):
         return []

@@ -12,7 +12,7 @@ from bisect_cli.case.entries import Entry, entries
 from bisect_cli.case.options import checked_options
 from bisect_cli.case.prompts import prompts_from
 from bisect_cli.case.types import Prompt
-from bisect_cli.case.values import plain_key
+from bisect_cli.case.values import as_text, plain_key
 from bisect_cli.errors import CaseError
 
 SECTIONS = ("a", "b", "run", "requests")
@@ -32,9 +32,11 @@ class CaseFile:
     options: Mapping[str, Any]
     prompts: tuple[Prompt, ...]
     only_requests: bool  # whether all of them stand under `requests`, where --prompts finds them too
+    field: str | None  # the field that held their prompts, if one was named
 
 
-def read_case_file(path: Path) -> CaseFile:
+def read_case_file(path: Path, field: str | None = None) -> CaseFile:
+    """`field` is the user's --field, which wins over the file's."""
     document = read_document(path)
     if not isinstance(document, dict) or not document:
         raise CaseError(f"{path} holds no table of settings. It needs at least a model.")
@@ -46,8 +48,10 @@ def read_case_file(path: Path) -> CaseFile:
         raise CaseError(f"{path} is a report, not a file of settings. Read it with `bisect-cli show`.")
     sections, shared = _sections(document, path)
     run = {plain_key(key): value for key, value in sections["run"].items()}
-    prompts = [] if sections["requests"] is None else prompts_from(sections["requests"], path)
-    more = _input_options(run, path)
+    own_field = run.pop("field", None)
+    field = field or (None if own_field is None else as_text("field", own_field))
+    prompts = [] if sections["requests"] is None else prompts_from(sections["requests"], path, field)
+    more = _input_options(run, path, field)
     try:
         options = checked_options(run, path.parent)
         if options.get("dry_run"):  # its exit status of 0 would pass for agreement
@@ -55,7 +59,9 @@ def read_case_file(path: Path) -> CaseFile:
     except CaseError as error:
         raise CaseError(f"In {path}, under run: {error}") from None
     tables = {side: entries(sections[side], path) for side in "ab"}
-    return CaseFile(path, entries(shared, path, shared=True), tables, options, (*prompts, *more), not more)
+    return CaseFile(
+        path, entries(shared, path, shared=True), tables, options, (*prompts, *more), not more, field
+    )
 
 
 def _sections(document: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -83,9 +89,9 @@ def _sections(document: Mapping[str, Any], path: Path) -> tuple[dict[str, Any], 
     return sections, shared
 
 
-def _input_options(run: dict[str, Any], path: Path) -> list[Prompt]:
+def _input_options(run: dict[str, Any], path: Path, field: str | None) -> list[Prompt]:
     """Take the command line's input options out of `run`, where they mean the same."""
-    prompts = prompts_from(run.pop("prompts"), path) if "prompts" in run else []
+    prompts = prompts_from(run.pop("prompts"), path, field) if "prompts" in run else []
     for option, kind in _INPUT_OPTIONS.items():
         if (value := run.pop(option, None)) is not None:
             values = value if isinstance(value, list) and kind != "token_ids" else [value]

@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bisect_cli.case.bodies import as_request
 from bisect_cli.case.documents import SUFFIXES, Bare
 from bisect_cli.case.entries import ASSIGNMENT
 from bisect_cli.case.secrets import redact, scrub
@@ -153,7 +154,7 @@ def _inline(prompts: Sequence[Prompt]) -> list[str]:
 
 
 def _user_text(prompt: Prompt) -> str | None:
-    content = prompt.messages[0].get("content") if prompt.messages else None
+    content = prompt.messages[0].get("content") if prompt.messages and not prompt.template_args else None
     return (
         content
         if prompt.messages == ({"role": "user", "content": content},) and isinstance(content, str)
@@ -174,7 +175,7 @@ def _option(prompt: Prompt, chat: bool) -> tuple[str, str]:
 
 
 def _as_json(prompt: Prompt) -> str:
-    fields = {key: value for key, value in vars(prompt).items() if value is not None}
+    fields = as_request(prompt)
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
     return text if text.isprintable() else json.dumps(fields, separators=(",", ":"))
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import json5
+import pyjson5
 import tomllib
 import yaml
 
@@ -20,8 +19,11 @@ MAX_VALUES = 500_000  # with every YAML alias written out
 SUFFIXES = (".toml", ".yaml", ".yml", ".json", ".jsonc", ".json5")
 
 _LINE_START = re.compile(r'(?m)^[ \t\xa0{-]*(?:"?[\w.-]+"?[ \xa0]*[:=][ \xa0]*)?')
-_LONGEST_JSON5 = 1 << 14  # characters: that parser takes about a second for this many
-_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
+_QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+# In sound JSON5: a comment, a brace, a key with its value if that is a plain one, or any other text.
+_JSON_TOKEN = re.compile(
+    rf"//[^\n]*|/\*.*?\*/|[{{}}]|({_QUOTED}|(?<!\w)[^\W\d]\w*+)(\s*:\s*({_QUOTED}|[-+.\w]+)?)?", re.DOTALL
+)
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -49,17 +51,13 @@ def unpasted(text: str) -> str:
 def parse_json(text: str) -> Any:
     """JSON, also with comments, trailing commas and single quotes. Raises ValueError."""
     try:
-        try:
-            return _shallow(json.loads(text, object_pairs_hook=_table))
-        except json.JSONDecodeError:
-            if len(text) > _LONGEST_JSON5:
-                return _shallow(json.loads(_without_comments(text), object_pairs_hook=_table))
-        try:
-            return _shallow(json5.loads(text, object_pairs_hook=_table))
-        except ValueError as error:
-            raise ValueError(str(error).replace("<string>:", "line ") + _backslash_hint(text)) from None
-    except RecursionError:
+        data = pyjson5.decode(text, maxdepth=MAX_DEPTH + 1)
+    except pyjson5.Json5NestingTooDeep:
         raise ValueError(_TOO_DEEP) from None
+    except pyjson5.Json5DecoderException as error:
+        raise ValueError(_json_problem(error.message or "", text)) from None
+    _refuse_repeated_keys(text)
+    return data
 
 
 def flatten(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -71,12 +69,30 @@ def flatten(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{key}", value
 
 
-def _without_comments(text: str) -> str:
-    """Strict JSON from a long text with comments and trailing commas. Lines keep their numbers."""
-    text = re.sub(
-        _STRING + r"|//.*|(?s:/\*.*?(?:\*/|\Z))", lambda match: match[1] or "\n" * match[0].count("\n"), text
-    )
-    return re.sub(_STRING + r"|,(?=\s*+[]}])", r"\1", text)
+def _json_problem(message: str, text: str) -> str:
+    """The parser counts characters, and people count lines."""
+    near = re.search(r"near (\d+)", message)
+    place = max(int(near[1]) - 1, 0) if near else 0
+    line, there = text.count("\n", 0, place) + 1, text[place : place + 20].partition("\n")[0]
+    if re.search(r"(?i)\\ud[89a-f]..$", text[max(place - 8, 0) : place].rstrip("\\\"'")):
+        return f"line {line} is not valid Unicode: it has half of a surrogate pair"
+    what = "something is left open" if message.startswith("Unclosed") else "something is missing or too much"
+    return f"{what} at line {line}, near {there!r}{_backslash_hint(text[max(place - 20, 0) : place + 20])}"
+
+
+def _refuse_repeated_keys(text: str) -> None:
+    """The parser keeps the last value of a repeated key, and would drop the other in silence."""
+    tables: list[dict[str, str | None]] = []
+    for token in _JSON_TOKEN.finditer(text):
+        if token[0] == "{":
+            tables.append({})
+        elif token[0] == "}":
+            tables.pop()
+        elif token[2]:
+            key, value = token[1].strip("\"'"), token[3]
+            if key in tables[-1] and (value is None or tables[-1][key] != value):
+                raise ValueError(f"it sets {key[:60]} twice. Keep one")
+            tables[-1][key] = value
 
 
 def _parse_toml(text: str) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -15,12 +15,6 @@ MAX_SETTINGS_BYTES = 1 << 20
 MAX_PROMPT_BYTES = 64 << 20
 STDIN = Path("-")
 
-_BOMS = (  # UTF-32 first: its mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _inputs: ContextVar[set[Path] | None] = ContextVar("inputs", default=None)
 
 
@@ -57,7 +51,7 @@ def read_text(path: Path, limit: int) -> str:
     if len(data) > limit:
         raise CaseError(f"{path} is over the limit of {limit >> 20} MB for a file of its kind.")
     try:
-        text = data.decode(_encoding(data)).lstrip("\ufeff")
+        text = data.decode(json.detect_encoding(data)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise CaseError(f"{path}, line {line}, is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
@@ -69,14 +63,3 @@ def read_text(path: Path, limit: int) -> str:
 def read_lines(path: Path, limit: int) -> str:
     """The text of a file whose line ends mean nothing, with all of them as `\\n`."""
     return read_text(path, limit).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
-    if max(even, odd) > min(len(data), 400) // 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.ids import MAX_PROMPT_TOKENS
 from bisect_cli.case.paths import model_or_hub_id
-from bisect_cli.case.prompts import MAX_PROMPT_TOKENS
 from bisect_cli.case.types import Options
 from bisect_cli.case.values import as_bool, as_float, as_int, as_text, plain_key, shown, suggestion
 from bisect_cli.errors import CaseError

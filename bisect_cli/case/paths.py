@@ -8,8 +8,8 @@ import shutil
 from pathlib import Path
 
 from bisect_cli.case.documents import SUFFIXES
-from bisect_cli.case.files import note_input
-from bisect_cli.case.values import shown, suggestion
+from bisect_cli.case.files import STDIN, note_input
+from bisect_cli.case.values import as_text, shown, suggestion
 from bisect_cli.errors import CaseError
 
 FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
@@ -35,6 +35,16 @@ def absolute(text: str | os.PathLike[str], base: Path) -> Path:
     tidy = Path(os.path.abspath(joined))
     # After a link, `..` leads to the parent of its target.
     return tidy if os.path.realpath(tidy) == os.path.realpath(joined) else joined.absolute()
+
+
+def input_path(name: object, file: Path | None = None) -> Path:
+    """A file of prompts that is named in `file`, or else by the user, for whom `-` is standard input."""
+    if file is None:
+        return STDIN if str(name) == "-" else absolute(as_text("A file's name", name), Path.cwd())
+    path = absolute(as_text("file", name), file.parent)
+    if path.exists() and not path.is_file():  # a device or a pipe would hang the command
+        raise CaseError(f"{path} is not a plain file.")
+    return path
 
 
 def existing(what: str, text: str | os.PathLike[str], base: Path) -> Path:

@@ -1,105 +1,46 @@
-"""Reads and checks prompts: from options, from a `--prompts` file, and from a case file's `requests`."""
+"""Reads files of prompts: JSON in one piece or by the line, a case file's `requests`, a CSV table, plain text."""
 
 from __future__ import annotations
 
+import csv
 import dataclasses
-import json
+import io
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.case.documents import parse_json, read_document, unpasted
-from bisect_cli.case.files import MAX_PROMPT_BYTES, STDIN, read_lines, read_text
-from bisect_cli.case.paths import absolute
+from bisect_cli.case.bodies import Reader
+from bisect_cli.case.chats import is_conversation
+from bisect_cli.case.documents import Bare, parse_json, read_document, unpasted
+from bisect_cli.case.files import MAX_PROMPT_BYTES, read_lines
+from bisect_cli.case.ids import without_arrays
+from bisect_cli.case.paths import input_path
 from bisect_cli.case.types import Prompt
-from bisect_cli.case.values import as_int, as_text, plain_key, shown, suggestion
+from bisect_cli.case.values import plain_key, shown
 from bisect_cli.errors import CaseError
 
 MAX_REQUESTS = 100_000
-MAX_PROMPT_TOKENS = 1 << 21
-MAX_TOKEN_ID = (1 << 31) - 1
 
-_KINDS = ("text", "messages", "token_ids", "length", "file")
-_KEYS = (*_KINDS, "batch", "series")
-_SPELLINGS = {"prompt": "text", "input_ids": "token_ids", "prompt_length": "length", "prompt_file": "file"}
+_JSON = (".json", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
+_COMMENT = ("#", "//")
+_STARTS_AS_JSON = re.compile(r"""\{\s*(["']|//|/\*|$)|\[\s*([{"\[]|$)""")
+_NEXT_TABLE = re.compile(r"(?m)(?<=^\})\s*\n(?=\{)")  # between indented tables, as jq prints them
 
-
-def input_path(text: Any, base: Path) -> Path:
-    return STDIN if str(text) == "-" else absolute(as_text("A file's name", text), base)
+Located = tuple[str, Any]  # where a request stands in its file, and the request
 
 
-def token_ids(value: Any) -> tuple[int, ...]:
-    """Ids as a list, or as pasted: `1,2,3`, `1 2 3`, `[1, 2, 3]`, `tensor([[1, 2, 3]])`."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, str):
-        inner = re.sub(r"^\w+(?=\()|,\s*(dtype|device)=[^,)]*", "", value.strip()).strip("[]() \t\r\n,")
-        value = re.split(r"\s*[,;]\s*|\s+", inner) if inner else []
-        for word in value:
-            if not re.fullmatch(r"[0-9]{1,10}", word):
-                raise CaseError(
-                    f"Token ids are whole numbers from 0, such as 1,2,3, and {shown(word)} is not one."
-                )
-    if not isinstance(value, list | tuple):
-        value = [value]
-    if len(value) == 1 and isinstance(value[0], list):  # a batch of one, as tokenizers return it
-        value = value[0]
-    if not 0 < len(value) <= MAX_PROMPT_TOKENS:
-        raise CaseError(f"A prompt needs from 1 to {MAX_PROMPT_TOKENS:,} token ids, such as 1,2,3.")
-    return tuple(as_int("A token id", item, 0, MAX_TOKEN_ID) for item in value)
+def prompts_from(items: Any, file: Path, field: str | None = None) -> list[Prompt]:
+    """A list of requests in a case file, or the name of a file that holds them."""
+    if isinstance(items, str) and items.lower().endswith((*_JSON, *_TABLES)):
+        return _read(input_path(items, file), field, follow=False)
+    return _prompts(_numbered(items), Reader(file, field), file)
 
 
-def prompt_from(item: Any, file: Path | None = None) -> Prompt:
-    """One request: a text, a list of ids or of messages, or a table. `file` is where it was written."""
-    if isinstance(item, str):
-        item = {"text": item}
-    elif isinstance(item, list | tuple) or hasattr(item, "tolist"):
-        item = {"messages" if len(item) and isinstance(item[0], Mapping) else "token_ids": item}
-    if not isinstance(item, Mapping):
-        raise CaseError(f'A request is a table such as {{"text": "Hello"}}, not {shown(item)}.')
-    fields = _fields(item)
-    kinds = [kind for kind in _KINDS if kind in fields]
-    if len(kinds) != 1:
-        has = " and ".join(kinds) or "none"
-        raise CaseError(f"A request needs exactly one of text, messages and token_ids. This one has {has}.")
-    kind, value = kinds[0], fields[kinds[0]]
-    groups: dict[str, Any] = {
-        key: unicodedata.normalize("NFKC", as_text(key, fields[key])).strip() or None
-        for key in _KEYS[-2:]
-        if key in fields
-    }
-    if kind == "token_ids":
-        return Prompt(token_ids=token_ids(value), **groups)
-    if kind == "length":
-        return Prompt(length=as_int("The prompt's length", value, 1, MAX_PROMPT_TOKENS), **groups)
-    if kind == "messages":
-        return Prompt(messages=_messages(value), **groups)
-    if kind == "file":
-        value = read_text(_beside(value, file), MAX_PROMPT_BYTES)
-    return Prompt(text=_text(value), **groups)
-
-
-def prompts_from(items: Any, file: Path) -> list[Prompt]:
-    """A list of requests in a file, or the name of a file that holds them."""
-    if isinstance(items, str) and items.lower().endswith((".jsonl", ".ndjson")):
-        return read_prompts(_beside(items, file))
-    items = items if isinstance(items, list) else [items]
-    return _located(((f"request {number}", item) for number, item in enumerate(items)), file)
-
-
-def read_prompts(path: Path) -> list[Prompt]:
-    """A `--prompts` file: JSON Lines, a JSON list, or the `requests` of a case file."""
-    if path.suffix.lower() in (".toml", ".yaml", ".yml", ".jsonc", ".json5"):
-        prompts = prompts_from(_requests_in(read_document(path)), path)
-    else:
-        text = unpasted(read_lines(path, MAX_PROMPT_BYTES))
-        whole = _as_one_document(text)
-        prompts = _located(_lines(text, path), path) if whole is None else prompts_from(whole, path)
-    if not prompts:
-        raise CaseError(f'{path} holds no requests. Write one on each line, such as {{"text": "Hello"}}.')
-    return prompts
+def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
+    """A `--prompts` file."""
+    return _read(path, field, follow=True)
 
 
 def as_chat(prompts: Sequence[Prompt]) -> list[Prompt]:
@@ -125,50 +66,30 @@ def check_batches(prompts: Sequence[Prompt]) -> None:
             )
 
 
-def _beside(name: Any, file: Path | None) -> Path:
-    if file is None:
-        return input_path(name, Path.cwd())
-    path = absolute(as_text("file", name), file.parent)
-    if path.exists() and not path.is_file():  # a device or a pipe would hang the command
-        raise CaseError(f"{path} is not a plain file.")
-    return path
-
-
-def _fields(item: Mapping[str, Any]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for written, value in item.items():
-        key = _SPELLINGS.get(plain_key(written), plain_key(written))
-        if key in _KEYS:
-            if value is not None and fields.setdefault(key, value) is not value:
-                raise CaseError(f"This request gives its {key} twice. Keep one.")
-        elif key in ("steps", "chat"):
-            raise CaseError(f"{key} holds for the whole run, not for one request. Use --{key}.")
-        # Other keys, such as a data set's `id`, are passed over, unless they look like a slip.
-        elif hint := suggestion(key, _KEYS, 0.75):
-            raise CaseError(f"A request has no key {shown(written)}.{hint}")
-    return fields
-
-
-def _text(value: Any) -> str:
-    text = as_text("A prompt", value)
-    if not text:
-        raise CaseError("A prompt is empty. Give some text, or --token-ids for a special token alone.")
-    if re.search("[\ud800-\udfff]", text):
-        raise CaseError("A prompt is not valid Unicode. Save it in a file as UTF-8, and use --prompt-file.")
-    return text
-
-
-def _messages(value: Any) -> tuple[Mapping[str, Any], ...]:
-    if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
-        raise CaseError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-    messages = [{plain_key(key): item for key, item in message.items()} for message in value]
-    for message in messages:
-        if not isinstance(message.get("role"), str) or not {"content", "tool_calls"} & set(message):
-            raise CaseError(
-                'Each message needs a role and content, as in {"role": "user", "content": "Hello"}.'
-            )
-        message["role"] = message["role"].strip().lower()
-    return tuple(json.loads(_text(json.dumps(messages, default=str, ensure_ascii=False))))
+def _read(path: Path, field: str | None, follow: bool) -> list[Prompt]:
+    """With `follow`, it may be a case file whose `requests` name another file."""
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".arrow", ".xlsx", ".gz", ".zst"):
+        raise CaseError(f"{path} is not text. Unpack or export it as JSON Lines, a request on each line.")
+    if suffix in (".toml", ".yaml", ".yml", ".jsonc", ".json5"):
+        items = [("", read_document(path))]
+    elif suffix in _TABLES:
+        items = list(_table_rows(read_lines(path, MAX_PROMPT_BYTES), path))
+    else:
+        items = _json_or_text(read_lines(path, MAX_PROMPT_BYTES), path)
+    if len(items) == 1 and not items[0][0]:
+        requests = _requests_in(items[0][1])
+        if follow and isinstance(requests, str):
+            return prompts_from(requests, path, field)
+        items = _numbered(requests)
+    elif is_conversation(messages := [item for _, item in items]):  # a message on each line
+        items = _numbered(messages)
+    if field and not any(isinstance(item, dict) for _, item in items):
+        raise CaseError(f"The requests in {path} have no fields. Leave --field out.")
+    prompts = _prompts(items, Reader(path, field, guess=suffix not in _TABLES), path)
+    if not prompts:
+        raise CaseError(f'{path} holds no requests. Write one on each line, such as {{"text": "Hello"}}.')
+    return prompts
 
 
 def _requests_in(document: Any) -> Any:
@@ -177,39 +98,90 @@ def _requests_in(document: Any) -> Any:
     return document
 
 
-def _as_one_document(text: str) -> Any:
-    """The requests of a file that is one JSON value over several lines, or one list. None for JSON Lines."""
-    lines = (line.strip() for line in re.findall(r"(?m)^(?!\s*(?:#|//)).*\S.*", text[: 1 << 16]))
-    first = next(lines, "")
-    if re.match(r'\[\s*(\{|"|\[|$)|\{\s*(//|/\*|$)', first) or re.search(r'(?i)"requests"\s*:', text):
+def _numbered(items: Any) -> list[Located]:
+    """A list of messages, or of numbers, is one request."""
+    is_list = isinstance(items, list) and not is_conversation(items) and not _all_numbers(items)
+    return [(f"request {number}", item) for number, item in enumerate(items if is_list else [items])]
+
+
+def _all_numbers(items: list[Any]) -> bool:
+    return bool(items) and all(type(n) is int or (isinstance(n, Bare) and n.isdigit()) for n in items)
+
+
+def _json_or_text(text: str, path: Path) -> list[Located]:
+    """A file that is one JSON value is one item with no place."""
+    tidy = unpasted(text)
+    lines = [(number, line.strip().lstrip("\ufeff")) for number, line in enumerate(tidy.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line and not line.startswith(_COMMENT)]
+    meant_as_json = path.suffix.lower() in _JSON or bool(lines and _STARTS_AS_JSON.match(lines[0][1]))
+    try:
+        items = _json_items(tidy, lines, path)
+        if meant_as_json or (items and all(isinstance(item, str | list | dict) for _, item in items)):
+            return items
+    except CaseError:
+        if meant_as_json:
+            raise
+    # Not splitlines: U+2028 may stand inside a text.
+    return [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _json_items(text: str, lines: Sequence[tuple[int, str]], path: Path) -> list[Located]:
+    if len(lines) > 1 and lines[0][1].startswith(("{", "[", "/*")) and not _is_whole_line(lines[0][1]):
         try:
-            return _requests_in(parse_json(text))
-        except ValueError:
-            pass  # read as lines, which names the one at fault
-    return None
+            values = [_parse(part) for part in _NEXT_TABLE.split(re.sub(r"(?m)^\s*#.*", "", text))]
+        except ValueError as error:
+            raise CaseError(f"{path} cannot be read as JSON: {error}.") from None
+        return [("", values[0] if len(values) == 1 else values)]
+    items = []
+    for number, line in lines[: MAX_REQUESTS + 1]:
+        try:
+            items.append((f"line {number}", _parse(line.rstrip(","))))
+        except ValueError as error:
+            reason = str(error).replace(" at line 1,", "").replace("line 1 ", "it ")
+            raise CaseError(
+                f"{path}, line {number}, is not JSON: {reason}. Write one request on each line, such as "
+                '{"text": "Hello"}, or keep lines of plain text in a .txt file.'
+            ) from None
+    if len(items) == 1 and (isinstance(only := items[0][1], list) or _requests_in(only) != [only]):
+        return [("", only)]
+    return items
 
 
-def _lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(text.split("\n"), 1):  # not splitlines: U+2028 may stand inside a text
-        line = line.strip().lstrip("\ufeff").rstrip(",")
-        if line and not line.startswith(("#", "//")):
-            try:
-                yield f"line {number}", parse_json(line)
-            except ValueError as error:
-                reason = re.sub(r"(at )?line 1,? ", "", str(error))
-                raise CaseError(
-                    f"{path}, line {number}, is not JSON: {reason}. Write one request on each line, such as "
-                    '{"text": "Hello"}, or give plain text with --prompt-file.'
-                ) from None
+def _is_whole_line(line: str) -> bool:
+    """Whether its brackets close, so that the file has a request on each line."""
+    bare = re.sub(r'"(?:[^"\\]|\\.)*+"?', "", line)
+    return not line.startswith("/*") and bare.count("{") + bare.count("[") <= bare.count("}") + bare.count(
+        "]"
+    )
 
 
-def _located(items: Iterator[tuple[str, Any]], file: Path) -> list[Prompt]:
+def _parse(text: str) -> Any:
+    """A tokenizer's output may be as Python printed it."""
+    return parse_json(without_arrays(text) if text.lstrip().startswith("{'input_ids'") else text)
+
+
+def _table_rows(text: str, path: Path) -> Iterator[Located]:
+    header = text.lstrip("\n").partition("\n")[0]
+    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=header.count)
+    csv.field_size_limit(MAX_PROMPT_BYTES)
+    rows = csv.DictReader(io.StringIO(text.lstrip("\n")), delimiter=delimiter, strict=True)
+    try:
+        for row in rows:
+            if None in row:
+                raise csv.Error("it has more cells than the first line names")
+            if cells := {name: cell for name, cell in row.items() if cell}:
+                yield f"line {rows.line_num}", cells
+    except csv.Error as error:
+        raise CaseError(f"{path}, line {rows.line_num}, is not CSV: {error}. Check its quotes.") from None
+
+
+def _prompts(items: Iterable[Located], reader: Reader, file: Path) -> list[Prompt]:
     prompts: list[Prompt] = []
     for place, item in items:
-        if len(prompts) == MAX_REQUESTS:
-            raise CaseError(f"{file} has more requests than the limit of {MAX_REQUESTS:,}. Split it.")
         try:
-            prompts.append(prompt_from(item, file))
+            prompts += reader.prompts(item)
         except CaseError as error:
             raise CaseError(f"In {file}, {place}: {error}") from None
+        if len(prompts) > MAX_REQUESTS:
+            raise CaseError(f"{file} has more requests than the limit of {MAX_REQUESTS:,}. Split it.")
     return prompts

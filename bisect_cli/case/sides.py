@@ -48,7 +48,9 @@ def holds_trace(path: Path) -> bool:
     return os.path.isdir(path) and is_trace(path) and not (path / "config.json").exists()
 
 
-def draft_side(name: str, source: SideArgument | None, own_words: list[Entry]) -> Draft:
+def draft_side(
+    name: str, source: SideArgument | None, own_words: list[Entry], field: str | None = None
+) -> Draft:
     """`own_words` are the user's settings for this side, which win over all that the source says."""
     if source is None:
         return Draft(name, own_words)
@@ -62,7 +64,7 @@ def draft_side(name: str, source: SideArgument | None, own_words: list[Entry]) -
     if text.lower().endswith(SUFFIXES) and not os.path.isdir(text):
         path = existing("The file", text, Path.cwd())
         if not _is_engines_own(path, own_words):
-            file = read_case_file(path)
+            file = read_case_file(path, field)
             return Draft(name, file.shared + file.tables[name] + own_words, file)
     return Draft(name, [Entry("model", text), *own_words])
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,14 @@ class Prompt:
     length: int | None = None  # --prompt-length: a natural prompt of this many tokens
     batch: str | None = None
     series: str | None = None
+    template_args: Mapping[str, Any] | None = None  # for the chat template, such as `tools`
+    # The names of the request's unused fields: those that could change the output, and the others.
+    unapplied: tuple[str, ...] = field(default=(), compare=False)
+    passed_over: tuple[str, ...] = field(default=(), compare=False)
+
+    def as_ids(self, ids: Sequence[int]) -> Prompt:
+        """The same request, with these ids for its prompt."""
+        return replace(self, text=None, messages=None, length=None, template_args=None, token_ids=tuple(ids))
 
 
 @dataclass(frozen=True)

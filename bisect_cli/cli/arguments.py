@@ -42,6 +42,7 @@ def arguments_of(
         prompts_files=input.prompts or (),
         options={key: value for key, value in options.items() if value not in (None, [])},
         trust=running.trust or ask_trust,
+        field=input.field,
     )
 
 

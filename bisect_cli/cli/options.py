@@ -43,10 +43,11 @@ class Input:
     prompts: Annotated[
         Texts,
         _option(
-            "--prompts", metavar="FILE.jsonl", help="A request on each line: text, messages or token_ids."
+            "--prompts", metavar="FILE", help="Requests as an API or a data set has them, or lines of text."
         ),
     ] = None
-    request: Annotated[Texts, _option("--request", metavar="JSON", help="One such line.")] = None
+    field: Annotated[Text, _option("--field", metavar="NAME", help="The field that holds the prompt.")] = None
+    request: Annotated[Texts, _option("--request", metavar="JSON", help="One such request.")] = None
     token_ids: Annotated[Texts, _option("--token-ids", metavar="1,2,3", help="A request as token ids.")] = (
         None
     )

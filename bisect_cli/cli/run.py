@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from bisect_cli.api import as_rerun, make_recording, run_case, search_case
 from bisect_cli.bundle.read import Bundle, holds, open_case
 from bisect_cli.case.build import Arguments
+from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.files import collect_inputs
 from bisect_cli.case.recording import build_recording
 from bisect_cli.case.types import Case
@@ -44,6 +45,8 @@ def search_command(invocation: Invocation, arguments: Arguments, sweeps: Sweeps,
 
 def record_command(arguments: Arguments, out: str, follow: str | None, table: str | None) -> int:
     recording = build_recording(arguments, out, follow, table and table.lower())
+    for _, sentence in unused_notes(recording.prompts):
+        _tell(sentence)
     with show_progress() as progress:
         make_recording(recording, progress)
     print(f"Recorded {plain(str(recording.out))}")

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bisect_cli.case.chats import template_args
 from bisect_cli.case.types import DEFAULT_STEPS, Prompt
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.judge.recorded import Line
 from bisect_cli.record.sources import Source
 from bisect_cli.record.texts import arbitrary_ids, natural_text
-from bisect_hooks.core.engine import Messages
+from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Request, Tokens
 from bisect_hooks.core.wire import to_json
@@ -53,9 +54,9 @@ def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None
     for index, numbers in enumerate(batches.values()):
         first = prompts[numbers[0]]
         sequences, texts = tuple(ids[n] for n in numbers), tuple(to_json(_text(prompts[n])) for n in numbers)
-        requests.append(
-            Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
-        )
+        unapplied = tuple(dict.fromkeys(name for n in numbers for name in prompts[n].unapplied))
+        request = Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
+        requests.append(replace(request, unapplied=unapplied))
         lines += [
             Line(n, index, sequence, ids[n], first.batch, first.series) for sequence, n in enumerate(numbers)
         ]
@@ -86,12 +87,22 @@ def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
     """As the user wrote them, where the trace tells: so the other side's tokenizer is compared too."""
     prompts = []
     for line in work_of(trace, None).lines:
-        text = dict(enumerate(trace.request(line.request).texts)).get(line.sequence)
-        if isinstance(text, list) and text and all(isinstance(message, dict) for message in text):
-            prompts.append(Prompt(messages=tuple(text)))
-        else:
-            prompts.append(Prompt(text=text) if isinstance(text, str) else Prompt(token_ids=line.prompt))
+        request = trace.request(line.request)
+        prompt = _recorded_prompt(dict(enumerate(request.texts)).get(line.sequence))
+        prompts.append(replace(prompt or Prompt(token_ids=line.prompt), unapplied=request.unapplied))
     return tuple(prompts)
+
+
+def _recorded_prompt(text: object) -> Prompt | None:
+    if isinstance(text, str):
+        return Prompt(text=text)
+    messages, args = (
+        (text.get("messages"), text.get("template_args")) if isinstance(text, dict) else (text, {})
+    )
+    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
+        return None
+    # A trace may be a stranger's, so what it hands to a template is checked as a request's is.
+    return Prompt(messages=tuple(messages), template_args=template_args({"chat_template_kwargs": args}))
 
 
 def own_ids_of(trace: Trace) -> list[Tokens] | None:
@@ -113,7 +124,9 @@ def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
             raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
 
 
-def _text(prompt: Prompt) -> str | Messages | None:
+def _text(prompt: Prompt) -> str | Messages | Chat | None:
+    if prompt.messages and prompt.template_args:
+        return Chat(messages=prompt.messages, template_args=prompt.template_args)
     return prompt.text if prompt.messages is None else prompt.messages
 
 

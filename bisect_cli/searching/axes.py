@@ -10,10 +10,10 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from bisect_cli.case.bodies import Reader
 from bisect_cli.case.documents import Bare
 from bisect_cli.case.entries import entries
 from bisect_cli.case.options import checked_options
-from bisect_cli.case.prompts import prompt_from
 from bisect_cli.case.settings import resolve
 from bisect_cli.case.types import Case
 from bisect_cli.case.values import as_it_looks, plain_key, shown
@@ -81,7 +81,7 @@ def _range(case: Case, written: str, *ends: str) -> Axis:
     if key in (LENGTH, STEPS) and case.a.trace:
         raise CaseError(f"Side A is a trace, which fixes {key}. Give a model as side A.")
     if key == LENGTH:
-        values = [prompt_from({"length": end}).length for end in ends]
+        values = [Reader().prompts({"length": end})[0].length for end in ends]
     elif key == STEPS:
         values = [checked_options({STEPS: end}, Path())[STEPS] for end in ends]
     else:

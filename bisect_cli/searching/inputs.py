@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bisect_cli.case.types import Prompt
 from bisect_cli.judge.results import Finding
@@ -65,6 +65,4 @@ def _least(count: int, ask: Callable[[int], Result]) -> int:
 def _part(prompt: Prompt, ids: Sequence[int], span: range) -> Prompt:
     if len(span) == len(ids):
         return prompt
-    return replace(
-        prompt, text=None, messages=None, length=None, token_ids=tuple(ids[span.start : span.stop])
-    )
+    return prompt.as_ids(ids[span.start : span.stop])

@@ -30,6 +30,7 @@ _SMALL_FILES = (
     ),
     "*.py",  # run only by an engine that the user has told to trust remote code
 )
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -115,6 +116,7 @@ class _Repo:
         names = sorted(
             _matching(listed, _SMALL_FILES), key=lambda name: bool(_matching([name], _VOCABULARIES))
         )
+        names = [name for name in listed if name == _TOOL_TEMPLATE] + names
         for done, name in enumerate([*names, *shards]):
             progress(f"Downloading {self.name}: {name}", done / (len(names) + len(shards)))
             folder = self.fetch(name).parents[name.count("/")]

@@ -18,7 +18,7 @@ from bisect_cli.workers.launch import digest
 from bisect_cli.workers.process import Failure
 from bisect_cli.workers.store import Entry
 from bisect_cli.workers.worker import Worker
-from bisect_hooks.core.engine import Messages
+from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.tensorfile import TensorFile
@@ -69,7 +69,7 @@ class Runner:
         with self._turn():
             return self._call("exchange", "waiting for the other ranks", {"word": word})
 
-    def encode(self, prompts: Sequence[str | Messages]) -> list[Tokens]:
+    def encode(self, prompts: Sequence[str | Messages | Chat]) -> list[Tokens]:
         if not prompts:
             return []
         # Some chat templates write today's date into the prompt.

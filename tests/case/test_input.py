@@ -1,7 +1,7 @@
 import pytest
 
 from bisect_cli.case.build import Arguments, build_case
-from bisect_cli.case.prompts import token_ids
+from bisect_cli.case.ids import id_rows
 from bisect_cli.case.types import Options, Prompt
 from bisect_cli.errors import CaseError
 
@@ -13,18 +13,32 @@ def prompts_of(path, **options):
 
 
 @pytest.mark.parametrize(
-    "text", ["1,2,3", "[1, 2, 3]", " 1 2\n3 ", "1,2,3,", "tensor([[1, 2, 3]], device='cpu')"]
+    "text",
+    [
+        "1,2,3",
+        "[1, 2, 3]",
+        " 1 2\n3 ",
+        "1,2,3,",
+        "tensor([[1, 2, 3]], device='cuda:0')",
+        "torch.tensor([1, 2, 3])",
+        "array([[1, 2,\n 3]], dtype=int32)",
+        "tf.Tensor([[1 2 3]], shape=(1, 3), dtype=int32)",
+        "[np.int64(1), np.int64(2), np.int64(3)]",
+        "{'input_ids': tensor([[0, 1, 2, 3]]), 'attention_mask': tensor([[0, 1, 1, 1]])}",
+    ],
 )
 def test_ids_are_taken_as_pasted(text):
-    assert token_ids(text) == (1, 2, 3)
+    assert build_case(Arguments("m", requests=[{"token_ids": text}])).prompts == (
+        Prompt(token_ids=(1, 2, 3)),
+    )
 
 
 @pytest.mark.parametrize(
-    "value", ["", "1,,2", "1,-2", "1.5", "1,x", "[[1], [2]]", [True], [1 << 40], [[1], [2]]]
+    "value", ["", "1,,2", "1,-2", "1.5", "1,x", "tensor([1, ..., 9])", [True], [1 << 40], [[1], 2]]
 )
 def test_what_is_no_list_of_ids_is_refused(value):
     with pytest.raises(CaseError, match="(?i)token id"):
-        token_ids(value)
+        id_rows(value)
 
 
 def test_a_prompt_file_is_verbatim_but_for_its_byte_order_mark(write):

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from benchmarks.fuzz import command
+from bisect_cli.case.bodies import Reader
 from bisect_cli.case.entries import Entry
 from bisect_cli.case.names import names_table
-from bisect_cli.case.prompts import prompt_from
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.decoder.checkpoint import Checkpoint, require_no_bom
 
@@ -36,14 +36,16 @@ def test_one_of_our_names_is_known_however_it_is_typed(typed):
 
 
 def test_a_batch_is_the_same_however_its_accent_is_stored():
-    assert {prompt_from({"text": "x", "batch": name}).batch for name in ("\xe9", "e\u0301")} == {"\xe9"}
+    assert {Reader().prompts({"text": "x", "batch": name})[0].batch for name in ("\xe9", "e\u0301")} == {
+        "\xe9"
+    }
 
 
 @pytest.mark.parametrize("model", ["a\0b", "~\0", "\ud800"])
 def test_a_path_that_no_system_can_have_is_named(samples, model):
     (case := samples.fresh() / "case.json").write_text(json.dumps({"model": model}))
     status, text = command("run", case, "--dry-run")
-    assert (status, "no path can have" in text) == (2, True)
+    assert (status, "no path can have" in text or "not valid Unicode" in text) == (2, True)
 
 
 def test_import_finds_its_files_in_any_letter_case(samples):

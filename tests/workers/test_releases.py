@@ -39,14 +39,20 @@ def index(tmp_path, monkeypatch):
 
 
 def test_only_what_the_interpreter_lacks_is_installed_and_only_once(index, cache):
-    wheel(index, "widget", "1.0", "jax", "numpy>=1", "json5<0.2")
+    wheel(index, "widget", "1.0", "jax", "numpy>=1", "pyjson5<0.2")
     wheel(index, "widget", "2.0")
-    for name, version in [("numpy", importlib.metadata.version("numpy")), ("numpy", "99"), ("json5", "0.1")]:
+    for name, version in [
+        ("numpy", importlib.metadata.version("numpy")),
+        ("numpy", "99"),
+        ("pyjson5", "0.1"),
+    ]:
         wheel(index, name, version)
-    side = toy(requires="widget==1.0", on_load="import widget, json5", say="[widget.release, json5.release]")
+    side = toy(
+        requires="widget==1.0", on_load="import widget, pyjson5", say="[widget.release, pyjson5.release]"
+    )
     assert described(side, cache=False)[0] == ["1.0", "0.1"]
-    assert {path.name for path in (cache / RELEASES).glob("*/*.py")} == {"widget.py", "json5.py"}
-    assert importlib.metadata.version("json5") != "0.1"
+    assert {path.name for path in (cache / RELEASES).glob("*/*.py")} == {"widget.py", "pyjson5.py"}
+    assert importlib.metadata.version("pyjson5") != "0.1"
     (index / "widget-1.0-py3-none-any.whl").unlink()
     assert described(side, cache=False)[0] == ["1.0", "0.1"]
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from bisect_cli.case.command import quote, record_words
+from bisect_cli.case.fields import unused_notes
 from bisect_cli.explain.findings import MOST_EXPLAINED
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Note
@@ -63,7 +64,8 @@ def not_checked(outcome: Outcome) -> list[Note]:
         for side in ("b", "a")[: 1 if passes.alone else 2]
         for note in outcome.traces.of("a" if side == "a" else "b").manifest.description.notes
     ]
-    return [*disclosed, *_borders(outcome), *_rows(outcome), *_stages(outcome)]
+    unused = [Note(kind=kind, message=message) for kind, message in unused_notes(passes.prompts)]
+    return [*disclosed, *unused, *_borders(outcome), *_rows(outcome), *_stages(outcome)]
 
 
 def _borders(outcome: Outcome) -> Iterator[Note]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
+from bisect_cli.judge.results import Note
 from bisect_cli.record.plan import RUNTIME_BYTES, must_take_turns, need_of
 from bisect_cli.report.model import Plan, Report, SideReport, Sides
 
@@ -32,6 +34,11 @@ def dry_run(case: Case) -> Report:
         SideReport(settings=redact(s.settings), trace=str(s.trace) if s.trace else None)
         for s in (case.a, case.b)
     )
+    unused = [Note(kind=kind, message=message) for kind, message in unused_notes(case.prompts)]
     return Report(
-        verdict="inconclusive", summary="DRY RUN: nothing was loaded.", plan=plan, sides=Sides(a=a, b=b)
+        verdict="inconclusive",
+        summary="DRY RUN: nothing was loaded.",
+        plan=plan,
+        not_checked=unused,
+        sides=Sides(a=a, b=b),
     )

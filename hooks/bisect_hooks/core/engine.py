@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.spec import Spec
@@ -14,12 +15,22 @@ from bisect_hooks.core.types import Description, Request, Tokens, Watch, Weight
 Messages = Sequence[Mapping[str, Any]]
 
 
+class Chat(TypedDict):
+    """Messages, with more for their template: `tools`, `add_generation_prompt`, or variables of its own."""
+
+    messages: Messages
+    template_args: Mapping[str, Any]
+
+
 class Tokenizer(Protocol):
     def encode(self, text: str) -> Sequence[int]:
         """A plain prompt, with the start token that this engine would add."""
 
-    def encode_chat(self, messages: Messages) -> Sequence[int]:
-        """A conversation through the model's template, ready for the assistant's turn."""
+    def encode_chat(self, messages: Messages, **template_args: Any) -> Sequence[int]:
+        """A conversation through the model's template, ready for the assistant's turn unless told otherwise.
+
+        `template_args` are as transformers' `apply_chat_template` takes them.
+        """
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens included."""
@@ -73,11 +84,28 @@ class Engine(ABC):
     def spec(self) -> Spec | None:
         return self.describe().spec
 
-    def encode(self, prompt: str | Messages) -> Tokens:
+    def encode(self, prompt: str | Messages | Chat) -> Tokens:
         tokenizer = self.tokenizer()
         if tokenizer is None:
             raise Refusal(
                 "The model has no tokenizer. Give --token-ids 1,2,3, or name one with -s tokenizer=PATH."
             )
-        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(prompt)
+        if isinstance(prompt, str):
+            ids = tokenizer.encode(prompt)
+        elif isinstance(prompt, Mapping):
+            _require_template_args(tokenizer, prompt)
+            ids = tokenizer.encode_chat(prompt["messages"], **prompt["template_args"])
+        else:
+            ids = tokenizer.encode_chat(prompt)
         return tuple(int(token) for token in ids)
+
+
+def _require_template_args(tokenizer: Tokenizer, chat: Chat) -> None:
+    """An outside engine's `encode_chat` may take the messages alone."""
+    try:
+        inspect.signature(tokenizer.encode_chat).bind(chat["messages"], **chat["template_args"])
+    except TypeError:
+        raise Refusal(
+            f"The engine's encode_chat does not take {', '.join(chat['template_args'])}. "
+            "Give it **template_args, or give the prompt as --token-ids."
+        ) from None

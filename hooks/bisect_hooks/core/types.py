@@ -26,6 +26,7 @@ class Request:
     numbers: tuple[int, ...] = ()  # [sequence]: its place among the user's requests
     texts: tuple[Any, ...] = ()  # [sequence]: its text, its messages, or None
     own: tuple[Tokens, ...] = ()  # [sequence]: this side's own ids for the text, if it ran on another's
+    unapplied: tuple[str, ...] = ()  # its fields that could change the output, and that no side obeyed
 
 
 class Site(NamedTuple):

@@ -28,12 +28,14 @@ class Auto:
     def encode(self, text: str) -> Sequence[int]:
         return self._tokenizer(text)["input_ids"]
 
-    def encode_chat(self, messages: Messages) -> Sequence[int]:
+    def encode_chat(self, messages: Messages, **template_args: Any) -> Sequence[int]:
         if not self._template and not getattr(self._tokenizer, "chat_template", None):
             raise Refusal("The model's tokenizer has no chat template. Give a plain prompt, without --chat.")
-        with bounded(messages):
+        with bounded(messages, template_args):
             text = (self._template or self._tokenizer.apply_chat_template)(
-                [dict(message) for message in messages], tokenize=False, add_generation_prompt=True
+                [dict(message) for message in messages],
+                tokenize=False,
+                **{"add_generation_prompt": True, **template_args},
             )
         return self._tokenizer(text, add_special_tokens=False)["input_ids"]
 

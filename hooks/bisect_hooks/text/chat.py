@@ -19,30 +19,59 @@ from bisect_hooks.text.libraries import need
 MAX_ADDED = 1_000_000  # characters beyond the messages' own; real templates add a few thousand
 MAX_SECONDS = 5.0  # of CPU; real templates take milliseconds
 MAX_BYTES = 256 << 20  # of memory, beyond what the messages need
+_CUT = "BISECT_CLI_CONTINUES_HERE "
 _WAY_OUT = "Change the messages, or leave out --chat and give the prompt as plain text."
+
+Templates = str | Mapping[str, str]  # one, or by name: `default`, and `tool_use` for a chat with tools
 
 
 class _TooSlow(BaseException):
     """Not an Exception, which Jinja swallows while it works out constants."""
 
 
-def render_chat(template: str, messages: Messages, special: Mapping[str, str]) -> str:
+def render_chat(
+    templates: Templates,
+    messages: Messages,
+    special: Mapping[str, str],
+    template_args: Mapping[str, Any] | None = None,
+) -> str:
     conversation = [dict(message) for message in messages]
+    variables = {"add_generation_prompt": True, "tools": None, "documents": None, **special}
+    variables.update(template_args or {})
+    template = _choose(templates, bool(variables["tools"]))
+    continues = variables.pop("continue_final_message", False)
     _environment()  # its imports are not the template's work
     parts, length = [], 0
-    with bounded(messages) as limit:
-        for part in _compiled(template).generate(
-            messages=conversation, add_generation_prompt=True, tools=None, documents=None, **special
-        ):
+    with bounded(messages, template_args) as limit:
+        if continues:
+            conversation[-1]["content"] += _CUT
+        for part in _compiled(template).generate({**variables, "messages": conversation}):
             parts.append(part)
             _check_size(length := length + len(part), limit)
-    return "".join(parts)
+        return _before_cut("".join(parts)) if continues else "".join(parts)
+
+
+def _choose(templates: Templates, has_tools: bool) -> str:
+    if not isinstance(templates, Mapping):
+        return templates
+    template = (has_tools and templates.get("tool_use")) or templates.get("default")
+    if not template:
+        raise Refusal(f"The model has no default chat template. {_WAY_OUT}")
+    return template
+
+
+def _before_cut(text: str) -> str:
+    """The text up to the last message's end. The mark ends in a space, to tell if the template trims it."""
+    before, mark, after = text.rpartition(_CUT.strip())
+    if not mark:
+        raise ValueError("it leaves out the last message, which was to be continued")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 @contextmanager
-def bounded(messages: Messages) -> Iterator[int]:
+def bounded(messages: Messages, template_args: Mapping[str, Any] | None = None) -> Iterator[int]:
     """For any library's rendering of `messages`: a failure is a Refusal. Yields the most characters allowed."""
-    limit = MAX_ADDED + 4 * len(str(messages))
+    limit = MAX_ADDED + 4 * (len(str(messages)) + len(str(template_args or "")))
     try:
         with capped(MAX_BYTES + 8 * limit), _watched(limit):
             yield limit

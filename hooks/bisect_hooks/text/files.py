@@ -90,7 +90,9 @@ def _config(folder: Path) -> dict[str, Any]:
         template = config.get("chat_template") or _table(folder / "chat_template.json").get("chat_template")
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
-    config["chat_template"] = template.get("default") if isinstance(template, dict) else template
+    if (for_tools := folder / "additional_chat_templates" / "tool_use.jinja").is_file():
+        template = {"default": template, "tool_use": _text(_read(for_tools))}
+    config["chat_template"] = template
     return config
 
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.text.chat import render_chat
+from bisect_hooks.text.chat import Templates, render_chat
 from bisect_hooks.text.partial import escaped
 from bisect_hooks.text.vocabularies import (
     Added,
@@ -25,20 +26,20 @@ class TextTokenizer:
     vocabulary: Vocabulary
     before: Sequence[int] = ()  # around a plain prompt
     after: Sequence[int] = ()
-    template: str | None = None
+    template: Templates | None = None
     special: Mapping[str, str] = field(default_factory=dict)  # `bos_token` and its like, for the template
 
     def encode(self, text: str) -> list[int]:
         return [*self.before, *self.vocabulary.encode(text), *self.after]
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, **template_args: Any) -> list[int]:
         if not self.template:
             raise Refusal(
                 "The model has no chat template. Leave out --chat and give plain text, or name a tokenizer "
                 "that has one with -s tokenizer=PATH."
             )
         # The template writes the start token itself, if the model wants one.
-        return self.vocabulary.encode(render_chat(self.template, messages, self.special))
+        return self.vocabulary.encode(render_chat(self.template, messages, self.special, template_args))
 
     def decode(self, ids: Sequence[int]) -> str:
         """A model's output layer is often wider than its vocabulary, and a broken model picks any id."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.errors import Refusal, if_it_crashes
@@ -16,6 +17,7 @@ class LlamaTokenizer:
         self._library, self._vocab = library, library.llama_model_get_vocab(model)
         self._size = library.llama_vocab_n_tokens(self._vocab)
         self._template = library.llama_model_chat_template(model, None)
+        self._tool_template = library.llama_model_chat_template(model, b"tool_use")
         self._keep_template_bos = keep_template_bos
 
     def encode(self, text: str) -> list[int]:
@@ -29,7 +31,7 @@ class LlamaTokenizer:
         if_it_crashes(None)
         return list(ids)
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, **template_args: Any) -> list[int]:
         if not self._template:
             raise Refusal(
                 "The GGUF has no chat template. Leave out --chat and give plain text, or name a tokenizer "
@@ -41,7 +43,8 @@ class LlamaTokenizer:
             "eos_token": library.llama_vocab_eos(self._vocab),
         }
         special = {name: self.decode([id]) if id >= 0 else "" for name, id in ids.items()}
-        text = render_chat(self._template.decode(errors="replace"), messages, special)
+        template = (template_args.get("tools") and self._tool_template) or self._template
+        text = render_chat(template.decode(errors="replace"), messages, special, template_args)
         # As llama-server does: the tokenizer is about to add the start token again.
         if library.llama_vocab_get_add_bos(self._vocab) and not self._keep_template_bos:
             text = text.removeprefix(special["bos_token"])

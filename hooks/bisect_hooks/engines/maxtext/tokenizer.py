@@ -55,7 +55,7 @@ class _TikToken:
     def encode(self, text: str) -> Sequence[int]:
         return self.own.encode(text)
 
-    def encode_chat(self, messages: Messages) -> Sequence[int]:
+    def encode_chat(self, messages: Messages, **template_args: Any) -> Sequence[int]:
         raise Refusal(
             "A tiktoken file has no chat template. Name a tokenizer that has with -s tokenizer=PATH."
         )

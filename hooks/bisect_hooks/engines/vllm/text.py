@@ -18,6 +18,7 @@ class _Mistral(Auto):
         super().__init__(wrapper.transformers_tokenizer)
         self._wrapper = wrapper
 
-    def encode_chat(self, messages: Messages) -> Sequence[int]:
+    def encode_chat(self, messages: Messages, **template_args: Any) -> Sequence[int]:
         """It has no template, and reads no special token from text, so a chat goes straight to ids."""
-        return self._wrapper.apply_chat_template([dict(m) for m in messages], add_generation_prompt=True)
+        arguments = {"add_generation_prompt": True, **template_args}
+        return self._wrapper.apply_chat_template([dict(m) for m in messages], **arguments)

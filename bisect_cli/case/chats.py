@@ -1,0 +1,187 @@
+"""Turns the messages and tools of any API or data set into the form that chat templates expect."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from bisect_cli.case.documents import parse_json
+from bisect_cli.case.values import as_bool, as_it_looks, as_text, plain_key, shown
+from bisect_cli.errors import CaseError
+
+Message = dict[str, Any]
+
+# The fields of a request that go to the template under their own names.
+TEMPLATE_FIELDS = (
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "continue_final_message",
+    "reasoning_effort",
+)
+MEDIA_FIELDS = (
+    *("image", "images", "image_url", "image_data", "audio", "audios", "audio_data"),
+    *("video", "videos", "video_data", "multi_modal_data", "multimodal_data", "pixel_values"),
+)
+_SPELLINGS = {"from": "role", "value": "content", "parts": "content"}
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_CALLS = ("tool_use", "function_call")
+_RESULTS = ("tool_result", "function_call_output")
+# Arguments of transformers' `apply_chat_template` that are not the template's variables.
+_RESERVED = re.compile(
+    r"self|messages|conversation|chat_template|tokenize|tokenizer_kwargs|padding|truncation|max_length"
+    r"|return_(tensors|dict|assistant_tokens_mask)"
+)
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+def is_message(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    keys = {_SPELLINGS.get(key, key) for key in map(plain_key, item)}
+    return "role" in keys and bool(keys & {"content", "tool_calls"})
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
+
+
+def messages_from(value: Any, system: Any = None) -> tuple[Message, ...]:
+    """`system` is a system prompt that stood beside the messages."""
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
+        raise CaseError(f"messages must be a list such as [{_EXAMPLE}].")
+    first = [{"role": "system", "content": _text_of(system)}] if system else []
+    return tuple(_plain([*first, *(message for item in value for message in _messages(item))]))
+
+
+def template_args(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """What a request hands to the chat template beside its messages. None if that is nothing unusual."""
+    own = _parsed(fields.get("chat_template_kwargs", {}))
+    if not isinstance(own, Mapping):
+        raise CaseError('chat_template_kwargs must be a table such as {"enable_thinking": false}.')
+    for key in own:
+        if _RESERVED.fullmatch(str(key)):
+            raise CaseError(f"chat_template_kwargs cannot set {key}, which is no variable of a template.")
+    given = {key: fields[key] for key in TEMPLATE_FIELDS if key in fields} | dict(own)
+    args = as_it_looks("chat_template_kwargs", given)
+    if tools := _parsed(args.pop("tools", None)):
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise CaseError('tools must be a list such as [{"type": "function", "function": {...}}].')
+        args["tools"] = [_tool(tool) for tool in tools]
+    continues = as_bool("continue_final_message", args.pop("continue_final_message", False))
+    prompts = as_bool("add_generation_prompt", args.pop("add_generation_prompt", not continues))
+    if continues and prompts:
+        raise CaseError("continue_final_message and add_generation_prompt are both true. Keep one.")
+    if not prompts:
+        args["add_generation_prompt"] = False
+    if continues:
+        args["continue_final_message"] = True
+    return _plain(args) or None
+
+
+def refuse_media(fields: Mapping[str, Any]) -> None:
+    for key in MEDIA_FIELDS:
+        if fields.get(key) is not None and not (
+            isinstance(fields[key], str | list | dict) and not fields[key]
+        ):
+            raise _only_text(f"This request has {key}")
+
+
+def require_unicode(text: str) -> str:
+    if re.search("[\ud800-\udfff]", text):
+        raise CaseError("A prompt is not valid Unicode. Save it in a file as UTF-8, and use --prompt-file.")
+    return text
+
+
+def _messages(item: Mapping[str, Any]) -> Iterator[Message]:
+    """Anthropic keeps tool calls and their results among a message's parts, so one may become several."""
+    message = {_SPELLINGS.get(plain_key(key), plain_key(key)): value for key, value in item.items()}
+    if message.get("type") in (*_CALLS, *_RESULTS):  # OpenAI's Responses API has them between the messages
+        message = {"role": "assistant", "content": [message]}
+    if not isinstance(message.get("role"), str) or not {"content", "tool_calls"} & set(message):
+        raise CaseError(f"Each message needs a role and content, as in {_EXAMPLE}.")
+    refuse_media(message)
+    role = message["role"].strip().lower()
+    message["role"] = _ROLES.get(role, role)
+    calls = message.pop("tool_calls", None) or []
+    if not isinstance(calls, list):
+        raise CaseError("tool_calls must be a list.")
+    calls, texts, results = list(calls), [], []
+    content: Any = message.get("content")
+    for part in content if isinstance(content, list | tuple) else [content]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in _CALLS:
+            function = {"name": part.get("name"), "arguments": part.get("input", part.get("arguments"))}
+            calls.append(
+                {"id": part.get("call_id", part.get("id")), "type": "function", "function": function}
+            )
+        elif kind in _RESULTS:
+            id, result = part.get("tool_use_id", part.get("call_id")), part.get("content", part.get("output"))
+            results.append({"role": "tool", "tool_call_id": id, "content": _text_of(result)})
+        elif kind == "thinking":
+            message["reasoning_content"] = _text_of(part.get("thinking"))
+        else:
+            texts.append(part)
+    yield from results
+    if calls:
+        message["tool_calls"] = [_call(call) for call in calls]
+    if texts or calls or not results:
+        yield message | {"content": _text_of(texts)}
+
+
+def _text_of(content: Any) -> str:
+    """Most templates take only text, so parts are joined with line breaks, as vLLM and llama.cpp join them."""
+    if content is None:
+        return ""
+    if isinstance(content, list | tuple):
+        return "\n".join(map(_text_of, content))
+    if not isinstance(content, Mapping):
+        return content if isinstance(content, str) else as_text("A message's content", content)
+    if "parts" in content:
+        return _text_of(content["parts"])
+    if content.get("type", "text") in _TEXT_PARTS and "text" in content:
+        return _text_of(content["text"])
+    raise _only_text(
+        f"A message has a part of the kind {shown(content.get('type') or next(iter(content), ''))}"
+    )
+
+
+def _only_text(what: str) -> CaseError:
+    return CaseError(f"{what}, and only text can be compared, not images, sound or files. Take it out.")
+
+
+def _call(call: Any) -> Any:
+    """OpenAI sends a call's arguments as JSON text, and templates expect a table."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or "arguments" not in function:
+        return call
+    return {**call, "function": {**function, "arguments": _parsed(function["arguments"])}}
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Anthropic and OpenAI's Responses API have a function's fields at the top."""
+    if "function" in tool or not ("input_schema" in tool or tool.get("type") == "function"):
+        return tool
+    function = {
+        "parameters" if key == "input_schema" else key: value
+        for key, value in tool.items()
+        if key not in ("type", "cache_control")
+    }
+    return {"type": "function", "function": function}
+
+
+def _parsed(value: Any) -> Any:
+    """Data sets often keep a list or a table as JSON text."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return parse_json(value)
+    except ValueError:
+        return value
+
+
+def _plain(data: Any) -> Any:
+    return json.loads(require_unicode(json.dumps(data, default=str, ensure_ascii=False)))
