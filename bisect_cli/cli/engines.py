@@ -27,7 +27,8 @@ def engines_command(name: str | None) -> int:
 
     info = named_engine(name)
     screen.print(f"{info.name}: {info.summary}")
-    screen.print("Installed.\n" if _installed(info) else f"Not installed. To get it: {info.install}\n")
+    state = "Installed." if _installed(info) else f"Not installed. To get it: {info.install}"
+    screen.print(f"{state}\n", soft_wrap=True)
     own = {setting.key for setting in info.settings}
     table = _table("setting", "what it does")
     for setting in (*info.settings, *(setting for setting in COMMON if setting.key not in own)):

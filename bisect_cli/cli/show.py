@@ -75,7 +75,8 @@ def _show_report(
             )
         if bundle:
             screen.print(plain(f"This is a bundle. {clip(holds(bundle.names), 300)}"))
-            screen.print(plain(f"To run it again: {quote(['bisect-cli', 'run', str(path)])} -s model=MODEL"))
+            again = f"To run it again: {quote(['bisect-cli', 'run', str(path)])} -s model=MODEL"
+            screen.print(plain(again), soft_wrap=True)
             if any(name.startswith("code/") for name in bundle.names):
                 screen.print(plain("Its code runs only with --trust, or your yes. Read it first."))
     write_outputs(invocation, report, output)

@@ -69,3 +69,15 @@ def test_the_lines_that_only_one_release_has_are_marked():
     a, b = source.releases(overflow(first=finding(line=culprit_line())))
     assert a.code == ["> 65  x = x.float()", "  66  variance = x.pow(2).mean(-1)"]
     assert b.code == ["  66  variance = x.pow(2).mean(-1)"]
+
+
+def test_sides_of_one_engine_and_format_are_labelled_with_what_differs():
+    side = {"loaded": {"engine": "torch", "dtype": "float32"}}
+
+    def labels(**difference):
+        report = overflow(sides={"a": side, "b": side}, differences=[difference])
+        return [answer.side_label(report, letter) for letter in "AB"]
+
+    assert labels(kind="version", key="jax", a="0.9", b="0.10") == ["jax 0.9", "jax 0.10"]
+    assert labels(kind="setting", key="cache", b="static") == ["torch, float32", "cache=static"]
+    assert labels(kind="setting", key="model", a="/long" * 9, b="/b") == ["torch, float32"] * 2

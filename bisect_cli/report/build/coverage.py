@@ -86,7 +86,9 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
     passes, rows = outcome.passes, outcome.traces.b.manifest.watch.positions
     if rows is not None:
         longest = max(len(line.prompt) for line in passes.work.lines)
-        message = f"{len(rows)} of {longest:,} prompt positions were checked in full, and the rest by sketch."
+        message = (
+            f"{len(rows)} of {longest:,} prompt positions were checked in full, and the rest only roughly."
+        )
         yield Note(kind="rows", message=message, rerun_with="--rows all" if passes.b.live else None)
     wanted = as_rows_option(outcome.unseen_rows)
     for source in (passes.a, passes.b) if wanted else ():
@@ -127,9 +129,7 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
                 kind="tensors", message=f"{side.upper()}'s tensors with no partner: {', '.join(names[:12])}."
             )
     if outcome.referee.name is None and not plain_rule(options):
-        message = (
-            f"No operation was replayed, since {outcome.referee.why_not}. Drift finds only gross faults."
-        )
+        message = f"No operation was recomputed, since {outcome.referee.why_not}. So only gross faults show."
         yield Note(kind="replay", message=message, rerun_with="--referee MODEL")
     if evidence.folded:
         names = in_order(sorted(evidence.folded))

@@ -35,7 +35,7 @@ def rounding_cause(outcome: Outcome) -> Cause | None:
     if not _replayed(outcome):
         evidence = (
             f"No tensor is past its limit, yet the KL between the sides is {kl:.3g} nats. "
-            "No operation was replayed, so a small fault is not ruled out."
+            "No operation was recomputed, so a small fault is not ruled out."
         )
     advice = "Use a wider format, first where it costs most; or raise --max-kl."
     return Cause(kind=kind, evidence=evidence, advice=advice)
@@ -64,7 +64,7 @@ def _gap(gap: Gap, evidence: Evidence) -> str:
             return "the sides ran different prompts. Record the second with --follow."
         case "rows":
             return (
-                f"the sketches part at position {min(gap.rows):,}, which was not recorded in full. "
+                f"the sides seem to part at position {min(gap.rows):,}, which was not recorded in full. "
                 f"Record the sides with --rows {as_rows_option(gap.rows)}."
             )
         case "absent":

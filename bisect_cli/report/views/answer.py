@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from bisect_cli.judge.results import Finding
 from bisect_cli.report.model import Report, SideReport
-from bisect_cli.report.text import at_tensor, counted, place_of, quoted
+from bisect_cli.report.text import at_tensor, counted, place_of, quoted, setting
 from bisect_cli.report.views import findings, outputs, sections, source
 from bisect_cli.report.views.sections import Section, filled
 
 VERDICTS = {"agree": "AGREES", "diverge": "DIVERGES", "inconclusive": "NO VERDICT"}
+LONGEST_LABEL = 28
 
 
 def headline(report: Report) -> str:
@@ -59,8 +60,18 @@ def confirmation_left_out(report: Report) -> list[Section]:
 
 
 def side_label(report: Report, letter: str) -> str:
-    """`torch, float32`, as far as the report knows it."""
-    side: SideReport = report.sides.a if letter == "A" else report.sides.b
+    """`torch, float32`; or, if both sides are that, the one short thing in which they differ."""
+    a, b = _engine_and_format(report.sides.a), _engine_and_format(report.sides.b)
+    if a == b and len(report.differences) == 1:
+        only = report.differences[0]
+        sign = " " if only.kind == "version" else "="
+        told = [f"{only.key}{sign}{setting(value)}" if value is not None else a for value in (only.a, only.b)]
+        if max(map(len, told)) <= LONGEST_LABEL:
+            a, b = told
+    return a if letter == "A" else b
+
+
+def _engine_and_format(side: SideReport) -> str:
     settings = side.settings | side.loaded
     return ", ".join(str(settings[key]) for key in ("engine", "dtype") if settings.get(key))
 

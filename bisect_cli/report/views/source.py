@@ -8,12 +8,16 @@ from bisect_cli.judge.results import Excerpt, Finding, SourceLine
 from bisect_cli.report.model import Report
 from bisect_cli.report.views.sections import Section
 
+ONE_LINE = 63  # characters of place and code that fit beside a label in 80 columns
+
 
 def line(finding: Finding) -> Section:
     if finding.line is None:
         return Section("Line", [])
-    others = [f"or {_cited(candidate)}" for candidate in finding.line.candidates]
-    return Section("Line", [], code=[_cited(finding.line), *others])
+    code = _cited("", finding.line)
+    for candidate in finding.line.candidates:
+        code += _cited("or ", candidate)
+    return Section("Line", [], code=code)
 
 
 def releases(report: Report) -> list[Section]:
@@ -32,8 +36,9 @@ def releases(report: Report) -> list[Section]:
     return shown
 
 
-def _cited(source: SourceLine) -> str:
-    return f"{source.file}:{source.number}   {source.code.strip()}"
+def _cited(start: str, source: SourceLine) -> list[str]:
+    place, code = f"{start}{source.file}:{source.number}", source.code.strip()
+    return [f"{place}   {code}"] if len(place) + len(code) <= ONE_LINE else [place, f"   {code}"]
 
 
 def _numbered(excerpt: Excerpt, theirs: set[str]) -> list[str]:

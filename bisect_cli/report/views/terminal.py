@@ -94,7 +94,7 @@ def _requests(report: Report, shown: int) -> str:
 
 
 def _outputs(screen: Screen, report: Report, request: RequestReport) -> None:
-    labels = {letter: screen.head(answer.side_label(report, letter), 28) for letter in "AB"}
+    labels = {letter: screen.head(answer.side_label(report, letter), answer.LONGEST_LABEL) for letter in "AB"}
     width = max(map(cell_len, labels.values()))
     if screen.width - width - 7 < LEAST_OUTPUT:
         width = 0
