@@ -8,11 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
-from bisect_cli.bundle.privacy import with_shareable_prompts
+from bisect_cli.bundle.command import reproducing_command
 from bisect_cli.bundle.read import Bundle, open_case
 from bisect_cli.case.build import Arguments
 from bisect_cli.case.chats import is_conversation
-from bisect_cli.case.command import command_line, quote
 from bisect_cli.case.recording import Recording, build_recording
 from bisect_cli.case.sides import SideArgument
 from bisect_cli.case.types import Case
@@ -176,8 +175,7 @@ def _check_traces(*paths: Path | None) -> None:
 
 
 def _with_command(report: Report, case: Case) -> Report:
-    command = quote(command_line(with_shareable_prompts(case, report)))
-    return report.model_copy(update={"command": command})
+    return report.model_copy(update={"command": reproducing_command(case, report)})
 
 
 def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any], allowed: type) -> Arguments:

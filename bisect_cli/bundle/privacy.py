@@ -35,6 +35,11 @@ def shareable(value: Any, case: Case) -> Any:
     return clean(value)
 
 
+def is_shareable(prompt: Prompt, case: Case) -> bool:
+    written = [prompt.text, prompt.template_args, prompt.batch, prompt.series, *(prompt.messages or ())]
+    return shareable(written, case) == written
+
+
 def with_shareable_prompts(case: Case, report: Report) -> Case:
     """Cleaned, a text would be another prompt. So one that cleaning would change becomes the ids that it ran as.
 
@@ -45,8 +50,7 @@ def with_shareable_prompts(case: Case, report: Report) -> Case:
     tokenized = {finding.request for finding in report.findings if finding.stage == "tokens"}
 
     def kept(number: int, prompt: Prompt) -> Prompt:
-        written = [prompt.text, prompt.template_args, *(prompt.messages or ())]
-        if number in tokenized or shareable(written, case) == written:
+        if number in tokenized or is_shareable(prompt, case):
             return prompt
         return prompt.as_ids(report.requests[number].token_ids)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import zipfile
@@ -24,7 +23,7 @@ from bisect_cli.errors import CaseError
 from bisect_cli.report.likeness import same_fault
 from bisect_cli.report.model import Report
 from bisect_cli.report.views import json_file
-from bisect_cli.workers.cache import RESULTS, cache_root
+from bisect_cli.workers.cache import keep_files
 
 CASE, REPORT = "case.json", "report.json"
 MAX_BYTES = 25_000_000  # GitHub's limit for an attachment
@@ -103,14 +102,7 @@ class Bundle:
             files["requests.jsonl"] = "\n".join(map(json.dumps, requests)).encode()
             document["requests"] = "requests.jsonl"
         files[CASE] = json.dumps(document).encode()
-        folder = cache_root() / RESULTS / f"bundle-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
-        folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        for name, data in files.items():
-            if not (path := folder / name).is_file() or path.read_bytes() != data:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-        os.utime(folder)  # the cache is trimmed by age
-        return folder / CASE
+        return keep_files("bundle", files) / CASE
 
     def rerun(self, report: Report) -> Literal["same", "another", "gone"] | None:
         if report.verdict == "diverge":

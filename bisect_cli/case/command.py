@@ -30,8 +30,11 @@ _NO_MODEL = (*SUFFIXES, ".zip")
 _LONGEST_INLINE = 200  # characters of prompts, past which their file is named instead
 
 
-def command_line(case: Case) -> list[str]:
-    """The shortest argv that builds this case again, from the working folder."""
+def command_line(case: Case, by_file: bool = False) -> list[str]:
+    """The shortest argv that builds this case again, from the working folder.
+
+    With `by_file`, even short prompts are named by their file, if they have one.
+    """
     a, b = _words(case.a), _words(case.b)
     sources = [_source(case.a, a), _source(case.b, b)]
     if None in sources:  # then the models go as settings, since B cannot be given without A
@@ -46,7 +49,7 @@ def command_line(case: Case) -> list[str]:
         for key, value in words.items():
             if flag == "-s" or key not in shared:
                 argv += [flag, f"{key}={value}"]
-    argv += _input(case) + _options(case.options)
+    argv += _input(case, by_file) + _options(case.options)
     return [scrub(scrub(word, case.a.settings), case.b.settings) for word in argv]
 
 
@@ -138,9 +141,9 @@ def _source(side: Side, words: dict[str, str]) -> str | None:
     return words.pop("model")
 
 
-def _input(case: Case) -> list[str]:
+def _input(case: Case, by_file: bool) -> list[str]:
     inline, files = _inline(case.prompts), case.prompt_files
-    if files and files.prompts == case.prompts and sum(map(len, inline)) > _LONGEST_INLINE:
+    if files and files.prompts == case.prompts and (by_file or sum(map(len, inline)) > _LONGEST_INLINE):
         return [_short(word) for word in files.argv]
     return inline
 

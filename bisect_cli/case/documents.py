@@ -24,6 +24,7 @@ _QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 _JSON_TOKEN = re.compile(
     rf"//[^\n]*|/\*.*?\*/|[{{}}]|({_QUOTED}|(?<!\w)[^\W\d]\w*+)(\s*:\s*({_QUOTED}|[-+.\w]+)?)?", re.DOTALL
 )
+_HALF_A_PAIR = re.compile(r"(?i)\\ud[89ab]..(?!\\ud[c-f])(?=.)|(?<!\\ud[89ab]..)\\ud[c-f]")
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -74,7 +75,7 @@ def _json_problem(message: str, text: str) -> str:
     near = re.search(r"near (\d+)", message)
     place = max(int(near[1]) - 1, 0) if near else 0
     line, there = text.count("\n", 0, place) + 1, text[place : place + 20].partition("\n")[0]
-    if re.search(r"(?i)\\ud[89a-f]..$", text[max(place - 8, 0) : place].rstrip("\\\"'")):
+    if _HALF_A_PAIR.search(text, max(place - 6, 0), place + 24):
         return f"line {line} is not valid Unicode: it has half of a surrogate pair"
     what = "something is left open" if message.startswith("Unclosed") else "something is missing or too much"
     return f"{what} at line {line}, near {there!r}{_backslash_hint(text[max(place - 20, 0) : place + 20])}"

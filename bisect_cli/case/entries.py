@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_cli.case.documents import Bare, flatten
+from bisect_cli.case.pasted import hub_reference
 from bisect_cli.case.secrets import is_secret
 from bisect_cli.case.values import plain_key, shown
 from bisect_cli.errors import CaseError
@@ -41,7 +42,7 @@ def entries(given: Given, file: Path | None = None, shared: bool = False) -> lis
         pairs = [_assignment(word) for word in ([given] if isinstance(given, str) else given)]
     if len(pairs) > MAX_SETTINGS:
         raise Entry("", None, file).error(f"There are more settings than the limit of {MAX_SETTINGS:,}.")
-    found = [Entry(_key(key), value, file, shared) for key, value in pairs]
+    found = [_entry(_key(key), value, file, shared) for key, value in pairs]
     if file:  # on the command line the later one wins, but a table has no order to go by
         seen: dict[str, Any] = {}
         for entry in found:
@@ -49,6 +50,12 @@ def entries(given: Given, file: Path | None = None, shared: bool = False) -> lis
                 raise entry.error(f"{entry.key} is set twice. Keep one.")
             seen[entry.key] = entry.value
     return found
+
+
+def _entry(key: str, value: Any, file: Path | None, shared: bool) -> Entry:
+    if key in ("model", "tokenizer") and isinstance(value, str):
+        value = hub_reference(value)
+    return Entry(key, value, file, shared)
 
 
 def _assignment(word: str) -> tuple[str, Bare]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_cli.case.ids import MAX_PROMPT_TOKENS
+from bisect_cli.case.pasted import hub_reference, whole_checkpoint
 from bisect_cli.case.paths import model_or_hub_id
 from bisect_cli.case.types import Options
 from bisect_cli.case.values import as_bool, as_float, as_int, as_text, plain_key, shown, suggestion
@@ -30,7 +31,8 @@ def checked_options(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
         if key in _ONLY_FROM_THE_USER:
             raise CaseError(f"{key} cannot be set here. Give --{key} on the command line.")
         if key == "referee":
-            options[key] = model_or_hub_id("The referee", as_text(key, value).strip(), base)
+            model = whole_checkpoint(hub_reference(as_text(key, value).strip()), base)
+            options[key] = model_or_hub_id("The referee", model, base)
         elif key in _READERS:
             options[key] = _READERS[key](key.replace("_", "-"), value)
         else:

@@ -7,8 +7,10 @@ from typing import Any
 
 from bisect_cli.case.entries import Entry
 from bisect_cli.case.names import names_table
+from bisect_cli.case.pasted import whole_checkpoint, with_home
 from bisect_cli.case.paths import setting_path
 from bisect_cli.case.requirements import parse_requirements
+from bisect_cli.case.secrets import REDACTED, is_secret
 from bisect_cli.case.values import as_choice, as_it_looks, shown, suggestion, typed
 from bisect_cli.errors import CaseError
 from bisect_hooks.core.settings import COMMON, EngineInfo, Setting
@@ -77,15 +79,24 @@ def resolve(entries: Sequence[Entry], others: Sequence[EngineInfo]) -> tuple[dic
                     settings["names"] = settings.get("names", {}) | names_table(entry)
             elif setting is None:
                 _check_own(entry, info, others)
-                settings[key] = as_it_looks(key, entry.value)
+                settings[key] = _as_printed(key, as_it_looks(key, entry.value))
             elif setting.type is object or not _is_unset(entry):
-                value = typed(setting, key, entry.value)
+                value = _as_printed(key, typed(setting, key, entry.value))
+                if key == "model" and info.needs_model:  # the user's own code may read any file
+                    value = whole_checkpoint(value, entry.base)
                 settings[key] = setting_path(key, value, entry.base) if setting.path else value
                 if key == "requires":
                     parse_requirements(value)
         except CaseError as error:
             raise entry.error(error) from None
     return settings, [entry for key, entry in winners.items() if key in settings]
+
+
+def _as_printed(key: str, value: Any) -> Any:
+    """A report prints the home folder as `~`, and a secret as `<redacted>`, which a side then goes without."""
+    if value != REDACTED and REDACTED in str(value):
+        raise CaseError(f"A secret in {key} was printed as {REDACTED}. Put it back, or take that part out.")
+    return value if is_secret(key) else with_home(value, bare=key.startswith("env."))
 
 
 def _without_parts(winners: dict[str, Entry], key: str) -> dict[str, Entry]:

@@ -12,6 +12,7 @@ from typing import Any
 from bisect_cli.case.case_file import SECTIONS, CaseFile, read_case_file
 from bisect_cli.case.documents import SUFFIXES, read_document
 from bisect_cli.case.entries import Entry, entries
+from bisect_cli.case.pasted import hub_reference, whole_checkpoint
 from bisect_cli.case.paths import FUNCTION, absolute, existing
 from bisect_cli.case.settings import all_engines, engine_of, last, resolve
 from bisect_cli.case.trust import runs_code
@@ -56,11 +57,13 @@ def draft_side(
         return Draft(name, own_words)
     if isinstance(source, Mapping):
         return Draft(name, entries(source) + own_words)
-    text = os.fspath(source)
+    text = hub_reference(os.fspath(source))
     if not text.strip():
         raise CaseError(f"Side {name.upper()} is empty. Give a model, a file of settings or a trace.")
     if FUNCTION.fullmatch(text):
         return Draft(name, [Entry("engine", "python"), Entry("entry", text), *own_words])
+    if text.endswith(("config.json", ".index.json")):
+        text = whole_checkpoint(text, Path.cwd())
     if text.lower().endswith(SUFFIXES) and not os.path.isdir(text):
         path = existing("The file", text, Path.cwd())
         if not _is_engines_own(path, own_words):

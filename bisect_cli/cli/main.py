@@ -19,13 +19,17 @@ from bisect_cli.errors import CaseError, NoVerdict
 
 WRONG_COMMAND, NO_VERDICT, INTERRUPTED = 2, 125, 130
 _COMPLETE = "_BISECT_CLI_COMPLETE"  # set by the shell when it asks for completions
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+_STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)
+]
 
 
 def main() -> NoReturn:
     harden_streams()
     for number in _STOP_SIGNALS:
-        signal.signal(number, _interrupt)
+        under_nohup = number.name == "SIGHUP" and signal.getsignal(number) is signal.SIG_IGN
+        if not under_nohup:
+            signal.signal(number, _interrupt)
     sys.exit(invoke(sys.argv[1:]))
 
 

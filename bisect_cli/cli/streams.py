@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import io
 import os
+import stat
 import sys
 from typing import Any, TextIO
 
@@ -12,7 +13,7 @@ _CLOSED = (errno.EPIPE, errno.EINVAL, errno.EBADF)  # Windows says EINVAL for a 
 
 
 class _Forgiving:
-    """A stream that drops what it is given once its reader has gone, as after `| head`."""
+    """A stream that drops what it is given once its reader has gone, as after `| head` or a closed terminal."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -34,10 +35,11 @@ class _Forgiving:
             self._give_up(error)
 
     def _give_up(self, error: OSError) -> None:
+        hung_up = error.errno == errno.EIO and stat.S_ISCHR(os.fstat(self._stream.fileno()).st_mode)
         # What is still buffered would fail again as Python exits, and turn the status into 120.
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
-        if error.errno not in _CLOSED:
+        if error.errno not in _CLOSED and not hung_up:
             raise error
 
 

@@ -14,13 +14,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.secrets import REDACTED
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
 from bisect_cli.version import __version__
 from bisect_cli.workers.cache import COMPILED, cache_root
 from bisect_cli.workers.models import resolve, resolve_tokenizer
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.settings import DTYPES, Settings, family
 from bisect_hooks.core.stamps import stamp
+from bisect_hooks.decoder.checkpoint import read_json
+from bisect_hooks.decoder.config import override
 from bisect_hooks.engines import engine_info
 
 MAX_FILES = 20_000  # in a folder that a setting names; a side with more is not stored
@@ -43,16 +47,35 @@ class Launch:
 
 
 def prepare(settings: Settings, progress: Progress) -> Launch:
+    settings = {key: value for key, value in settings.items() if value != REDACTED}  # as pasted from a report
     local = dict(settings)
     for key, find in (("model", resolve), ("tokenizer", resolve_tokenizer)):
         if local.get(key):
             local[key] = str(find(str(local[key]), progress=progress))
+    if local.get("dtype") == "auto":
+        del local["dtype"]
+        local |= _checkpoints_dtype(local)
     python, environment = _interpreter(settings.get("python")), _environment(settings)
     return Launch(python, environment, local, _identity(python, environment, local))
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _checkpoints_dtype(settings: Settings) -> dict[str, str]:
+    """Nothing if the model names none, or the engine has its own idea of `auto`: then the engine chooses."""
+    info = engine_info(settings["engine"])
+    if info.own_settings or not info.needs_model:
+        return {}
+    try:
+        config = override(read_json(Path(settings["model"]) / "config.json"), family(settings, "config."))
+    except Refusal:
+        return {}
+    for table in (config, config.get("text_config")):
+        if isinstance(table, dict) and (dtype := table.get("dtype") or table.get("torch_dtype")) in DTYPES:
+            return {"dtype": dtype}
+    return {}
 
 
 def _interpreter(given: str | None) -> str:

@@ -22,6 +22,7 @@ import bisect_hooks
 from bisect_hooks.core.worker import CLOSE_SECONDS
 
 BOOT = Path(bisect_hooks.__file__).parent / "core" / "boot.py"
+GUARD = Path(__file__).with_name("guard.py")
 _POLL_SECONDS = 0.1
 _DUMP_SECONDS = 0.3  # after a timeout, for the worker to write where it hangs
 _LOG_BYTES = 1 << 16
@@ -33,6 +34,20 @@ class Failure(Exception):
     def __init__(self, predicate: str, log: str | None = None, refused: bool = False) -> None:
         super().__init__(predicate)
         self.log, self.refused = log, refused
+
+
+def _start_guard(worker: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    started = 0.0
+    with suppress(psutil.Error):  # it has ended already
+        started = psutil.Process(worker.pid).create_time()
+    return subprocess.Popen(
+        [sys.executable, "-P", str(GUARD), str(worker.pid), str(started), str(CLOSE_SECONDS)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+    )
 
 
 class Process:
@@ -61,6 +76,7 @@ class Process:
                 raise Failure(
                     f"cannot start {python} ({error}). Check python= and env.", refused=True
                 ) from None
+        self._guard = _start_guard(self._child)
         self._stopping = threading.Lock()
         self._stopped = False
         for pump in (self._read, self._write):
@@ -113,6 +129,8 @@ class Process:
                 member.kill()
         self._child.kill()
         self._child.wait()
+        with self._guard:  # which closes its pipe, and waits for it
+            self._guard.kill()
 
     def _next(self, doing: str, cancelled: Callable[[], bool]) -> dict[str, Any] | None:
         """None when the process has ended. Its children may hold the pipe open, so its end is polled."""

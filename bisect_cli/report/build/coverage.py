@@ -7,6 +7,7 @@ from typing import Literal
 
 from bisect_cli.case.command import quote, record_words
 from bisect_cli.case.fields import unused_notes
+from bisect_cli.case.secrets import REDACTED
 from bisect_cli.explain.findings import MOST_EXPLAINED
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Note
@@ -19,6 +20,7 @@ from bisect_cli.report.model import Coverage
 from bisect_cli.runs import as_rows_option, runs
 from bisect_hooks.core.names import CACHES, in_order, label, matches
 
+PAST_A_BORDER = 8  # tokens
 _BORDERS = {
     "window": "the sliding window",
     "original_context": "the original context",
@@ -65,7 +67,14 @@ def not_checked(outcome: Outcome) -> list[Note]:
         for note in outcome.traces.of("a" if side == "a" else "b").manifest.description.notes
     ]
     unused = [Note(kind=kind, message=message) for kind, message in unused_notes(passes.prompts)]
-    return [*disclosed, *unused, *_borders(outcome), *_rows(outcome), *_stages(outcome)]
+    return [
+        *disclosed,
+        *unused,
+        *_hidden_secrets(outcome),
+        *_borders(outcome),
+        *_rows(outcome),
+        *_stages(outcome),
+    ]
 
 
 def _borders(outcome: Outcome) -> Iterator[Note]:
@@ -75,11 +84,34 @@ def _borders(outcome: Outcome) -> Iterator[Note]:
     for kind, position in dict.fromkeys(both):
         if reached < position:
             message = f"The run never went past {_BORDERS.get(kind, f'a {kind}')} ({position:,} positions)."
-            longer = f"--prompt-length {position + 8}"
-            if passes.a.live and passes.b.live:
+            longer, cramped = _longer_prompt(outcome, position)
+            if longer is None:
+                yield Note(kind=kind, message=f"{message} {cramped} takes no prompt so long, as it is set.")
+            elif passes.a.live and passes.b.live:
                 yield Note(kind=kind, message=message, rerun_with=longer)
             else:
                 yield Note(kind=kind, message=f"{message} Record again with {longer}.")
+
+
+def _longer_prompt(outcome: Outcome, border: int) -> tuple[str | None, str]:
+    """The option for a prompt that crosses a border and fits both sides, if any does, and the side with less room."""
+    steps = max(request.steps for request in outcome.passes.work.requests)
+    wanted = border + PAST_A_BORDER
+    room = {}
+    for side in (outcome.passes.b, outcome.passes.a):
+        limits = side.description
+        by_cache = limits.max_length - steps + 1 if limits.max_length else wanted
+        room[side.side.name.upper()] = min(wanted, by_cache, limits.max_prompt or wanted)
+    cramped = min(room, key=room.__getitem__)
+    return f"--prompt-length {room[cramped]}" if room[cramped] + steps - 2 >= border else None, cramped
+
+
+def _hidden_secrets(outcome: Outcome) -> Iterator[Note]:
+    sides = outcome.case.a, outcome.case.b
+    if keys := {key: None for side in sides for key, value in side.settings.items() if value == REDACTED}:
+        yield Note(
+            kind="redacted", message=f"Left unset, as the value given is {REDACTED}: {', '.join(keys)}."
+        )
 
 
 def _rows(outcome: Outcome) -> Iterator[Note]:
@@ -130,7 +162,7 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
             )
     if outcome.referee.name is None and not plain_rule(options):
         message = f"No operation was recomputed, since {outcome.referee.why_not}. So only gross faults show."
-        yield Note(kind="replay", message=message, rerun_with="--referee MODEL")
+        yield Note(kind="replay", message=f"{message} --referee names a checkpoint to replay on.")
     if evidence.folded:
         names = in_order(sorted(evidence.folded))
         yield Note(
@@ -169,6 +201,6 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
         and not outcome.confirmation
         and outcome.faults[0].finding.stage in ("weights", "prefill", "decode")
     ):
-        sparse = outcome.traces.b.manifest.watch.positions is not None
+        sparse = outcome.traces.b.manifest.watch.positions is not None and passes.b.live
         message = "What the culprit alone does to the output was not tested."
         yield Note(kind="confirmation", message=message, rerun_with="--rows all" if sparse else None)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from bisect_hooks.core.errors import Refusal
 
 Settings = Mapping[str, Any]
 DTYPES = ("float32", "bfloat16", "float16")
@@ -45,7 +48,12 @@ COMMON = (
     Setting(
         "tokenizer", str, "A hub id, a folder, a tokenizer.json or a sentencepiece .model file.", path=True
     ),
-    Setting("dtype", str, "The number format. Default: float32 on jax, else the engine's own.", DTYPES),
+    Setting(
+        "dtype",
+        str,
+        "The number format; auto is the checkpoint's. Default: float32 on jax, else the engine's own.",
+        (*DTYPES, "auto"),
+    ),
     Setting("python", str, "The interpreter for this side.", runs_code=True, path=True),
     Setting("requires", str, "Package releases for this side, such as transformers==4.44.2.", runs_code=True),
     Setting("env.", str, "An environment variable of this side.", runs_code=True),
@@ -59,3 +67,17 @@ COMMON = (
 def family(settings: Settings, prefix: str) -> dict[str, Any]:
     """The keys under `prefix` (such as `config.`), without it."""
     return {key[len(prefix) :]: value for key, value in settings.items() if key.startswith(prefix)}
+
+
+def nested(flat: Settings) -> dict[str, Any]:
+    """Dotted keys as tables: `a.b=1` is `{"a": {"b": 1}}`."""
+    tables: dict[str, Any] = {}
+    for key, value in flat.items():
+        *path, last = key.split(".")
+        table = tables
+        for name in path:
+            table = table.setdefault(name, {})
+            if not isinstance(table, dict):
+                raise Refusal(f"{key} cannot be set, since {name} is set to something that is not a table.")
+        table[last] = copy.deepcopy(value)
+    return tables

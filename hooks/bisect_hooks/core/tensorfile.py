@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.mapping import MappedFile
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
@@ -56,7 +56,8 @@ class TensorFile:
                     raise Refusal(
                         f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder."
                     )
-                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._mapped = MappedFile(file)
+            self._map = self._mapped.data
             self._read_header(int.from_bytes(start[:8], "little"))
         except OSError as error:
             raise Refusal(f"{path} cannot be read ({error.strerror}). Copy or download it again.") from None
@@ -68,7 +69,7 @@ class TensorFile:
         left = self.size - self._data  # arrays that overlap would make a small file a large one
         if length > MAX_HEADER or self._data > len(self._map):
             raise ValueError
-        header = json.loads(self._map[8 : self._data])
+        header = json.loads(bytes(self._map[8 : self._data]))
         self.metadata = {key: str(text) for key, text in (header.pop("__metadata__", None) or {}).items()}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[str, int]] = {}
@@ -91,5 +92,4 @@ class TensorFile:
 
     def release(self) -> None:
         """Give the pages read so far back to the system. Views stay valid."""
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
+        self._mapped.release()

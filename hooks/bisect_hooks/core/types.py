@@ -161,6 +161,7 @@ class Description:
     disturbed: bool = False  # watching recompiles the model or switches its mode
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
     narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
+    max_prompt: int | None = None  # the longest prompt, where prompts are padded to a fixed length
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,7 @@ class Decoder(Engine):
                 for layer, tensor in sites
             },
             stop_ids=checkpoint.stop_ids(),
+            max_prompt=settings.get("prefill_length"),
             max_length=min(filter(None, limits), default=None),
             borders={"chunk": settings.get("prefill_chunk", DEFAULT_CHUNK)},
             patchable=self.ranks == 1,

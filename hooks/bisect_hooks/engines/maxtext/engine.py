@@ -98,6 +98,7 @@ class MaxText(Engine):
             settings={"dtype": own.dtype.name, **{key: getattr(own, key) for key in _SHOWN}},
             origins=origins(self._layout),
             stop_ids=checkpoint.stop_ids() if checkpoint else None,
+            max_prompt=own.max_prefill_predict_length,
             max_length=own.max_target_length,
             notes=(*_notes(own, keys, checkpoint is not None), *rounding_notes(self._formats)),
             disturbed=True,

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, nested
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.decoder.checkpoint import require_no_bom
 from bisect_hooks.engines.torch.config import RELEASE, load_config
@@ -29,7 +29,7 @@ def load_model(settings: Settings, ranks: int = 1) -> Any:
     _hide_unusable_kernels()
     transformers.utils.logging.disable_progress_bar()
     device = _device(settings["device"]) if "device" in settings else None
-    arguments = {"use_safetensors": True, "trust_remote_code": False, **family(settings, "engine_args.")}
+    arguments = {"use_safetensors": True, "trust_remote_code": False, **_engine_args(settings)}
     if ranks > 1 and not arguments.keys() & {"tp_plan", "distributed_config"}:
         arguments |= loading_arguments(ranks)
     if "dtype" in settings:
@@ -58,6 +58,14 @@ def load_model(settings: Settings, ranks: int = 1) -> Any:
     if ranks > 1:
         check_sharded(model)
     return (model if device is None else model.to(device)).eval()
+
+
+def _engine_args(settings: Settings) -> dict[str, Any]:
+    """A dot reaches inside a table, but the keys of a `device_map` are modules, with dots of their own."""
+    given = family(settings, "engine_args.")
+    devices = family(given, "device_map.")
+    arguments = nested({key: value for key, value in given.items() if not key.startswith("device_map.")})
+    return arguments | ({"device_map": devices} if devices else {})
 
 
 def _cannot(what: str, error: Exception, check: str) -> Refusal:

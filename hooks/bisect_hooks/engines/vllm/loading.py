@@ -15,7 +15,7 @@ from transformers import CONFIG_MAPPING
 from vllm.platforms import current_platform
 
 from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.settings import COMMON, Settings, family
+from bisect_hooks.core.settings import COMMON, Settings, family, nested
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
 from bisect_hooks.decoder.config import override, read_dequantized_spec, text_config
@@ -68,15 +68,7 @@ def own_arguments(settings: Settings) -> dict[str, Any]:
     """The keys that are vLLM's own, with `a.b=1` as a table."""
     ours = {setting.key.rstrip(".") for setting in COMMON} - {"model", "dtype"}
     flat = {key: value for key, value in settings.items() if key.split(".")[0] not in ours}
-    arguments: dict[str, Any] = {}
-    for key, value in (flat | family(settings, "engine_args.")).items():
-        *tables, last = key.split(".")
-        table = arguments
-        for name in tables:
-            table = table.setdefault(name, {})
-            if not isinstance(table, dict):
-                raise Refusal(f"{key} cannot be set, since {name} is set to something that is not a table.")
-        table[last] = value
+    arguments = nested(flat | family(settings, "engine_args."))
     known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
     known |= set(inspect.signature(vllm.LLM.__init__).parameters) - {"self", "kwargs"}
     for key in arguments.keys() - known:
