@@ -69,7 +69,9 @@ class Reader:
         key = self._choose(fields, known)
         for option in ("steps", "chat"):
             if option in fields and key != option:
-                raise CaseError(f"{option} holds for the whole run, not for one request. Use --{option}.")
+                raise CaseError(
+                    f"{option} holds for the whole run, not one request. Use --{option}, or pass it over by --field."
+                )
         return self._from_value(key, fields.pop(key), {**around, **fields})
 
     def _choose(self, fields: Mapping[str, Any], known: list[str]) -> str:

@@ -26,7 +26,7 @@ MEDIA_FIELDS = (
     *("video", "videos", "video_data", "multi_modal_data", "multimodal_data", "pixel_values"),
 )
 _SPELLINGS = {"from": "role", "value": "content", "parts": "content"}
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALLS = ("tool_use", "function_call")
 _RESULTS = ("tool_result", "function_call_output")
@@ -162,8 +162,9 @@ def _call(call: Any) -> Any:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Anthropic and OpenAI's Responses API have a function's fields at the top."""
-    if "function" in tool or not ("input_schema" in tool or tool.get("type") == "function"):
+    """Anthropic, OpenAI's Responses API and many data sets have a function's fields at the top."""
+    has_schema = bool(tool.keys() & {"input_schema", "parameters"})
+    if "function" in tool or not (has_schema or tool.get("type") == "function"):
         return tool
     function = {
         "parameters" if key == "input_schema" else key: value

@@ -74,7 +74,7 @@ def _read(path: Path, field: str | None, follow: bool) -> list[Prompt]:
     if suffix in (".toml", ".yaml", ".yml", ".jsonc", ".json5"):
         items = [("", read_document(path))]
     elif suffix in _TABLES:
-        items = list(_table_rows(read_lines(path, MAX_PROMPT_BYTES), path))
+        items = list(_table_rows(unpasted(read_lines(path, MAX_PROMPT_BYTES)), path))
     else:
         items = _json_or_text(read_lines(path, MAX_PROMPT_BYTES), path)
     if len(items) == 1 and not items[0][0]:
@@ -164,15 +164,19 @@ def _table_rows(text: str, path: Path) -> Iterator[Located]:
     header = text.lstrip("\n").partition("\n")[0]
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=header.count)
     csv.field_size_limit(MAX_PROMPT_BYTES)
-    rows = csv.DictReader(io.StringIO(text.lstrip("\n")), delimiter=delimiter, strict=True)
+    rows = csv.DictReader(
+        io.StringIO(text.lstrip("\n")), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     try:
         for row in rows:
             if None in row:
                 raise csv.Error("it has more cells than the first line names")
-            if cells := {name: cell for name, cell in row.items() if cell}:
+            if cells := {name: cell for name, cell in row.items() if cell and cell.strip()}:
                 yield f"line {rows.line_num}", cells
     except csv.Error as error:
-        raise CaseError(f"{path}, line {rows.line_num}, is not CSV: {error}. Check its quotes.") from None
+        raise CaseError(
+            f"{path}, line {rows.line_num}, is not CSV: {error}. Put the columns' names first, and check the quotes."
+        ) from None
 
 
 def _prompts(items: Iterable[Located], reader: Reader, file: Path) -> list[Prompt]:

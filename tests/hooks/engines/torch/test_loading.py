@@ -112,3 +112,8 @@ def test_tf32_is_known_by_the_newer_switch_which_makes_the_older_one_raise():
             assert torch.backends.cuda.matmul.allow_tf32
     finally:
         torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+def test_a_dotted_engine_argument_reaches_inside_a_table(tiny, load_torch):
+    with pytest.raises(Refusal, match="(?i)unknown quantization type, got abacus"):
+        load_torch(tiny("llama"), **{"engine_args.quantization_config.quant_method": "abacus"})
