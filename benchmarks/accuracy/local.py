@@ -15,6 +15,7 @@ from typing import Any
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.pool import Pool
+from bisect_hooks.core.audit import load_audited
 from bisect_hooks.core.engine import Chat, Engine, Messages
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job, record
@@ -29,7 +30,8 @@ LARGE_BYTES = 1 << 24
 @functools.lru_cache(maxsize=128)
 def _load_small(settings: str) -> Engine:
     parsed = json.loads(settings)
-    return importlib.import_module(f"bisect_hooks.engines.{parsed['engine']}.engine").load(parsed)
+    module = importlib.import_module(f"bisect_hooks.engines.{parsed['engine']}.engine")
+    return load_audited(module.load, parsed)
 
 
 _load_large = functools.lru_cache(maxsize=3)(_load_small.__wrapped__)
@@ -119,7 +121,7 @@ class _Local:
 
     def record(self, job: Job, fresh: bool = False) -> Trace:
         key, shared = (self._key, repr(job)), self.side.name != "b" and not fresh
-        if shared and key in self._pool.kept:
+        if shared and key in self._pool.kept and self._pool.kept[key].exists():
             return Trace(self._pool.kept[key])
         folder = self._pool.folder_for(self.side)
         record(self._engine, replace(job, settings=dict(self.side.settings)), folder)

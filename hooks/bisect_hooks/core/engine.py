@@ -43,10 +43,11 @@ class Engine(ABC):
     """A loaded model. `engines/NAME/engine.py` exports `load(settings) -> Engine`.
 
     The settings are flat (`config.rope_theta` is one key), typed and without defaults; `model` is a local path.
-    Raise `Refusal` for whatever the user can put right.
+    Raise `Refusal` for whatever the user can put right. A setting that it never reads is listed in the report.
     """
 
     rank, ranks = 0, 1  # of a side that was launched as several processes
+    files_used: tuple[str, ...] = ()  # patterns of the model's files that it obeys, beyond the usual ones
 
     @abstractmethod
     def describe(self) -> Description: ...

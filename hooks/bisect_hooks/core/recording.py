@@ -108,7 +108,10 @@ def _output(
     if tokenizer is None:
         return Output(tokens, logprobs)
     prompt = tuple(tokenizer.pieces(request.sequences[sequence]))
-    return Output(tokens, logprobs, tokenizer.decode(tokens), tuple(tokenizer.pieces(tokens)), prompt)
+    fed_text = None if fed == tokens else tokenizer.decode(fed)
+    return Output(
+        tokens, logprobs, tokenizer.decode(tokens), tuple(tokenizer.pieces(tokens)), prompt, fed_text
+    )
 
 
 def logprob_of(logits: np.ndarray | None, token: int) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from bisect_hooks.core.formats import is_format
 from bisect_hooks.core.manifest import Manifest
+from bisect_hooks.core.sampling import malformed
 from bisect_hooks.core.spec import Rope, Spec
 from bisect_hooks.core.types import Output, Request
 
@@ -42,7 +43,12 @@ def check_manifest(manifest: Manifest) -> None:
         if not is_format(format):
             raise ValueError(f"{format[:40]!r} is no number format")
     texts = [text for request in manifest.requests for text in request.texts]
-    _check_depth([manifest.settings, manifest.description.settings, texts])
+    files = manifest.description.files
+    generations = [manifest.description.generation or {}, files.generation if files else {}]
+    _check_depth([manifest.settings, manifest.description.settings, texts, *generations])
+    for generation in generations:
+        if key := malformed(generation):
+            raise ValueError(f"the generation setting {key} has a value that cannot be used")
     if re.search("[\ud800-\udfff]", json.dumps(texts, ensure_ascii=False)):
         raise ValueError("a text has half of a surrogate pair, which no tokenizer takes")
     if manifest.description.spec:

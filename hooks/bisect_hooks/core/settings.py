@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,7 @@ COMMON = (
 
 def family(settings: Settings, prefix: str) -> dict[str, Any]:
     """The keys under `prefix` (such as `config.`), without it."""
-    return {key[len(prefix) :]: value for key, value in settings.items() if key.startswith(prefix)}
+    return {key[len(prefix) :]: settings[key] for key in settings if key.startswith(prefix)}
 
 
 def nested(flat: Settings) -> dict[str, Any]:
@@ -81,3 +81,40 @@ def nested(flat: Settings) -> dict[str, Any]:
                 raise Refusal(f"{key} cannot be set, since {name} is set to something that is not a table.")
         table[last] = copy.deepcopy(value)
     return tables
+
+
+class TrackedSettings(dict[str, Any]):
+    """Settings that know which of their values were taken. Asking whether a key is there takes nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(dict.items(settings) if isinstance(settings, dict) else settings)
+        self._read: set[str] = set()
+
+    def unread(self) -> list[str]:
+        return [key for key in self if key not in self._read]
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def items(self) -> Any:
+        self._read.update(self)
+        return super().items()
+
+    def __iter__(self) -> Iterator[str]:
+        """With an iterator of its own, `dict(settings)` and `**settings` go through `__getitem__` too."""
+        return super().__iter__()
+
+    def copy(self) -> TrackedSettings:
+        """What is taken from the copy counts as taken here."""
+        twin = TrackedSettings(self)
+        twin._read = self._read
+        return twin
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read.add(key)
+        return super().pop(key, *default)

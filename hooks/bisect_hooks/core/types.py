@@ -137,6 +137,27 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Unrun:
+    """A stack of layers that a checkpoint holds, and that the engine did not run."""
+
+    name: str
+    share: float  # of the checkpoint's values
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A checkpoint's folder as it was when the side loaded it."""
+
+    config: str  # a digest of what config.json says
+    weights: str  # a digest of the weight files' sizes and times: the same only if nothing touched them
+    template: str | None = None  # a digest of the chat template
+    generation: dict[str, Any] = field(default_factory=dict)  # what it asks for, by `sampling.in_effect`
+    stop_ids: Tokens = ()
+    encoder: bool = False  # the model's output depends on an encoder's
+    unrun: tuple[Unrun, ...] = ()
+
+
+@dataclass(frozen=True)
 class Description:
     """What a loaded engine says of itself."""
 
@@ -150,7 +171,7 @@ class Description:
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)  # what the engine chose where the user did not
     origins: dict[str, Origin] = field(default_factory=dict)  # by `names.label`; may grow during a run
-    stop_ids: Tokens | None = None
+    stop_ids: Tokens | None = None  # None: not known
     max_length: int | None = None  # the most positions that the cache can take
     borders: dict[str, int] = field(
         default_factory=dict
@@ -162,6 +183,9 @@ class Description:
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
     narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
     max_prompt: int | None = None  # the longest prompt, where prompts are padded to a fixed length
+    # What it does with the logits when left to itself, by `sampling.in_effect`. None: it does not say.
+    generation: dict[str, Any] | None = None
+    files: ModelFiles | None = None  # filled in by `audit`, never by an engine
 
 
 @dataclass(frozen=True)
@@ -173,3 +197,4 @@ class Output:
     text: str | None = None
     pieces: tuple[str, ...] = ()  # [step]
     prompt_pieces: tuple[str, ...] = ()
+    fed_text: str | None = None  # of the forced tokens, where they are not its own

@@ -27,6 +27,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
+from bisect_hooks.core.audit import load_audited
 from bisect_hooks.core.engine import Engine
 from bisect_hooks.core.errors import Refusal, crash_listeners
 from bisect_hooks.core.recording import Job, record
@@ -50,9 +51,8 @@ class Calls:
                 f"The {info.name} engine needs {' and '.join(missing)}, which {sys.executable} lacks. "
                 f"To get it: {info.install}"
             )
-        self.engine = importlib.import_module(f"bisect_hooks.engines.{settings['engine']}.engine").load(
-            settings
-        )
+        module = importlib.import_module(f"bisect_hooks.engines.{settings['engine']}.engine")
+        self.engine = load_audited(module.load, settings)
 
     def describe(self) -> object:
         return {"description": self.engine.describe(), "ranks": self.engine.ranks}

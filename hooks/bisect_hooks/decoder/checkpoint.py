@@ -65,7 +65,7 @@ class Checkpoint:
         self._gpt2 = self.spec.family == "gpt2"
         embedding = "wte.weight" if self._gpt2 else "embed_tokens.weight"
         found = sorted((key for key in self._files if key.endswith(embedding)), key=len)
-        self._prefix = found[0].removesuffix(embedding) if found else "model."
+        self.prefix = found[0].removesuffix(embedding) if found else "model."
         self._used: set[str] = set()
 
     def stop_ids(self) -> tuple[int, ...] | None:
@@ -76,7 +76,7 @@ class Checkpoint:
     def weights(self, layer: int | None) -> dict[str, Weight]:
         if layer is None:
             return self._outside()
-        at = f"{self._prefix}{'h' if self._gpt2 else 'layers'}.{layer}."
+        at = f"{self.prefix}{'h' if self._gpt2 else 'layers'}.{layer}."
         weights = self._gpt2_layer(at) if self._gpt2 else self._attention(at) | self._mlp(at, layer)
         for key in self._files:
             if key.startswith(at) and key not in self._used and not key.endswith(_BUFFERS):
@@ -85,6 +85,10 @@ class Checkpoint:
                     "Correct the config, or run the model with -s engine=torch."
                 )
         return weights
+
+    def unused(self) -> list[str]:
+        """The tensors that no call of `weights` has read so far."""
+        return sorted(key for key in self._files if key not in self._used and not key.endswith(_BUFFERS))
 
     def release(self) -> None:
         for file in self._opened:
@@ -130,7 +134,7 @@ class Checkpoint:
         return weights | ({f"{name}.bias": self._read(f"{module}.bias", shape[0])} if bias else {})
 
     def _outside(self) -> dict[str, Weight]:
-        spec, at = self.spec, self._prefix
+        spec, at = self.spec, self.prefix
         weights = self._module(
             "embed", at + ("wte" if self._gpt2 else "embed_tokens"), spec.vocab, spec.hidden
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 import jax
 
 from bisect_hooks.core import names
+from bisect_hooks.core.audit import named
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.model_files import generation_to_obey
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Origin, Request, Tokens, Watch, Weight
@@ -25,6 +27,7 @@ from bisect_hooks.engines.jax.passes import DEFAULT_CHUNK, Generation, Model
 from bisect_hooks.engines.jax.weights import Parameters
 from bisect_hooks.text import load_tokenizer
 
+_USUAL_PREFIXES = ("model", "transformer", "language_model")
 _MAKERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(names.NORMS, model.norm),
     **dict.fromkeys(names.LINEARS, model.linear),
@@ -51,7 +54,9 @@ class Decoder(Engine):
         ranks.join(settings)
         self.rank, self.ranks = jax.process_index(), jax.process_count()
         self._parameters = Parameters(checkpoint, settings)
-        self._model = Model(spec, self._parameters.arrays, _formats(settings, len(spec.layers)), settings)
+        formats, generation = _formats(settings, len(spec.layers)), generation_to_obey(checkpoint.folder)
+        self._model = Model(spec, self._parameters.arrays, formats, settings, generation)
+        self._asked = dict(generation)
         self._patch = load_function(settings["patch"]) if "patch" in settings else None
         self._loaded = {layer: dict(arrays) for layer, arrays in self._parameters.arrays.items()}
         self._patch_acted = False
@@ -64,7 +69,7 @@ class Decoder(Engine):
         message = (
             "The patch replaced no weight and no tensor. A tap is (name, x), with names like layers.3.attn."
         )
-        return replace(self._description, notes=(Note("patch", message),))
+        return replace(self._description, notes=(*self._description.notes, Note("patch", message)))
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -89,6 +94,8 @@ class Decoder(Engine):
         if self._patch is None:
             return None
         self._model.weights.update({layer: dict(arrays) for layer, arrays in self._loaded.items()})
+        self._model.generation.clear()
+        self._model.generation.update(self._asked)
         try:
             tap = self._patch(self._model) if inspect.signature(self._patch).parameters else self._patch()
         except AttributeError as error:
@@ -100,7 +107,7 @@ class Decoder(Engine):
             ) from None
         if tap is not None and not callable(tap):
             raise Refusal("A jax patch must return a tap, a function (name, x) -> x, or None.")
-        self._patch_acted = any(
+        self._patch_acted = self._model.generation != self._asked or any(
             self._model.weights[layer].get(name) is not array
             for layer, arrays in self._loaded.items()
             for name, array in arrays.items()
@@ -138,12 +145,25 @@ class Decoder(Engine):
                 )
                 for layer, tensor in sites
             },
-            stop_ids=checkpoint.stop_ids(),
             max_prompt=settings.get("prefill_length"),
+            stop_ids=checkpoint.stop_ids() or (),
+            generation=self._model.generation,
+            notes=tuple(_notes(checkpoint)),
             max_length=min(filter(None, limits), default=None),
             borders={"chunk": settings.get("prefill_chunk", DEFAULT_CHUNK)},
             patchable=self.ranks == 1,
         )
+
+
+def _notes(checkpoint: Checkpoint) -> Iterator[Note]:
+    if odd := [word for word in checkpoint.prefix.split(".")[:-1] if word not in _USUAL_PREFIXES]:
+        message = (
+            f"The weights are named {checkpoint.prefix}*. The jax engine found them all the same, "
+            f"but other engines will not unless `{odd[0]}.` is taken out of the names."
+        )
+        yield Note("weights", message)
+    if unused := checkpoint.unused():
+        yield Note("weights", f"The jax engine has no use for these tensors of the model: {named(unused)}.")
 
 
 def _formats(settings: Settings, layers: int) -> dict[int | None, Formats]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import coarsest, widen
 from bisect_hooks.core.names import CACHES, IN_LAYER, label
+from bisect_hooks.core.sampling import process
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import HOST, Tap
@@ -43,6 +44,7 @@ class Model:
     weights: dict[int | None, dict[str, Any]]
     formats: dict[int | None, network.Formats]
     settings: Settings
+    generation: dict[str, Any] = field(default_factory=dict)  # the checkpoint's, by `sampling.in_effect`
 
 
 class Generation:
@@ -80,7 +82,8 @@ class Generation:
             )
             logits = self._pass(None, lengths - 1, "logits", logits)
             self._offer_caches(lengths)
-            chosen.append(widen(HOST.take(whole(logits), None))[:, 0].argmax(-1).tolist())
+            rows = zip(widen(HOST.take(whole(logits), None))[:, 0], sequences)
+            chosen.append([int(process(*row, self._step, self._model.generation).argmax()) for row in rows])
             for index, sequence in enumerate(sequences):
                 sequence.append(request.forced[index][self._step] if request.forced else chosen[-1][index])
         return list(zip(*chosen))

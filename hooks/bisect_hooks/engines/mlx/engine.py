@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import mlx.nn
 import mlx_lm
 import numpy as np
 from mlx.utils import tree_flatten
@@ -24,7 +25,7 @@ from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Rows, Site, Tokens, Watch, Weight
-from bisect_hooks.core.user_code import load_function
+from bisect_hooks.core.user_code import load_function, patched
 from bisect_hooks.decoder.modules import find_places, origins
 from bisect_hooks.engines.mlx.arrays import MLX, format_of
 from bisect_hooks.engines.mlx.cache import is_readable, read_cache
@@ -44,7 +45,7 @@ def load(settings: Settings) -> Engine:
     patch = load_function(settings["patch"]) if "patch" in settings else None
     model, config = load_model(settings)
     if patch is not None:
-        patch(model)
+        model = patched(patch, model, mlx.nn.Module, "layers")
     return MlxEngine(model, config, options, settings)
 
 
@@ -161,6 +162,7 @@ class MlxEngine(Engine):
             settings={} if "dtype" in self._settings else {"dtype": dtype},
             origins=origins(self._places, {path: _source(m) for path, m in self._modules.items()}),
             stop_ids=self._stop_ids(),
+            generation={},  # mlx-lm takes nothing but the stop tokens from a generation config
             borders={kind: position for kind, position in borders.items() if position},
             notes=self._notes(),
             patchable=True,

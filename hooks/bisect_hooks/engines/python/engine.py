@@ -19,7 +19,9 @@ from bisect_hooks.capture.reader import Reader, newest_logits, offer, spec_of
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
+from bisect_hooks.core.model_files import generation_to_obey
 from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.sampling import process
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch
@@ -35,7 +37,7 @@ def load(settings: Settings) -> Engine:
         raise Refusal(f"The python engine needs entry=FILE.py:FUNC, where FUNC returns {_SHAPES}.")
     entry = load_function(settings["entry"])
     if inspect.signature(entry).parameters:
-        model = entry(dict(settings))
+        model = entry(settings.copy() if isinstance(settings, dict) else dict(settings))
     elif unread := [key for key in settings if key == "dtype" or key.startswith(("engine_args.", "config."))]:
         raise Refusal(
             f"The entry takes no argument, so {unread[0]} would do nothing. Let it take the settings."
@@ -57,6 +59,7 @@ class Loop(Engine):
         self._tokenizer = None
         if "tokenizer" in settings or ("model" in settings and Path(settings["model"]).is_dir()):
             self._tokenizer = load_tokenizer(Path(settings.get("tokenizer") or settings["model"]))
+        self._generation = generation_to_obey(Path(settings["model"])) if "model" in settings else {}
         libraries = [name for name in ("numpy", "jax", "flax", "torch") if name in sys.modules]
         description = Description(
             "python",
@@ -64,6 +67,7 @@ class Loop(Engine):
             versions={"python": platform.python_version()}
             | {name: str(sys.modules[name].__version__) for name in libraries},
             disturbed="jax" in libraries,
+            generation=self._generation,
         )
         self._reader = Reader(description, settings.get("names", {}), settings.get("dtype"))
         self._notes = {} if self._cached else {"decode": "The model has no decode: every step was a prefill."}
@@ -103,7 +107,7 @@ class Loop(Engine):
             logits = newest_logits(tensors, 0, len(tokens))
             if logits is None:
                 raise Refusal("names gives the logits another name. Remove that row.")
-            chosen.append(int(widen(logits).argmax()))
+            chosen.append(int(process(widen(logits), tokens, step, self._generation).argmax()))
             tokens.append(request.forced[sequence][step] if request.forced else chosen[-1])
         return tuple(chosen)
 

@@ -17,14 +17,14 @@ from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
-from bisect_hooks.core.user_code import load_function
+from bisect_hooks.core.user_code import load_function, patched
 from bisect_hooks.decoder.config import read_spec
 from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.arrays import format_of, matmul_format
 from bisect_hooks.engines.torch.cache import offer_cache
 from bisect_hooks.engines.torch.config import as_loaded
 from bisect_hooks.engines.torch.generation import Generation
-from bisect_hooks.engines.torch.greedy import make_greedy, stop_ids
+from bisect_hooks.engines.torch.greedy import generation_of, make_greedy, stop_ids, unseen_settings
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.origins import find_origins
@@ -41,7 +41,7 @@ def load(settings: Settings) -> Engine:
     model = load_model(settings, ranks)
     if patch is not None:
         with torch.no_grad():  # so that it can change weights in place
-            patch(model)
+            model = patched(patch, model, torch.nn.Module, "generate")
     return TorchEngine(model, settings, ranks)
 
 
@@ -52,7 +52,7 @@ class TorchEngine(Engine):
         self._autocast: str | None = settings.get("autocast")
         self._spec = read_spec(as_loaded(model.config))
         self._layout = find_layout(model, self._spec, settings.get("names", {}))
-        self._stop_ids = stop_ids(model)
+        self._stop_ids, self._generation = stop_ids(model), generation_of(model, Path(settings["model"]))
         self._options = make_greedy(model, settings.get("cache", "default"), self._spec.vocab)
         self._description = self._describe()
         self._fresh = Snapshot(model)
@@ -168,7 +168,8 @@ class TorchEngine(Engine):
             settings={key: value for key, value in chosen.items() if key not in self._settings},
             origins=find_origins(model, self._layout, rotate),
             stop_ids=self._stop_ids,
-            notes=self._notes(),
+            generation=self._generation,
+            notes=(*self._notes(), *unseen_settings(model)),
             patchable=self.ranks == 1,
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site
 from bisect_hooks.engines.torch.arrays import TORCH, from_host
@@ -47,6 +48,11 @@ class Generation:
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """The last logits processor: notes the model's own choice, then imposes the forced one."""
+        if input_ids.shape[1] != self._width + self.step or not self.ends_step:
+            raise Refusal(
+                "generate does not choose one token at a time, as with prompt lookup or a draft model, "
+                "and such a loop cannot be followed. Take it out of the patch."
+            )
         for chosen, token in zip(self.chosen, scores.argmax(-1).tolist()):
             chosen.append(token)
         if self.request.forced is not None:

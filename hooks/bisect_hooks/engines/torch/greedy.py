@@ -2,24 +2,46 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.generation import configuration_utils, utils
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.types import Tokens
+from bisect_hooks.core.model_files import read_model_files
+from bisect_hooks.core.sampling import ENDINGS, LOOPS, in_effect, malformed
+from bisect_hooks.core.types import Note, Tokens
 
-# Each of these would end the loop early or choose another loop.
-_SWITCHED_OFF = (
-    *("eos_token_id", "stop_strings", "max_time", "exponential_decay_length_penalty", "penalty_alpha"),
-    *("dola_layers", "prompt_lookup_num_tokens", "assistant_early_exit", "constraints", "force_words_ids"),
-)
+# Each of these would end the loop early or choose another loop. The least lengths act only through the stop tokens.
+_SWITCHED_OFF = ("eos_token_id", *(key for key in ENDINGS if not key.startswith("min_")), *LOOPS)
 
 
 def stop_ids(model: Any) -> Tokens:
     ids = model.generation_config.eos_token_id
     return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
+
+
+def generation_of(model: Any, folder: Path) -> dict[str, Any]:
+    """What the model would do with its logits. Ask before `make_greedy`."""
+    generation, files = in_effect(vars(model.generation_config)), read_model_files(folder)
+    if key := malformed(generation):
+        raise Refusal(f"The model's generation config has a {key} that cannot be used. Correct it.")
+    for key in LOOPS:
+        if key in generation and files and key not in files.generation:
+            raise Refusal(
+                f"The patch sets {key}, and the loop that this chooses cannot be followed. Take it out."
+            )
+    return generation
+
+
+def unseen_settings(model: Any) -> tuple[Note, ...]:
+    if "generate" not in vars(model):
+        return ()
+    message = (
+        "The patch replaces generate. Any sampler settings or stops that it passes on were not compared."
+    )
+    return (Note("sampling", message),)
 
 
 def make_greedy(model: Any, cache: str, vocab: int) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from vllm.platforms import current_platform
 
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.model_files import generation_to_obey
+from bisect_hooks.core.sampling import in_effect
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
@@ -42,6 +44,7 @@ class VllmEngine(Engine):
         defaults = loading.cpu_defaults(arguments, self._spec)
         self._llm = loading.start(arguments | defaults, settings, changed_config)
         self._config = self._llm.llm_engine.vllm_config
+        self._generation = self._default_sampling()
         origins, files = self._call("open", self._spec, settings.get("names", {}))[0]
         for file in filter(Path.is_file, map(Path, files)):
             file.open("rb").close()  # so that an edit to code that only the ranks import is noticed
@@ -92,6 +95,7 @@ class VllmEngine(Engine):
             for sequence, (name, prompt) in enumerate(zip(names, request.sequences)):
                 greedy = vllm.SamplingParams(
                     temperature=0,
+                    repetition_penalty=self._generation.get("repetition_penalty", 1.0),
                     max_tokens=request.steps,
                     ignore_eos=True,
                     detokenize=False,
@@ -133,11 +137,18 @@ class VllmEngine(Engine):
             versions={"vllm": vllm.__version__, "torch": str(torch.__version__)},
             settings={key: value for key, value in chosen.items() if key not in self._settings},
             stop_ids=self._stop_ids(),
+            generation=self._generation,
             max_length=model.max_model_len - 1,  # its limit counts the last new token too
             borders={kind: length for kind, length in borders.items() if length < model.max_model_len},
             notes=tuple(self._notes(layouts)),
             disturbed=True,
         )
+
+    def _default_sampling(self) -> dict[str, Any]:
+        """What vLLM takes from the generation config for a request that says nothing. It ignores `do_sample`."""
+        defaults = self._config.model_config.get_diff_sampling_param()
+        asked = generation_to_obey(Path(self._settings["model"]))
+        return in_effect({"do_sample": "do_sample" in asked and defaults.get("temperature") != 0, **defaults})
 
     def _stop_ids(self) -> Tokens | None:
         """vLLM stops at its tokenizer's end token, and at those of the generation config."""
