@@ -10,9 +10,10 @@ from threadpoolctl import threadpool_limits
 
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
-from bisect_cli.explain import confirm, disturbance
+from bisect_cli.explain import confirm, disturbance, witness
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.outcome import Outcome
+from bisect_cli.explain.survey import Survey
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.outputs import DEFAULT_MAX_KL
 from bisect_cli.judge.recorded import Pair
@@ -62,6 +63,8 @@ def compare_in(
 
     passes = Passes(a, b, case, progress)
     passes.prepare()
+    survey = Survey(passes, options, sources.in_turn)
+    survey.sift()
     traces = passes.record()
     require_common_weights(traces.a.manifest, traces.b.manifest)
     referee = choose_referee(sources, a, b, traces.a, options.referee)
@@ -69,13 +72,19 @@ def compare_in(
         if recording and referee.decoder and referee.spec:
             require_known_tokens(referee.spec, recording)
 
-    def look(traces: Traces) -> tuple[Traces, list[Pair], Evidence]:
+    def look(traces: Traces, passes: Passes = passes) -> tuple[Traces, list[Pair], Evidence]:
         pairs = passes.pairs(traces, None if plain_rule(options) else referee.engine)
         sources.make_way()
         with _blas_threads():
-            return traces, pairs, examine(a, b, pairs, referee, options, progress) if pairs else Evidence()
+            return (
+                traces,
+                pairs,
+                examine(a, b, pairs, referee, options, passes.progress) if pairs else Evidence(),
+            )
 
     traces, pairs, evidence = look(traces)
+    if survey.examine_the_rest(pairs, evidence, look, after_fault=confirming):
+        traces, pairs, evidence = look(passes.record())
     rows: set[int] = set()
     more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
     replayed = bool(referee.decoder) and not plain_rule(options)  # then B's rows are judged without A's
@@ -93,14 +102,29 @@ def compare_in(
 
     if not a.live and not evidence.faults:
         more |= rows  # B is right where the sketches part, so A may not be
+    survey.take_answers(pairs)
+    survey.take_evidence(pairs, evidence)
     with _blas_threads():
-        faults = conclude(evidence, pairs, passes, options)
+        faults = conclude(evidence, pairs, passes, options, survey)
+    faults, shared, doubts = witness.review(faults, evidence, passes, referee, options.referee is not None)
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
+    survey.take_own(own, passes.work.lines)
     faults, warnings = disturbance.check(passes, own, pairs, faults)
-    outputs = passes.pairs(passes.sifted, lines=passes.all.lines) if passes.sifted else pairs
-    decision = decide(faults, evidence, pairs, outputs, _demands(options, passes, traces, referee, more))
+    demands = _demands(options, passes, traces, referee, more)
+    decision = decide(faults, evidence, pairs, survey.answers.values(), demands)
     outcome = Outcome(
-        case, passes, traces, own, pairs, referee, evidence, faults, decision, warnings, unseen_rows=more
+        case,
+        passes,
+        traces,
+        survey,
+        pairs,
+        referee,
+        evidence,
+        faults,
+        decision,
+        warnings + doubts,
+        more,
+        shared,
     )
     if confirming and faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))

@@ -1,14 +1,18 @@
 """The promises of every engine, checked by value. Each engine's tests call `check_engine` on the real library."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
+from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import UNWATCHED, Request, Site, Watch
+from tests.chat_models import edit
 
 PROMPTS = ((5, 17, 33, 9, 64, 21), (40, 7, 7, 90, 12, 3))
 STEPS = 4
@@ -37,6 +41,7 @@ def check_engine(settings, checkpoint, tensors=LLAMA_TENSORS, pool=None, prompts
     _forced_tokens_are_fed_and_the_own_choice_is_told(pool, trusted, watched, forced)
     _chosen_rows_are_the_same_rows(runner, watched, forced)
     _hooks_that_never_fire_give_no_verdict(pool, case, unwatched)
+    _nothing_is_dropped_in_silence(pool, case, checkpoint, report.requests[0].a.tokens[0])
     return report
 
 
@@ -81,3 +86,31 @@ def _chosen_rows_are_the_same_rows(runner, watched, forced):
 def _hooks_that_never_fire_give_no_verdict(pool, case, unwatched):
     report = compare_in(pool, Case(case.a, Side("b", trace=unwatched.path)))
     assert report.verdict == "inconclusive", report.summary
+
+
+def _nothing_is_dropped_in_silence(pool, case, checkpoint, first_token):
+    """An unknown setting, a file of the model and its generation config are each obeyed, refused or reported."""
+    folder = shutil.copytree(checkpoint, pool.scratch() / "model")
+    edit(folder, "generation_config.json", suppress_tokens=[first_token])
+    edit(folder, "extra_config.json", scale=2)
+    runs_the_folder = Path(case.b.settings["model"]) == Path(checkpoint)
+    settings = {**case.b.settings, **({"model": str(folder)} if runs_the_folder else {})}
+
+    def compared(**more):
+        a = Side("a", {**case.a.settings, "model": str(folder)})
+        return compare_in(pool, Case(a, Side("b", settings | more), case.prompts[:1], case.options))
+
+    def said_of_b(report):
+        return " ".join(note.message for note in report.not_checked if note.message.startswith("B"))
+
+    try:
+        report = compared(unheard_of=1)
+        assert "unheard_of" in said_of_b(report)
+    except NoVerdict as error:
+        assert error.refused and "unheard_of" in str(error)
+        report = compared()
+    assert "extra_config.json" in said_of_b(report) or not runs_the_folder
+    if report.requests[0].b.tokens[0] == first_token:
+        assert (report.first.stage, report.first.side) == ("sampling", "b"), report.summary
+    else:
+        assert report.verdict == "agree", report.summary

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -121,10 +122,14 @@ class _Local:
 
     def record(self, job: Job, fresh: bool = False) -> Trace:
         key, shared = (self._key, repr(job)), self.side.name != "b" and not fresh
-        if shared and key in self._pool.kept and self._pool.kept[key].exists():
-            return Trace(self._pool.kept[key])
+        if shared and key in self._pool.kept:
+            return self._own_copy(self._pool.kept[key])
         folder = self._pool.folder_for(self.side)
         record(self._engine, replace(job, settings=dict(self.side.settings)), folder)
         if shared:
             self._pool.kept[key] = folder
-        return Trace(folder)
+        return self._own_copy(folder) if shared else Trace(folder)
+
+    def _own_copy(self, folder: Path) -> Trace:
+        """The caller may delete it."""
+        return Trace(shutil.copytree(folder, self._pool.scratch(), copy_function=os.link, dirs_exist_ok=True))

@@ -43,6 +43,8 @@ def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
         report = Report(verdict="inconclusive", summary=f"{type(error).__name__}: {error}")
     truth = trial.truth() if callable(trial.truth) else trial.truth
     result = score(result, report, truth)
+    if trial.scorer:
+        result = trial.scorer(result, report)
     if trial.baselines and {"a", "b"} <= set(pool.watched):
         result = replace(result, baselines=_baselines(trial.case, truth, pool))
     return replace(result, seconds=time.monotonic() - started)

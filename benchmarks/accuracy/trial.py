@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from bisect_cli.case.types import Case
 from bisect_cli.judge.results import Finding
+from bisect_cli.report.model import Report
 from bisect_hooks.core.engine import Engine
 
 
@@ -56,6 +57,7 @@ class Trial:
     tamper: Callable[[Engine], Engine] | None = None  # wraps B's engine, which must run in this process
     baselines: bool = True  # they need A's model to be a checkpoint that transformers loads
     judged: bool = True  # False: only the KL of each prompt is measured
+    scorer: Callable[[Result, Report], Result] | None = None  # for an answer that `truth` cannot express
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class Result:
     late: bool = False  # the place is right, but an earlier row was clearly spoiled too
     cause: str = "none"  # right, wrong or none
     extra: int = 0  # findings beside the faults that were made
+    outcome: str = ""  # in a suite's own words
+    side_named: bool = False
     said: str = ""
     baselines: dict[str, bool] = field(default_factory=dict)
     kl: tuple[float, ...] = ()

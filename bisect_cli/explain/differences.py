@@ -31,8 +31,12 @@ def differences(a: Source, b: Source, alone: bool) -> list[Difference]:
             found.append(Difference(kind="setting", key=key, a=first, b=second))
     found += _differing("version", a.description.versions, b.description.versions)
     if a.description.spec and b.description.spec:
-        found += _differing("config", _flat(a.description.spec), _flat(b.description.spec))
+        found += config_differences(a.description.spec, b.description.spec)
     return found
+
+
+def config_differences(a: Spec, b: Spec) -> list[Difference]:
+    return list(_differing("config", _flat(a), _flat(b)))
 
 
 def _differing(kind: Any, a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[Difference]:

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from bisect_cli.case.types import Options
 from bisect_cli.explain.differences import differences
+from bisect_cli.explain.survey import Survey
 from bisect_cli.judge.causes import explain
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
-from bisect_cli.judge.outputs import logprob_fault, sampling_fault
+from bisect_cli.judge.not_finite import lost_on_both
 from bisect_cli.judge.ranks import is_dispute, rank_at_fault
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Finding, Names
@@ -25,7 +26,9 @@ MOST_EXPLAINED = 8  # testing causes costs replays, and a ruined model has dozen
 _TWINS = {"k_rope": "q_rope", "v_cache": "k_cache"}  # one piece of code makes both
 
 
-def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options: Options) -> list[Fault]:
+def conclude(
+    evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options: Options, survey: Survey
+) -> list[Fault]:
     faults = evidence.faults.ordered()
     if not faults:
         faults = evidence.unexplained_drift.ordered()[:1]
@@ -37,9 +40,7 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
     lost = [fault for fault in faults if fault.finding.error is None and fault.finding.stage != "weights"]
     faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
     if not faults:
-        faults = _in_outputs(
-            passes.pairs(passes.sifted, lines=passes.all.lines) if passes.sifted else pairs, options
-        )
+        faults = _in_outputs(pairs, evidence, survey)
     faults = sorted(_in_tokens(passes, options) + faults, key=lambda fault: fault.order)
 
     passes.progress("Testing causes", None)
@@ -49,6 +50,8 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
     concluded = []
     for index, (fault, twin) in enumerate(_with_twins(faults)):
         found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
+        if found.request in by_request and found.tensor == "logits" and fault.context:
+            found = _with_stray_logit(found, survey.stray_logit(by_request[found.request], evidence))
         found = found.model_copy(update={"group": _group(found.layers, spec, twin)})
         if sides := by_request.get(found.request):
             rank = rank_at_fault(fault, sides.a if found.side == "a" else sides.b)
@@ -57,15 +60,19 @@ def conclude(evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options:
     return concluded
 
 
-def _in_tokens(passes: Passes, options: Options) -> list[Fault]:
+def token_faults(passes: Passes, options: Options) -> list[Finding]:
+    """One for each request that the sides tokenize differently."""
     if matches(options.ignore, None, "tokens"):
         return []
-    ids = passes.own_ids("a"), passes.own_ids("b")
-    if ids[0] is None or ids[1] is None:
+    both = zip(passes.own_ids("a") or (), passes.own_ids("b") or ())
+    return [found for number, (a, b) in enumerate(both) if (found := token_fault(number, a, b))]
+
+
+def _in_tokens(passes: Passes, options: Options) -> list[Fault]:
+    if matches(options.ignore, None, "tokens") or None in (passes.own_ids("a"), passes.own_ids("b")):
         return []
-    for number, (a, b) in enumerate(zip(ids[0], ids[1])):
-        if found := token_fault(number, a, b):
-            return [Fault(found)]
+    if in_prompts := token_faults(passes, options):
+        return [Fault(in_prompts[0])]
     # A conversion brings its own copy of the tokenizer, which one prompt tests too little.
     sides = passes.a, passes.b
     files = {str(side.settings.get("tokenizer", side.settings.get("model"))) for side in sides}
@@ -76,15 +83,25 @@ def _in_tokens(passes: Passes, options: Options) -> list[Fault]:
     return [Fault(found)] if found else []
 
 
-def _in_outputs(pairs: Sequence[Pair], options: Options) -> list[Fault]:
+def _in_outputs(pairs: Sequence[Pair], evidence: Evidence, survey: Survey) -> list[Fault]:
+    """No operation is at fault, but the logits or what is done with them may be."""
     for sides in pairs:
-        a, b, line = sides.a.choices, sides.b.choices, sides.b.line
-        if a.logits and b.logits and matches(options.ignore, None, "sampling"):
-            continue
-        test = sampling_fault if a.logits and b.logits else logprob_fault
-        if found := test(line.number, len(line.prompt), a, b, sides.b.steps):
+        if lost := lost_on_both(sides):
+            # Where a referee saw the same place fail on both sides, its cause can be tested.
+            alike = (fault for fault in evidence.shared.ordered() if fault.order == lost.order)
+            return [replace(lost, context=next((fault.context for fault in alike), None))]
+        if found := survey.stray_logit(sides, evidence):
             return [Fault(found)]
-    return []
+    faults = [Fault(answer.fault) for answer in survey.answers.values() if answer.fault]
+    return sorted(faults, key=lambda fault: fault.order)[:1]
+
+
+def _with_stray_logit(found: Finding, stray: Finding | None) -> Finding:
+    """A cause that reproduces the whole row to within its norm's allowance may still leave one logit wrong."""
+    if stray is None or stray.step > found.step or found.stage == "weights":
+        return found
+    others = [cause for cause in found.causes if cause.kind not in ("precision", "quantization")]
+    return found.model_copy(update={"causes": others or stray.causes, "shape": None})
 
 
 def _with_twins(faults: Sequence[Fault]) -> list[tuple[Fault, str | None]]:

@@ -6,10 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from bisect_cli.case.types import Case
+from bisect_cli.explain.survey import Survey
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.recorded import Pair
-from bisect_cli.judge.results import Note, Trial
+from bisect_cli.judge.results import Finding, Note, Trial
 from bisect_cli.judge.verdict import Decision
 from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.referee.choice import Referee
@@ -20,7 +21,7 @@ class Outcome:
     case: Case
     passes: Passes
     traces: Traces  # on the same tokens
-    own: Traces  # each side left to itself
+    survey: Survey  # of all requests, of which `pairs` may be few
     pairs: Sequence[Pair]
     referee: Referee
     evidence: Evidence
@@ -28,4 +29,5 @@ class Outcome:
     decision: Decision
     warnings: Sequence[Note]
     unseen_rows: Collection[int] = ()  # that a zoom wanted, and could not get
+    shared: Finding | None = None  # off from the referee, but no difference between the sides
     confirmation: Sequence[Trial] = ()

@@ -8,8 +8,9 @@ import numpy as np
 
 from bisect_cli.judge.causes import kind_of
 from bisect_cli.judge.faults import Faults
-from bisect_cli.judge.results import Cost, Headroom, TensorSummary
+from bisect_cli.judge.results import Cost, Headroom, Letter, TensorSummary
 from bisect_cli.judge.rows import Compared
+from bisect_cli.judge.stray_logit import Stray
 
 MAX_RATIO = 1e6
 
@@ -58,6 +59,8 @@ class Evidence:
     folded: set[str] = field(default_factory=set)
     cache_formats: set[str] = field(default_factory=set)
     expert_flips: int = 0  # rows in which the sides chose different experts
+    # By request, then each side whose logits were replayed: its first single logit that is wrong.
+    stray_logits: dict[int, dict[Letter, Stray | None]] = field(default_factory=dict)
     weights: int = 0
     costs: list[Cost] = field(default_factory=list)
     headroom: list[Headroom] = field(default_factory=list)

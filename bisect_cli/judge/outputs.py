@@ -1,4 +1,4 @@
-"""What the logits say: how much the sides differ, why their texts part, and whether the sampler is to blame."""
+"""What the logits say: how much the sides differ, and why their texts part."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_cli.judge.results import Blame, Cause, Finding, Parting
+from bisect_cli.judge.results import Finding, Parting
 from bisect_hooks.core.types import Output, Tokens
 
 # Between 4-bit models (at most 0.86) and ruined ones (at least 1.3); `docs/benchmarks.md` has the measurements.
@@ -57,62 +57,6 @@ def parting(a: Choices, b: Choices, steps: int) -> Parting | None:
     margin = float(logits[a.output.tokens[step]]) - float(logits[b.output.tokens[step]])
     level = abs(margin) <= min(NEAR_TIE * noise(logits, b.logits[step]), WIDEST_TIE)
     return Parting(step=step, margin=margin, near_tie=level)
-
-
-def sampling_fault(request: int, prompt_length: int, a: Choices, b: Choices, steps: int) -> Finding | None:
-    """The logits agree, yet the token chosen or the stop differs."""
-
-    def found(step: int, side: Blame | None, evidence: str, advice: str) -> Finding:
-        cause = Cause(kind="sampling", evidence=evidence, advice=advice)
-        return Finding(
-            stage="sampling",
-            request=request,
-            step=step,
-            tensor="logits",
-            position=prompt_length - 1 + step,
-            side=side,
-            method="exact",
-            causes=[cause],
-        )
-
-    sides: dict[Blame, Choices] = {"a": a, "b": b}
-    departures = {name: _departures(side, steps) for name, side in sides.items()}
-    ended = False
-    for step in range(steps):
-        token = a.output.tokens[step]
-        if token != b.output.tokens[step]:
-            # If both pass over their best token somewhere, both have a penalty, and a near-tie may lie behind it.
-            if all(departures.values()) or step not in a.logits or step not in b.logits:
-                continue
-            for name, side in sides.items():
-                gap = departures[name].get(step, 0.0)
-                if gap > NEAR_TIE * noise(a.logits[step], b.logits[step]):
-                    evidence = (
-                        f"{name.upper()} chose token {side.output.tokens[step]}, though its own logits put token "
-                        f"{int(side.logits[step].argmax())} ahead by {gap:.3g}."
-                    )
-                    return found(
-                        step, name, evidence, "Look for a penalty or a filter in its generation settings."
-                    )
-        elif a.stop_ids and b.stop_ids and not ended:
-            stops = token in a.stop_ids, token in b.stop_ids
-            if stops[0] != stops[1]:
-                first, second = "AB" if stops[0] else "BA"
-                evidence = f"Both chose token {token}. It ends the text for {first}, but {second} goes on."
-                return found(step, None, evidence, f"Add {token} to {second}'s stop tokens.")
-            ended = stops[0]
-    return None
-
-
-def _departures(side: Choices, steps: int) -> dict[int, float]:
-    """By step: how far below its own best logit the side chose."""
-    chosen = {step: side.output.tokens[step] for step in side.logits if step < steps}
-    gaps = {
-        step: float(side.logits[step].max()) - float(side.logits[step][token])
-        for step, token in chosen.items()
-        if 0 <= token < len(side.logits[step])
-    }
-    return {step: gap for step, gap in gaps.items() if gap > 0}
 
 
 def logprob_fault(request: int, prompt_length: int, a: Choices, b: Choices, steps: int) -> Finding | None:

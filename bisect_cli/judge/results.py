@@ -163,9 +163,9 @@ class Headroom(Model):
 
 
 class Difference(Model):
-    """A setting, a part of the architecture as loaded, or a version in which the sides differ."""
+    """A setting, a part of the architecture as loaded, a version or a generation setting in which the sides differ."""
 
-    kind: Literal["setting", "config", "version"]
+    kind: Literal["setting", "config", "version", "generation"]
     key: str
     a: Any = None
     b: Any = None

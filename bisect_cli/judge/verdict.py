@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
+from bisect_cli.judge.answers import Answer
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
-from bisect_cli.judge.outputs import kl
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Letter, Verdict
 from bisect_hooks.core.formats import integer_format
@@ -34,9 +34,11 @@ class Demands:
 class Gap:
     """Something that "agree" needs, and that was not compared."""
 
-    kind: Literal["prompts", "rows", "absent", "incomparable", "all ignored", "unknown pattern", "required"]
+    kind: Literal[
+        "prompts", "rows", "absent", "incomparable", "all ignored", "unknown pattern", "required", "encoder"
+    ]
     layer: int | None = None
-    tensor: str = ""  # or the pattern of --require
+    tensor: str = ""  # or the pattern of --require, or the name of an encoder
     side: Letter | None = None  # that lacks the tensor
     rows: Collection[int] = ()
 
@@ -56,11 +58,11 @@ def decide(
     faults: Sequence[Fault],
     evidence: Evidence,
     pairs: Sequence[Pair],
-    outputs: Sequence[Pair],
+    answers: Collection[Answer],
     demands: Demands,
 ) -> Decision:
-    """`pairs` are the requests whose layers were examined, and `outputs` all whose logits were."""
-    divergences = [value for sides in outputs for value in kl_by_step(sides).values()]
+    """`pairs` are the requests whose layers were examined, and `answers` all whose logits were."""
+    divergences = [value for answer in answers for value in answer.kl.values()]
     mean_kl = float(np.mean(divergences)) if divergences else None
     if faults:
         return Decision("diverge", mean_kl, demands.max_kl)
@@ -70,11 +72,6 @@ def decide(
         rounding = None if gap or ignored else _kind_of_rounding(evidence, pairs)
         return Decision("diverge", mean_kl, demands.max_kl, gap, ignored, rounding)
     return Decision("inconclusive" if gap else "agree", mean_kl, demands.max_kl, gap, ignored)
-
-
-def kl_by_step(sides: Pair) -> dict[int, float]:
-    a, b = sides.a.choices.logits, sides.b.choices.logits
-    return {step: kl(a[step], b[step]) for step in b if step in a and a[step].shape == b[step].shape}
 
 
 def _kind_of_rounding(evidence: Evidence, pairs: Sequence[Pair]) -> Literal["precision", "quantization"]:
@@ -88,6 +85,9 @@ def _gaps(evidence: Evidence, pairs: Sequence[Pair], demands: Demands) -> Iterat
     if len(pairs) < demands.requests:
         yield Gap("prompts")
         return
+    for files in (pairs[0].a.description.files, pairs[0].b.description.files):
+        if files and files.encoder and files.unrun:
+            yield Gap("encoder", tensor=files.unrun[0].name)
     if unjudged := set(demands.rows) - set(pairs[0].b.trace.manifest.watch.positions or ()):
         yield Gap("rows", rows=unjudged)
     for sides in pairs:

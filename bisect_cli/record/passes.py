@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,10 +13,9 @@ from bisect_cli.case.types import Case
 from bisect_cli.errors import CaseError
 from bisect_cli.judge.recorded import Line, Pair, Recorded
 from bisect_cli.judge.results import Letter
-from bisect_cli.judge.rows import pair
 from bisect_cli.judge.tokens import first_difference
 from bisect_cli.judge.vocabulary import shared_vocabulary
-from bisect_cli.progress import Progress
+from bisect_cli.progress import Progress, silent
 from bisect_cli.record import requests, watch
 from bisect_cli.record.related import require_same_size
 from bisect_cli.record.requests import Work
@@ -23,8 +24,6 @@ from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED, Request, Tokens, Watch
 
-SIFT_ABOVE = 8  # with more requests than this, only the logits of all are compared,
-DUG = 4  # and the layers of this many, the worst, and of the earliest that is nearly as bad
 CACHE_FREE_TOKENS = 16_384  # a cache-free side prefills once a step, up to about this many tokens
 
 
@@ -49,20 +48,36 @@ class Passes:
         )
         self.all = Work((), ())
         self.work = self.all  # the part of it whose layers are examined
-        self.sifted: Traces | None = None  # the logits of all of it, when that is more
+        self._own_ids: dict[Letter, Sequence[Tokens] | None] = {}
         self._last: Traces | None = None
 
     def prepare(self) -> None:
-        """Tokenize the prompts, and of many requests choose those whose layers are worth examining."""
+        """Tokenize the prompts."""
         self.all = self.work = self._work()
-        if len(self.all.requests) > SIFT_ABOVE and self.a.live and self.b.live:
-            self._sift()
+
+    def part(self, work: Work) -> Passes:
+        """The same sides on some of the requests, in silence."""
+        part = copy.copy(self)
+        part.work, part.progress, part._last = work, silent, None
+        return part
+
+    def discard(self, *both: Traces) -> None:
+        """Delete traces that these passes made, or a long run fills the disk."""
+        for traces in both:
+            for side in (self.leader, self.follower):
+                if self.source(side).live:
+                    shutil.rmtree(traces.of(side).path, ignore_errors=True)
 
     def source(self, side: Letter) -> Source:
         return self.a if side == "a" else self.b
 
     def own_ids(self, side: Letter) -> Sequence[Tokens] | None:
         """The prompts as this side tokenizes them. None if it does not."""
+        if side not in self._own_ids:
+            self._own_ids[side] = self._tokenize(side)
+        return self._own_ids[side]
+
+    def _tokenize(self, side: Letter) -> Sequence[Tokens] | None:
         source = self.source(side)
         if source.recording:
             return requests.own_ids_of(source.recording)
@@ -93,6 +108,13 @@ class Passes:
                 found[side] = source.record(self.job(side, whole, found.get(self.leader)))
         self._last = Traces(found["a"], found["b"])
         return self._last
+
+    def record_logits(self) -> Traces:
+        found = {self.leader: self.source(self.leader).record(self.job(self.leader, UNWATCHED, None))}
+        require_same_size(self.a.description.spec, self.b.description.spec)
+        job = self.job(self.follower, UNWATCHED, found[self.leader])
+        found[self.follower] = self.source(self.follower).record(job)
+        return Traces(found["a"], found["b"])
 
     def job(self, side: Letter, chosen: Watch, leader: Trace | None) -> Job:
         asked = self.work.requests if leader is None else self.work.following(leader)
@@ -147,24 +169,6 @@ class Passes:
         parted = first_difference(*fed)
         steps = min(*map(len, fed), self._options.steps or len(fed[0]))
         return steps if parted is None else min(steps, parted + 1)
-
-    def _sift(self) -> None:
-        self.progress(f"Comparing the logits of {len(self.all.lines)} requests", None)
-        found = {self.leader: self.source(self.leader).record(self.job(self.leader, UNWATCHED, None))}
-        require_same_size(self.a.description.spec, self.b.description.spec)
-        job = self.job(self.follower, UNWATCHED, found[self.leader])
-        found[self.follower] = self.source(self.follower).record(job)
-        self.sifted = Traces(found["a"], found["b"])
-
-        def worst_step(sides: Pair) -> float:
-            first, second = (side.table(None, "logits") for side in (sides.a, sides.b))
-            compared = pair(None, "logits", first, second) if first and second else None
-            return float(np.nan_to_num(compared.errors, nan=np.inf).max()) if compared else np.inf
-
-        errors = {sides.b.line: worst_step(sides) for sides in self.pairs(self.sifted)}
-        worst = sorted(errors, key=errors.__getitem__, reverse=True)[:DUG]
-        earliest = next(line for line in errors if errors[line] >= errors[worst[0]] / 10)
-        self.work = self.all.around([*worst, earliest])
 
 
 def _cache_free_steps(asked: Sequence[Request]) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_cli.case.chats import template_args
@@ -42,6 +42,21 @@ class Work:
         requests = tuple(r for r in self.requests if r.index in indices or r.series in series)
         kept = {request.index for request in requests}
         return Work(requests, tuple(line for line in self.lines if line.request in kept))
+
+    def split(self, most_lines: int, most_rows: float) -> Iterator[Work]:
+        """Into parts that keep each batch and series whole, and so may be larger."""
+        groups: dict[object, list[Line]] = {}
+        for line in self.lines:
+            groups.setdefault(line.request if line.series is None else line.series, []).append(line)
+        steps = max(request.steps for request in self.requests)
+        part: list[Line] = []
+        for group in groups.values():
+            rows = sum(len(line.prompt) + steps for line in part + group)
+            if part and (len(part) + len(group) > most_lines or rows > most_rows):
+                yield self.around(part)
+                part = []
+            part += group
+        yield self.around(part)
 
 
 def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None) -> Work:

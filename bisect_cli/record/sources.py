@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,18 @@ from typing import Any
 from bisect_cli.case.secrets import redact, redact_loaded
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.weights import compare_fingerprints
 from bisect_cli.workers.models import resolve
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.runner import Runner
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.model_files import read_model_files
+from bisect_hooks.core.names import label
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.settings import family
+from bisect_hooks.core.sketch import fingerprint
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Description, Weight
+from bisect_hooks.core.types import Description, ModelFiles, Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
 
 
@@ -67,18 +72,64 @@ class Source:
         return replace(description, settings=redact_loaded(description.settings, settings))
 
     @functools.cached_property
+    def folder(self) -> Path | None:
+        """The side's model, if it is a folder on this machine, with the config that the side ran."""
+        return None if self.folder_has_changed else self._named_folder
+
+    @property
+    def folder_has_changed(self) -> bool:
+        """The folder that a recording names now has another config."""
+        then, now = self.description.files, self._files_now
+        return then is not None and now is not None and then.config != now.config
+
+    @property
+    def files_are_untouched(self) -> bool:
+        """Nothing has written to a recording's config or weights since. Of a copy, that is not known."""
+        then, now = self.description.files, self._files_now
+        return (
+            then is not None and now is not None and (then.config, then.weights) == (now.config, now.weights)
+        )
+
+    @functools.cached_property
+    def _files_now(self) -> ModelFiles | None:
+        with suppress(Refusal):
+            return read_model_files(self._named_folder) if self._named_folder and not self.live else None
+        return None
+
+    @functools.cached_property
+    def _named_folder(self) -> Path | None:
+        with suppress(NoVerdict):
+            model = self.runner.model if self.live else _local(self.settings.get("model"))
+            return model if model and model.is_dir() else None
+        return None
+
+    @functools.cached_property
     def checkpoint(self) -> Checkpoint | None:
         """The side's model, if it is a checkpoint on this machine that the decoder can read."""
+        if self.folder is None:
+            return None
         try:
-            model = self.runner.model if self.live else _local(self.settings.get("model"))
-            if model is None or not model.is_dir():
-                return None
-            checkpoint = Checkpoint(model, family(self.settings, "config."))
+            checkpoint = Checkpoint(self.folder, family(self.settings, "config."))
             for layer in (None, 0, len(checkpoint.spec.layers) - 1):
                 checkpoint.weights(layer)
-        except (Refusal, NoVerdict):
+            return None if self._has_other_weights(checkpoint) else checkpoint
+        except Refusal:
             return None
-        return checkpoint
+
+    def _has_other_weights(self, checkpoint: Checkpoint) -> bool:
+        """The files were written to or copied since A was recorded, and now hold other weights than it ran."""
+        if self.recording is None or self.side.name != "a":
+            return False
+        if self.description.files is None or self.files_are_untouched:
+            return False
+        ran = self.recording.manifest.weights
+        for layer in (None, *range(len(checkpoint.spec.layers))):
+            for name, weight in checkpoint.weights(layer).items():
+                then = ran.get(label(layer, name))
+                if then and compare_fingerprints(fingerprint(weight), then).failing:
+                    return True
+            checkpoint.release()
+        return False
 
     def record(self, job: Job, fresh: bool = False) -> Trace:
         return self.recording or self.runner.record(job, fresh or self._fresh)

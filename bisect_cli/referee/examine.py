@@ -15,6 +15,7 @@ from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
 from bisect_cli.judge.results import Blame, Cost, Finding, Letter, Names
 from bisect_cli.judge.rows import distance, median, norms, scales
 from bisect_cli.judge.sequence import SequenceJudge
+from bisect_cli.judge.stray_logit import replayed_strays
 from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints
 from bisect_cli.progress import Progress
 from bisect_cli.record.sources import Source
@@ -71,6 +72,8 @@ def examine(
                 if wrong.get(n, "") is None and w.values.shape == one.used[n].values.shape
             }
         replayed = [judge.stage(layer, last, weights, differing) for judge in judges]
+        if last == "logits":
+            evidence.stray_logits = {log.request: replayed_strays(r) for log, r in zip(logs, replayed)}
         for name, side in wrong.items():
             if not _is_folded(name, [r.get("a" if side == "a" else "b") for r in replayed]):
                 _add_weight_fault(evidence, referee, truth, weights, name, side)

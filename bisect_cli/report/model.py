@@ -52,6 +52,8 @@ class Coverage(Model):
     cache: bool = False
     rows: list[tuple[int, int]] | None = None
     """Prompt positions checked in full, as ranges of first and last. Null: all of them."""
+    requests: int | None = None
+    """How many requests had their layers checked. Null: all of them. The others' logits were compared."""
     unpaired: dict[str, list[str]] = {}
     """For each side, its tensors with no partner."""
     likely_pairs: list[Names] = []
@@ -105,6 +107,16 @@ class RequestReport(Model):
     parting: Parting | None = None
     batch: str | None = None
     series: str | None = None
+
+
+class Failures(Model):
+    """Of several requests, those that fail."""
+
+    requests: list[int]
+    judged: int
+    """How many requests the fault was looked for in."""
+    in_common: list[str] = []
+    """What all that fail have, and none that passes: each a phrase that follows "Only those that fail"."""
 
 
 class LayerMap(Model):
@@ -180,6 +192,9 @@ class Report(Model):
     first: Finding | None = None
     causes: list[Cause] = []
     findings: list[Finding] = []
+    failures: Failures | None = None
+    shared_fault: Finding | None = None
+    """The first error that both sides make alike, compared with the referee. It does not change the verdict."""
     confirmation: list[Trial] = []
     impact: Impact = Impact()
     coverage: Coverage = Coverage()

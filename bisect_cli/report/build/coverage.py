@@ -16,7 +16,9 @@ from bisect_cli.judge.vocabulary import shared_vocabulary
 from bisect_cli.record.requests import has_text
 from bisect_cli.record.watch import borders
 from bisect_cli.referee.examine import plain_rule
+from bisect_cli.report.build.left_out import without_template
 from bisect_cli.report.model import Coverage
+from bisect_cli.report.text import listed
 from bisect_cli.runs import as_rows_option, runs
 from bisect_hooks.core.names import CACHES, in_order, label, matches
 
@@ -34,6 +36,7 @@ def coverage(outcome: Outcome) -> Coverage:
     evidence = outcome.evidence
     compared = {site for sites in evidence.compared.values() for site in sites}
     rows = outcome.traces.b.manifest.watch.positions
+    examined = len(outcome.survey.examined)
     likely_pairs, names = suggest(outcome.pairs[0]) if outcome.pairs else ([], {})
     return Coverage(
         depth=_depth(outcome),
@@ -44,6 +47,7 @@ def coverage(outcome: Outcome) -> Coverage:
         weights=evidence.weights,
         cache=any(tensor in CACHES for _, tensor in compared),
         rows=None if rows is None else runs(rows),
+        requests=None if examined == len(outcome.passes.all.lines) else examined,
         unpaired={
             side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
         },
@@ -132,12 +136,12 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
                 f" (and its {', '.join(left_out)}, which may run code, if you trust them)" if left_out else ""
             )
             yield Note(kind="rows", message=message + quote(command) + rest)
-    if passes.sifted:
-        dug = ", ".join(str(line.number) for line in passes.work.lines)
+    if passes.work != passes.all and len(outcome.survey.examined) < len(passes.all.lines):
+        dug = listed([str(line.number) for line in passes.work.lines], 12)
         message = (
-            f"Of {len(passes.all.lines)} requests, the layers were checked in the worst by logits: {dug}."
+            f"Of {len(passes.all.lines):,} requests, the layers were checked in the worst by logits: {dug}."
         )
-        yield Note(kind="requests", message=message)
+        yield Note(kind="requests", message=message, rerun_with="--rows all")
     for sides in outcome.pairs:
         compared = outcome.evidence.compared[sides.b.line.number].get((None, "logits"), set())
         if passes.alone and 0 < len(compared) < sides.b.steps:
@@ -176,7 +180,11 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
         yield Note(kind="weights", message="B's weights were not compared.")
     if not any(tensor in CACHES for compared in evidence.compared.values() for _, tensor in compared):
         yield Note(kind="cache", message="B's KV cache was not read.")
-    if has_text(passes.prompts) and None in (passes.own_ids("a"), passes.own_ids("b")):
+    if (
+        has_text(passes.prompts)
+        and not without_template(outcome)
+        and None in (passes.own_ids("a"), passes.own_ids("b"))
+    ):
         yield Note(kind="tokens", message="One side could not tokenize the prompt, and took the other's ids.")
     for pattern in options.ignore:
         sites = [

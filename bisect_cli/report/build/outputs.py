@@ -2,56 +2,52 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from bisect_cli.judge.outputs import parting
-from bisect_cli.judge.recorded import Line
-from bisect_cli.judge.verdict import kl_by_step
-from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.explain.survey import Said, Survey
+from bisect_cli.judge.answers import Answer
+from bisect_cli.record.passes import Passes
 from bisect_cli.record.sources import Source
 from bisect_cli.report.model import Generation, RequestReport, Step
-from bisect_hooks.core.trace import Trace
 
 
-def request_reports(passes: Passes, traces: Traces, own: Traces) -> tuple[list[RequestReport], float | None]:
+def request_reports(passes: Passes, survey: Survey) -> tuple[list[RequestReport], float | None]:
     """Also the share of steps at which both sides choose the same token."""
-    reports, same = [], []
+    reports = []
     for line in passes.all.lines:
-        steps, parted = [], None
-        for sides in passes.pairs(passes.sifted or traces, lines=[line]):
-            a, b = sides.a.choices, sides.b.choices
-            divergences = kl_by_step(sides)
-            leader = (a if passes.leader == "a" else b).output
-            for step, token in enumerate(sides.b.tokens[len(line.prompt) :][: sides.b.steps].tolist()):
-                if step in divergences or not passes.alone:
-                    same.append(a.output.tokens[step] == b.output.tokens[step])
-                piece = (
-                    leader.pieces[step]
-                    if step < len(leader.pieces) and leader.tokens[step] == token
-                    else None
-                )
-                first, second = ((side.output.logprobs[step : step + 1] or (None,))[0] for side in (a, b))
-                steps.append(Step(token=token, piece=piece, a=first, b=second, kl=divergences.get(step)))
-            parted = parting(a, b, sides.b.steps)
-        shown = {"a": _generation(own.a, line, passes.b), "b": _generation(own.b, line, passes.a)}
+        answer = survey.answers.get(line.number)
         reports.append(
             RequestReport(
                 token_ids=list(line.prompt),
-                steps=steps,
-                parting=parted,
+                a=_generation(survey.said[line.number, "a"], passes.b),
+                b=_generation(survey.said[line.number, "b"], passes.a),
+                steps=list(_steps(answer, passes)) if answer else [],
+                parting=answer.parting if answer else None,
                 batch=line.batch,
                 series=line.series,
-                **shown,
             )
         )
-    return (
-        reports,
-        float(np.mean(same)) if same else None,
-    )
+    same = [
+        answer.a.tokens[step] == answer.b.tokens[step]
+        for answer in survey.answers.values()
+        for step in range(len(answer.fed))
+        if step in answer.kl or not passes.alone
+    ]
+    return reports, float(np.mean(same)) if same else None
 
 
-def _generation(trace: Trace, line: Line, other: Source) -> Generation:
-    output = trace.output(line.request, line.sequence)
+def _steps(answer: Answer, passes: Passes) -> Iterator[Step]:
+    leader = answer.a if passes.leader == "a" else answer.b
+    for step, token in enumerate(answer.fed):
+        piece = leader.pieces[step] if step < len(leader.pieces) and leader.tokens[step] == token else None
+        a, b = ((output.logprobs[step : step + 1] or (None,))[0] for output in (answer.a, answer.b))
+        yield Step(token=token, piece=piece, a=a, b=b, kl=answer.kl.get(step))
+
+
+def _generation(said: Said, other: Source) -> Generation:
+    output = said.output
     text, pieces = output.text, list(output.pieces)
     if text is None and other.live:  # a bare runtime's ids, in the other side's words
         pieces = other.runner.pieces(output.tokens) or []
@@ -61,6 +57,6 @@ def _generation(trace: Trace, line: Line, other: Source) -> Generation:
         tokens=list(output.tokens),
         logprobs=list(output.logprobs),
         pieces=pieces,
-        token_ids=list(trace.request(line.request).sequences[line.sequence]),
+        token_ids=list(said.prompt),
         prompt_pieces=list(output.prompt_pieces),
     )

@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import platform
 
+from bisect_cli.explain.after_logits import generation_differences
 from bisect_cli.explain.differences import differences
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Headroom, Note
 from bisect_cli.record.sources import Source
 from bisect_cli.report.build.coverage import coverage, not_checked
 from bisect_cli.report.build.error_map import error_map
+from bisect_cli.report.build.failures import failures
+from bisect_cli.report.build.left_out import left_out
 from bisect_cli.report.build.outputs import request_reports
-from bisect_cli.report.build.summary import rounding_cause, summary
+from bisect_cli.report.build.summary import rounding_cause, shared_fault, summary
 from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
 from bisect_cli.report.text import place_of
 
@@ -21,7 +24,8 @@ MOST_LISTED = 8  # costs, and operations near overflow
 
 def write_report(outcome: Outcome) -> Report:
     passes, evidence, decision = outcome.passes, outcome.evidence, outcome.decision
-    requests, top1 = request_reports(passes, outcome.traces, outcome.own)
+    requests, top1 = request_reports(passes, outcome.survey)
+    generation = generation_differences(passes)
     findings = [fault.finding for fault in outcome.faults]
     first = findings[0] if findings else None
     sentence, rounding = summary(outcome), rounding_cause(outcome)
@@ -37,13 +41,15 @@ def write_report(outcome: Outcome) -> Report:
         first=first,
         causes=first.causes if first else [rounding] if rounding else [],
         findings=findings,
+        failures=failures(outcome),
+        shared_fault=shared_fault(outcome),
         confirmation=list(outcome.confirmation),
         impact=Impact(kl=decision.kl, top1_agreement=top1, max_kl=decision.max_kl, costs=costs[:MOST_LISTED]),
         coverage=coverage(outcome),
-        not_checked=not_checked(outcome),
+        not_checked=[*left_out(outcome, generation), *not_checked(outcome)],
         warnings=[*outcome.warnings, *_warnings(outcome)],
         headroom=_least(evidence.headroom),
-        differences=differences(passes.a, passes.b, passes.alone),
+        differences=[*differences(passes.a, passes.b, passes.alone), *generation],
         sides=Sides(a=_side(passes.a), b=_side(passes.b)),
         requests=requests,
         map=error_map(evidence, shown.number, len(shown.prompt)),
@@ -53,15 +59,14 @@ def write_report(outcome: Outcome) -> Report:
 
 def _warnings(outcome: Outcome) -> list[Note]:
     notes = []
-    for fault in outcome.evidence.shared.ordered()[:1]:
-        found = fault.finding
-        place = place_of(found)
-        who = "Both sides are" if found.side != "a" else "A is"
-        why = "in the same way" if found.side != "a" else "by less than B's rounding"
+    if found := outcome.shared:
         size = "not finite" if found.error is None else f"error {found.error:.2g}"
+        what = (
+            "A makes an error that B's rounding hides" if found.side == "a" else "A and B make the same error"
+        )
         message = (
-            f"{who} off from {outcome.referee.name or 'what was written'} {why}, first at {place} ({size}). "
-            "That is no difference between them, but A may be wrong too."
+            f"{what}, compared with {outcome.referee.name or 'what was written'}: first at {place_of(found)} "
+            f"({size}). That is no difference between them, but both may be wrong."
         )
         notes.append(Note(kind="referee", message=message))
     a, b = outcome.passes.a, outcome.passes.b

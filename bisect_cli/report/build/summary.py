@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from bisect_cli.case.values import suggestion
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.verdict import Gap
 from bisect_cli.referee.examine import plain_rule
-from bisect_cli.report.text import at_tensor
+from bisect_cli.report.build.left_out import unrun_parts, without_template
+from bisect_cli.report.text import at_tensor, place_of
 from bisect_cli.runs import as_rows_option
+
+LARGE_PART = 0.05  # of a model's weights
 
 
 def summary(outcome: Outcome) -> str:
@@ -23,6 +28,10 @@ def summary(outcome: Outcome) -> str:
     if decision.gap:
         return f"NO VERDICT: no fault was found, but {_gap(decision.gap, outcome.evidence)}"
     return _agrees(outcome)
+
+
+def shared_fault(outcome: Outcome) -> Finding | None:
+    return outcome.shared if outcome.shared and outcome.shared.side != "a" else None
 
 
 def rounding_cause(outcome: Outcome) -> Cause | None:
@@ -53,7 +62,23 @@ def _agrees(outcome: Outcome) -> str:
     how = "differ only by rounding" if _replayed(outcome) else "show no jump in error"
     if plain_rule(outcome.case.options):
         how = "are within the given tolerance"
-    return f"AGREES: {who} {how}{', apart from what is ignored' if outcome.decision.ignored else ''}"
+    agreement = f"{who} {how}{', apart from what is ignored' if outcome.decision.ignored else ''}"
+    if caveats := list(_caveats(outcome)):
+        return f"AGREES, but {'; and '.join(caveats)}. Otherwise {agreement}"
+    return f"AGREES: {agreement}"
+
+
+def _caveats(outcome: Outcome) -> Iterator[str]:
+    """What someone who reads only the headline must not miss."""
+    if found := shared_fault(outcome):
+        who = "this configuration makes an error" if outcome.passes.alone else "A and B make the same error"
+        place = f"the weight of {place_of(found)}" if found.stage == "weights" else place_of(found)
+        yield f"{who}, compared with {outcome.referee.name or 'what was written'}, first at {place}"
+    for part in unrun_parts(outcome)[:1]:
+        if part.share >= LARGE_PART:
+            yield f"{part.share:.0%} of the model ({part.name}) never ran"
+    if side := without_template(outcome):
+        yield f"{side.upper()} could not apply a chat template, and was given the other side's ids"
 
 
 def _gap(gap: Gap, evidence: Evidence) -> str:
@@ -71,6 +96,8 @@ def _gap(gap: Gap, evidence: Evidence) -> str:
             return f"{str(gap.side).upper()} has no tensor that is named as {what}. {advice}"
         case "incomparable":
             return f"at some step {what} could not be compared: absent, of another width, or not finite. {advice}"
+        case "encoder":
+            return f"the model's output depends on its encoder ({gap.tensor}), which was never run."
         case "all ignored":
             return "--ignore leaves no tensor to judge. Name fewer."
         case "unknown pattern":
@@ -87,6 +114,9 @@ def _diverges(first: Finding, several: bool) -> str:
     if first.stage == "tokens":
         where = "on a built-in text" if first.position is None else f"at {request}position {first.position}"
         return f"DIVERGES {where}: the sides tokenize it differently"
+    if first.stage == "sampling" and first.tensor == "text":
+        where = f" in request {first.request}" if several else ""
+        return f"DIVERGES{where}: the sides choose the same tokens, but make different text of them"
     if first.stage == "sampling":
         return f"DIVERGES at {request}step {first.step}: the logits agree, but the sampling does not{side}"
     return f"DIVERGES {at_tensor(first, several)}{side}"

@@ -26,6 +26,8 @@ def headline(report: Report) -> str:
 
 
 def _effect(report: Report, first: Finding) -> str:
+    if first.side == "both" and first.error is None and first.stage != "weights":
+        return "A and B both come to values that are not finite"
     who = "A" if first.side == "a" else "B"
     fault = f"{who} has a fault" if first.side in ("a", "b") else "the sides differ inside"
     answered = [request for request in report.requests if request.a.tokens and request.b.tokens]
@@ -51,6 +53,7 @@ def under_headline(report: Report) -> list[Section]:
     else:
         trials = [] if _is_confirmed(report) else findings.confirmation(report)
         found = [_where(report, first), _why(report), *trials, source.line(first), _next_step(report)]
+        found.insert(1, sections.failures(report))
     return filled(*sections.opening(report), *found, sections.boundary(report))
 
 

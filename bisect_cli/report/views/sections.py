@@ -13,6 +13,7 @@ from bisect_cli.judge.results import Note
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import counted, listed, number, setting, size, spans
 from bisect_cli.report.views import tables
+from bisect_cli.runs import runs
 
 LOG_LINES = 12
 
@@ -69,6 +70,17 @@ def boundary(report: Report) -> Section:
     ]
     took = f"The search took {counted(search.runs, 'run')}."
     return Section("Boundary", [*borders, *search.summary, *map(_note, search.notes), took])
+
+
+def failures(report: Report) -> Section:
+    if (found := report.failures) is None:
+        return Section("Failing", [])
+    total = len(report.requests)
+    of = (
+        f"{total:,} requests" if found.judged == total else f"the {found.judged:,} requests that were checked"
+    )
+    lines = [f"{len(found.requests):,} of {of}: {spans(runs(found.requests))}"]
+    return Section("Failing", lines + [f"Only those that fail {phrase}." for phrase in found.in_common])
 
 
 def impact(report: Report) -> Section:
@@ -154,7 +166,8 @@ def checked(report: Report) -> Section:
             "every prompt position" if coverage.rows is None else f"prompt positions {spans(coverage.rows)}"
         )
         layers = f"{counted(coverage.layers, 'layer')} ({counted(coverage.compared, 'tensor')})"
-        facts.append(f"{layers} at {' and '.join([rows, *steps])}")
+        some = "" if coverage.requests is None else f" of {coverage.requests:,} of the requests"
+        facts.append(f"{layers} at {' and '.join([rows, *steps])}{some}")
     if coverage.weights:
         facts.append(counted(coverage.weights, "weight"))
     if coverage.cache:

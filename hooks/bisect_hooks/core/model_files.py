@@ -76,7 +76,7 @@ def other_files(folder: Path, used: Collection[str]) -> list[str]:
 
 
 def tensor_sizes(folder: Path) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for path in weight_files(folder):
         with suppress(Refusal):
             sizes |= {key: math.prod(shape) for key, shape in TensorFile(path).shapes.items()}
@@ -120,7 +120,7 @@ def _template(tokenizer: Path) -> str | None:
     text = text or _table(folder / "chat_template.json").get("chat_template")
     if not text:
         return None
-    return _digest(text.replace("\r\n", "\n").strip() if isinstance(text, str) else text)
+    return _digest(text.replace("\r\n", "\n").removesuffix("\n") if isinstance(text, str) else text)
 
 
 def _text(path: Path) -> str:

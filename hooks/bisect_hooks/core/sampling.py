@@ -18,7 +18,7 @@ PROCESSORS = (
     "suppress_tokens",
     "begin_suppress_tokens",
 )
-# They change nothing unless `do_sample` is on.
+# They shape the distribution that a token is drawn from, and leave its likeliest token alone.
 SAMPLER = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 # They end the text, or keep it from ending. A run goes on past its end, so no engine carries them out.
 ENDINGS = (
@@ -76,7 +76,7 @@ def in_effect(config: Mapping[str, Any]) -> dict[str, Any]:
             value = [value]
         if value is not None and (value != _OFF[key] if key in _OFF else value):
             found[key] = to_json(value)
-    return {key: value for key, value in found.items() if key not in SAMPLER or "do_sample" in found}
+    return found
 
 
 def acting(generation: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,105 @@
+"""What could change the output and was not tried: generation settings, templates, and parts of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bisect_cli.explain.outcome import Outcome
+from bisect_cli.judge.results import Difference, Letter, Note
+from bisect_cli.judge.sampling import shown_value, standard_for
+from bisect_cli.report.text import listed
+from bisect_hooks.core.sampling import LOOPS
+from bisect_hooks.core.types import Unrun
+
+_SIDES: tuple[Letter, Letter] = ("a", "b")
+
+
+def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[Note]:
+    """`differences` are those of the kind `generation`."""
+    for part in unrun_parts(outcome):
+        message = (
+            f"{part.name} holds {part.share:.0%} of the model's weights, and was neither run nor compared."
+        )
+        yield Note(kind="unrun", message=message)
+    yield from _templates(outcome, differences)
+    if not any(fault.finding.stage == "sampling" for fault in outcome.faults):
+        yield from _unreached(differences)
+        yield from _disobeyed(outcome)
+    yield from _loops(outcome)
+    if any(answer.unjudged_choice for answer in outcome.survey.answers.values()):
+        message = (
+            "Both sides change their logits in ways that they do not declare, so their different choices were "
+            "not judged."
+        )
+        yield Note(kind="sampling", message=message, rerun_with="-s dtype=float32")
+    if (
+        outcome.pairs
+        and all(sides.b.steps == 1 for sides in outcome.pairs)
+        and outcome.case.options.steps == 1
+    ):
+        live = outcome.passes.a.live and outcome.passes.b.live
+        message = "With one step, nothing was decoded: no token attended to the KV cache."
+        yield Note(kind="decode", message=message, rerun_with="--steps 16" if live else None)
+
+
+def unrun_parts(outcome: Outcome) -> list[Unrun]:
+    """The largest first."""
+    files = (outcome.traces.of(side).manifest.description.files for side in _SIDES)
+    parts = {part.name: part for found in files if found for part in found.unrun}
+    return sorted(parts.values(), key=lambda part: -part.share)
+
+
+def without_template(outcome: Outcome) -> Letter | None:
+    """A side that has a tokenizer, and could not make ids of a chat."""
+    passes = outcome.passes
+    for side in _SIDES if any(prompt.messages is not None for prompt in passes.prompts) else ():
+        outputs = outcome.traces.of(side).manifest.outputs
+        if passes.own_ids(side) is None and outputs[0][0].text is not None:
+            return side
+    return None
+
+
+def _templates(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[Note]:
+    if side := without_template(outcome):
+        message = (
+            f"{side.upper()} has no chat template that takes this chat, so it ran on the other side's ids."
+        )
+        yield Note(kind="template", message=message)
+    elif not any(fault.finding.stage == "tokens" for fault in outcome.faults):
+        for found in (found for found in differences if found.key == "chat_template"):
+            what = "The sides' chat templates differ"
+            if found.a is None or found.b is None:
+                what = f"Only {'B' if found.a is None else 'A'} has a chat template"
+            yield Note(kind="template", message=f"{what}, which these prompts did not bring out.")
+
+
+def _unreached(differences: Sequence[Difference]) -> Iterator[Note]:
+    names = {"eos_token_id": "stop tokens", "decoder": "the text of a token"}
+    values = [
+        f"{names.get(found.key, found.key)} (A {shown_value(found.a)}, B {shown_value(found.b)})"
+        for found in differences
+        if found.key != "chat_template"
+    ]
+    if values:
+        yield Note(
+            kind="generation", message=f"This run did not reach the sides' difference in {listed(values, 6)}."
+        )
+
+
+def _disobeyed(outcome: Outcome) -> Iterator[Note]:
+    a, b = outcome.passes.a.description, outcome.passes.b.description
+    for side in _SIDES[outcome.passes.alone :]:
+        files, said = standard_for(side, a, b), (a if side == "a" else b).generation
+        asked = files.generation if files else {}
+        if keys := [key for key in asked if (said or {}).get(key) != asked[key]]:
+            verb = "is not known to obey" if said is None else "does not obey"
+            message = f"{side.upper()} {verb} the model's generation config, which sets {listed(keys, 6)}."
+            yield Note(kind="generation", message=message)
+
+
+def _loops(outcome: Outcome) -> Iterator[Note]:
+    said = [outcome.passes.source(side).description.generation or {} for side in _SIDES]
+    if keys := [key for key in ("num_beams", *LOOPS) if any(key in own for own in said)]:
+        yield Note(
+            kind="generation", message=f"The run was greedy, a token at a time, without {', '.join(keys)}."
+        )
