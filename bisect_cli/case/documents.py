@@ -22,7 +22,8 @@ _LINE_START = re.compile(r'(?m)^[ \t\xa0{-]*(?:"?[\w.-]+"?[ \xa0]*[:=][ \xa0]*)?
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 # In sound JSON5: a comment, a brace, a key with its value if that is a plain one, or any other text.
 _JSON_TOKEN = re.compile(
-    rf"//[^\n]*|/\*.*?\*/|[{{}}]|({_QUOTED}|(?<!\w)[^\W\d]\w*+)(\s*:\s*({_QUOTED}|[-+.\w]+)?)?", re.DOTALL
+    rf"//[^\n\r\u2028\u2029]*|/\*.*?\*/|[{{}}]|({_QUOTED}|(?<![\w$])(?!\d)[\w$]++)(\s*:\s*({_QUOTED}|[-+.\w]+)?)?",
+    re.DOTALL,
 )
 _HALF_A_PAIR = re.compile(r"(?i)\\ud[89ab]..(?!\\ud[c-f])(?=.)|(?<!\\ud[89ab]..)\\ud[c-f]")
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
@@ -72,6 +73,8 @@ def flatten(table: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _json_problem(message: str, text: str) -> str:
     """The parser counts characters, and people count lines."""
+    if not text.strip():
+        return "it is empty"
     near = re.search(r"near (\d+)", message)
     place = max(int(near[1]) - 1, 0) if near else 0
     line, there = text.count("\n", 0, place) + 1, text[place : place + 20].partition("\n")[0]

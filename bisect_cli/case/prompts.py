@@ -6,7 +6,7 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +128,7 @@ def _json_or_text(text: str, path: Path) -> list[Located]:
 def _json_items(text: str, lines: Sequence[tuple[int, str]], path: Path) -> list[Located]:
     if len(lines) > 1 and lines[0][1].startswith(("{", "[", "/*")) and not _is_whole_line(lines[0][1]):
         try:
-            values = [_parse(part) for part in _NEXT_TABLE.split(re.sub(r"(?m)^\s*#.*", "", text))]
+            values = [_parse(part) for part in _NEXT_TABLE.split(re.sub(r"(?m)^[ \t]*#.*", "", text))]
         except ValueError as error:
             raise CaseError(f"{path} cannot be read as JSON: {error}.") from None
         return [("", values[0] if len(values) == 1 else values)]
@@ -179,13 +179,13 @@ def _table_rows(text: str, path: Path) -> Iterator[Located]:
         ) from None
 
 
-def _prompts(items: Iterable[Located], reader: Reader, file: Path) -> list[Prompt]:
+def _prompts(items: Sequence[Located], reader: Reader, file: Path) -> list[Prompt]:
     prompts: list[Prompt] = []
     for place, item in items:
         try:
             prompts += reader.prompts(item)
         except CaseError as error:
             raise CaseError(f"In {file}, {place}: {error}") from None
-        if len(prompts) > MAX_REQUESTS:
+        if max(len(prompts), len(items)) > MAX_REQUESTS:
             raise CaseError(f"{file} has more requests than the limit of {MAX_REQUESTS:,}. Split it.")
     return prompts

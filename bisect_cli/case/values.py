@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import math
 import os
 import re
@@ -42,7 +43,12 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 
 def plain_key(key: Any) -> str:
     """`Max-KL`, `maxKl` and `max kl` are all `max_kl`."""
-    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", str(key).strip().lstrip("-"))
+    return _plain_key(str(key))
+
+
+@functools.lru_cache(maxsize=1024)  # the rows of a prompts file have the same few
+def _plain_key(key: str) -> str:
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", key.strip().lstrip("-"))
     return re.sub(r"[-\s]+", "_", words).lower()
 
 

@@ -80,6 +80,8 @@ BAD_FILES = [
     ("c.toml", "x=" + "[" * 5000, "deeper than the limit"),
     ("c.toml", "#" * (2 << 20), "limit of 1 MB"),
     ("c.json", '{"model": "m", "model": "n"}', "twice"),
+    ("c.json", '{"b": {"dtype": "half"}, /* } */ b: {}}', "sets b twice"),
+    ("c.json", "", "it is empty"),
     ("c.json", '{"model": "m"\n"dtype": 1}', "line 2"),
     ("c.json", "[" * 100_000, "deeper than the limit"),
     ("config.json", '{"model_type": "llama"}', "Give its folder"),
