@@ -13,7 +13,10 @@ from examples.llamacpp.make_gguf import convert, permute, quantize, write
 from tests.checkpoints import make_checkpoint
 from tests.environments import environment
 
-TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+TEMPLATE = (
+    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+)
 # llama.cpp has no key for Gemma's attention scale or for Mistral's and Qwen's windows; Gemma 3's pattern is 6.
 _AS_LLAMA_CPP_HAS_IT = {
     "gemma2": {"query_pre_attn_scalar": 16},

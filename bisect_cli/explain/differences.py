@@ -24,9 +24,7 @@ def differences(a: Source, b: Source, alone: bool) -> list[Difference]:
         return [Difference(kind="setting", key="cache", a="none", b="as configured")]
     found = []
     for key in {**a.settings, **b.settings, "dtype": None}:
-        first, second = (
-            {"dtype": s.description.dtype, **s.description.settings, **s.settings}.get(key) for s in (a, b)
-        )
+        first, second = _in_effect(a).get(key), _in_effect(b).get(key)
         if first != second:
             found.append(Difference(kind="setting", key=key, a=first, b=second))
     found += _differing("version", a.description.versions, b.description.versions)
@@ -37,6 +35,11 @@ def differences(a: Source, b: Source, alone: bool) -> list[Difference]:
 
 def config_differences(a: Spec, b: Spec) -> list[Difference]:
     return list(_differing("config", _flat(a), _flat(b)))
+
+
+def _in_effect(side: Source) -> dict[str, Any]:
+    given = {key: value for key, value in side.settings.items() if (key, value) != ("dtype", "auto")}
+    return {"dtype": side.description.dtype, **side.description.settings, **given}
 
 
 def _differing(kind: Any, a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[Difference]:

@@ -42,7 +42,14 @@ def reader(tmp_path_factory):
 
 
 def test_text_and_chats_are_tokenized_as_the_checkpoint_does(compare, reader, tmp_path):
-    report = compare(reader, ggufs.make_gguf(reader, tmp_path / "model.gguf"), [Prompt(text="thé 123"), CHAT])
+    prompts = [
+        Prompt(text="thé 123"),
+        CHAT,
+        Prompt(messages=CHAT.messages, template_args={"tools": [{"a": 1}]}),
+    ]
+    report = compare(reader, ggufs.make_gguf(reader, tmp_path / "model.gguf"), prompts)
+    assert not {"tokens", "template"} & {note.kind for note in report.not_checked}
+    assert len(report.requests[2].token_ids) > len(report.requests[1].token_ids)
     assert report.verdict == "agree", report.summary
 
 
