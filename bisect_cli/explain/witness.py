@@ -38,9 +38,15 @@ def review(
 
 def _doubt(a: Source, b: Source, referee: Referee, evidence: Evidence) -> str | None:
     """Why the referee may not stand for the model that A ran. None if it does."""
-    if referee.checkpoint is None:
+    if referee.checkpoint:
+        from_a = referee.checkpoint is a.checkpoint
+    elif referee.owner is None or referee.owner is a:
         return None
-    from_a = referee.checkpoint is a.checkpoint
+    else:  # an engine of its own, on A's folder if that is here
+        from_a = a.folder is not None
+        releases = [side.description.versions.get("transformers") for side in (a, b, referee.owner)]
+        if releases[0] and releases[0] != releases[1] == releases[2]:
+            return "The referee ran B's release of transformers, and A ran another"
     if from_a and (a.live or a.files_are_untouched):
         return None
     findings = [fault.finding for fault in (*evidence.faults.ordered(), *evidence.shared.ordered())]
@@ -60,7 +66,9 @@ def _same_config(a: Source, b: Source, referee: Referee, from_a: bool) -> bool:
         return True  # a folder whose config has changed is no longer A's checkpoint
     if files and theirs and files.config == theirs.config:
         return family(a.settings, "config.") == family(b.settings, "config.")
-    return spec is not None and referee.spec is not None and not config_differences(spec, referee.spec)
+    if spec is None or spec.unsupported or referee.spec is None:
+        return False  # then the Spec is not the whole of the config
+    return not config_differences(spec, referee.spec)
 
 
 def _tells_weights(a: Source) -> bool:

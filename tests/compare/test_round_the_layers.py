@@ -173,3 +173,8 @@ def test_a_model_whose_encoder_never_ran_gets_no_verdict(lab, tmp_path):
     transformers.BartForConditionalGeneration(config).save_pretrained(tmp_path)
     report = lab.run(b={"attention": "eager"}, both=on(tmp_path, **TORCH))
     assert report.verdict == "inconclusive" and "model.encoder.layers" in report.summary
+
+
+def test_layers_that_the_config_leaves_out_are_in_the_headline(lab):
+    report = lab.run(b=TORCH, both={"config.num_hidden_layers": 2})
+    assert "(model.layers from 2 on) never ran" in report.summary

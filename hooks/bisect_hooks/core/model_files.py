@@ -84,19 +84,22 @@ def tensor_sizes(folder: Path) -> dict[str, int]:
 
 
 def unrun_stacks(sizes: dict[str, int], own_names: Iterable[str], layers: int) -> tuple[Unrun, ...]:
-    """The checkpoint's stacks of layers that the engine did not run, such as an encoder or a vision tower.
+    """The checkpoint's stacks of layers that the engine did not run, such as an encoder or a vision tower,
+    and the layers past the `layers` that it did.
 
     `own_names` are the engine's names for what it ran. Engines rename modules as they load them, so each stack
     that they name stands for the checkpoint's stack whose name has most words in common with it.
     """
     values: Counter[str] = Counter()
+    surplus: Counter[str] = Counter()  # in layers past the last that ran
     members: dict[str, Counter[int]] = {}
     for key, size in sizes.items():
         if match := _IN_STACK.match(key):
             values[match[1]] += size
+            surplus[match[1]] += size if int(match[2]) >= layers > 0 else 0
             members.setdefault(match[1], Counter())[int(match[2])] += 1
     stacks = [name for name in members if max(members[name].values()) >= _TENSORS_IN_A_LAYER]
-    if len(stacks) < 2:
+    if not stacks:
         return ()
 
     def counterpart(own: str) -> str:
@@ -109,7 +112,10 @@ def unrun_stacks(sizes: dict[str, int], own_names: Iterable[str], layers: int) -
     named = {match[1] for name in own_names if (match := _IN_STACK.match(name))}
     ran = {counterpart(own) for own in named or {""}}
     total = max(sum(sizes.values()), 1)
-    return tuple(Unrun(name, values[name] / total) for name in stacks if name not in ran)
+    found = [Unrun(name, values[name] / total) for name in stacks if name not in ran]
+    if len(ran) == 1 and surplus[name := ran.pop()]:
+        found.append(Unrun(f"{name} from {layers} on", surplus[name] / total))
+    return tuple(found)
 
 
 def _template(tokenizer: Path) -> str | None:
