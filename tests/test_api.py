@@ -1,5 +1,6 @@
 """The API and the examples, on the real engine."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -20,6 +21,11 @@ def cache(tmp_path_factory, monkeypatch):
 
 def test_every_public_name_exists():
     assert all(hasattr(bisect_cli, name) for name in bisect_cli.__all__)
+
+
+def test_no_subpackage_takes_a_public_functions_place():
+    importlib.import_module("bisect_cli.compare")
+    assert all(callable(getattr(bisect_cli, name)) for name in ("run", "record", "search", "assert_agree"))
 
 
 def test_a_wrong_case_raises_before_any_engine_starts():

@@ -6,6 +6,7 @@ import pytest
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
+from bisect_cli.record import watch
 from bisect_cli.workers.pool import Pool
 from bisect_hooks import Refusal
 from bisect_hooks.core.recording import Job, record
@@ -84,7 +85,7 @@ def test_a_fault_in_a_plain_function_is_placed_in_its_layer(against_jax):
 
 
 def test_a_long_prompt_is_replayed_though_no_keys_are_tapped(against_jax, monkeypatch):
-    monkeypatch.setattr("bisect_cli.record.watch.VALUE_BUDGET", 0)
+    monkeypatch.setattr(watch, "VALUE_BUDGET", 0)
     prompt = Prompt(token_ids=tuple(range(3, 83)))
     assert against_jax("plain", prompt).verdict == "agree"
     assert place(against_jax("plain", prompt, fault=2)) == (0, 2, "out", "replay")
