@@ -121,6 +121,20 @@ def growth(options: argparse.Namespace) -> Lines:
         yield f"ten times the {what}, torch, a small Llama", "; ".join(words)
 
 
+def requests(options: argparse.Namespace) -> Lines:
+    """The vocabulary is of a real size, since it is the logits that would fill the memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = make_checkpoint(Path(folder) / "model", vocab_size=32768, num_hidden_layers=2)
+        for count in (100, 1000):
+            file = Path(folder) / f"{count}.jsonl"
+            file.write_text("".join(f'{{"token_ids": [5, 6, 7, {8 + n}]}}\n' for n in range(count)))
+            command = [sys.executable, "-m", "bisect_cli", "run", str(model), "-b", "attention=sdpa"]
+            command += ["--prompts", str(file), "--steps", "4", "--rows", "all", "--json", "-"]
+            whole = measure(command, {"BISECT_CLI_CACHE": str(Path(folder) / f"cache-{count}")})
+            result = f"{verdict(whole)} in {whole.memory / GB:.2f} GB and {whole.cpu:.0f} s"
+            yield f"{count:,} requests with --rows all", result
+
+
 def bundle(options: argparse.Namespace) -> Lines:
     patch = f"{Path(__file__).parents[2] / 'examples' / 'my_change.py'}:apply"
     with tempfile.TemporaryDirectory() as folder:
@@ -144,7 +158,7 @@ def large(options: argparse.Namespace) -> Lines:
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], Lines]] = {
-    part.__name__: part for part in (cold, narrow, forward, second, memory, growth, bundle, large)
+    part.__name__: part for part in (cold, narrow, forward, second, memory, growth, requests, bundle, large)
 }
 
 if __name__ == "__main__":
