@@ -110,7 +110,7 @@ def compare_in(
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
     survey.take_own(own, passes.work.lines)
     faults, warnings = disturbance.check(passes, own, pairs, faults)
-    demands = _demands(options, passes, traces, referee, more)
+    demands = replace(_demands(options, passes, traces, referee, more), failed=survey.failing)
     decision = decide(faults, evidence, pairs, survey.answers.values(), demands)
     outcome = Outcome(
         case,

@@ -28,6 +28,7 @@ class Demands:
     require: Sequence[str] = ()
     rows: Collection[int] = ()  # positions at which the sketches part
     cache_free: bool = False  # A is B's own cache-free pass, which runs only some steps of a long prompt
+    failed: Collection[int] = ()  # requests that failed when they were first examined
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,21 @@ class Gap:
     """Something that "agree" needs, and that was not compared."""
 
     kind: Literal[
-        "prompts", "rows", "absent", "incomparable", "all ignored", "unknown pattern", "required", "encoder"
+        "prompts",
+        "rows",
+        "absent",
+        "incomparable",
+        "all ignored",
+        "unknown pattern",
+        "required",
+        "encoder",
+        "unsteady",
     ]
     layer: int | None = None
     tensor: str = ""  # or the pattern of --require, or the name of an encoder
     side: Letter | None = None  # that lacks the tensor
     rows: Collection[int] = ()
+    request: int = 0
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,8 @@ def _gaps(evidence: Evidence, pairs: Sequence[Pair], demands: Demands) -> Iterat
     if len(pairs) < demands.requests:
         yield Gap("prompts")
         return
+    if demands.failed:
+        yield Gap("unsteady", request=min(demands.failed))
     for files in (pairs[0].a.description.files, pairs[0].b.description.files):
         if files and files.encoder and files.unrun:
             yield Gap("encoder", tensor=files.unrun[0].name)

@@ -49,14 +49,22 @@ class Work:
         for line in self.lines:
             groups.setdefault(line.request if line.series is None else line.series, []).append(line)
         steps = max(request.steps for request in self.requests)
+        places = {request.index: place for place, request in enumerate(self.requests)}
+
+        def work(lines: Sequence[Line]) -> Work:
+            requests = tuple(
+                self.requests[place] for place in sorted({places[line.request] for line in lines})
+            )
+            return Work(requests, tuple(sorted(lines, key=lambda line: line.number)))
+
         part: list[Line] = []
         for group in groups.values():
             rows = sum(len(line.prompt) + steps for line in part + group)
             if part and (len(part) + len(group) > most_lines or rows > most_rows):
-                yield self.around(part)
+                yield work(part)
                 part = []
             part += group
-        yield self.around(part)
+        yield work(part)
 
 
 def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None) -> Work:

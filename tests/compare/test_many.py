@@ -63,3 +63,11 @@ def test_padded_requests_are_told_from_the_rest(lab):
     report = lab.run(b={"patch": lab.patch(body)}, both=TORCH, prompts=prompts, steps=1)
     assert report.failures.requests == [0, 3]
     assert report.failures.in_common == ["run in a batch with a longer prompt, and so are padded"]
+
+
+def test_a_request_that_fails_only_once_is_no_agreement(lab):
+    once = AT_TOKEN.replace("0.3 *", "0.3 * (count(seen) == 2) *")
+    count = "runs = []\ndef count(seen):\n    runs.extend([1] * bool((seen['ids'] == 99).any()))\n    return len(runs)"
+    prompts = [(5, 99 if number == 7 else 6, 7 + number) for number in range(12)]
+    report = lab.run(b={"patch": lab.patch(count + once)}, both=TORCH, prompts=prompts, steps=1, rows="all")
+    assert report.verdict == "inconclusive" and "request 7 failed once" in report.summary

@@ -98,6 +98,8 @@ def _gap(gap: Gap, evidence: Evidence) -> str:
             return f"at some step {what} could not be compared: absent, of another width, or not finite. {advice}"
         case "encoder":
             return f"the model's output depends on its encoder ({gap.tensor}), which was never run."
+        case "unsteady":
+            return f"request {gap.request} failed once, and passed when it was run again. Look for a race."
         case "all ignored":
             return "--ignore leaves no tensor to judge. Name fewer."
         case "unknown pattern":
