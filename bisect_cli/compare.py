@@ -22,10 +22,11 @@ from bisect_cli.progress import Progress, silent
 from bisect_cli.record import symptom, zoom
 from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.plan import must_take_turns
-from bisect_cli.record.related import require_common_weights, require_known_tokens
+from bisect_cli.record.related import require_common_weights, require_whole_checkpoint
 from bisect_cli.record.sources import Sources
-from bisect_cli.referee.choice import Referee, choose_referee
+from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import examine, plain_rule
+from bisect_cli.referee.interface import Referee
 from bisect_cli.report.build.plan import dry_run
 from bisect_cli.report.build.report import write_report
 from bisect_cli.report.model import Report
@@ -63,17 +64,18 @@ def compare_in(
 
     passes = Passes(a, b, case, progress)
     passes.prepare()
+    require_whole_checkpoint(a.description)
     survey = Survey(passes, options, sources.in_turn)
     survey.sift()
     traces = passes.record()
     require_common_weights(traces.a.manifest, traces.b.manifest)
     referee = choose_referee(sources, a, b, traces.a, options.referee)
-    for recording in (a.recording, b.recording):
-        if recording and referee.decoder and referee.spec:
-            require_known_tokens(referee.spec, recording)
 
     def look(traces: Traces, passes: Passes = passes) -> tuple[Traces, list[Pair], Evidence]:
-        pairs = passes.pairs(traces, None if plain_rule(options) else referee.engine)
+        nonlocal referee
+        pairs = passes.pairs(traces)
+        if pairs and not plain_rule(options):
+            referee = prepared(referee, passes, traces)
         sources.make_way()
         with _blas_threads():
             return (
@@ -87,7 +89,7 @@ def compare_in(
         traces, pairs, evidence = look(passes.record())
     rows: set[int] = set()
     more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
-    replayed = bool(referee.decoder) and not plain_rule(options)  # then B's rows are judged without A's
+    replayed = bool(referee.name) and not plain_rule(options)  # then B's rows are judged without A's
     for _ in range(zoom.ROUNDS if b.live and (a.live or replayed) else 0):
         if not more:
             break
@@ -105,7 +107,7 @@ def compare_in(
     survey.take_answers(pairs)
     survey.take_evidence(pairs, evidence)
     with _blas_threads():
-        faults = conclude(evidence, pairs, passes, options, survey)
+        faults = conclude(evidence, pairs, passes, referee, options, survey)
     faults, shared, doubts = witness.review(faults, evidence, passes, referee, options.referee is not None)
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
     survey.take_own(own, passes.work.lines)

@@ -23,7 +23,7 @@ from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Tokens, Weight
 
-LOCAL_ENGINES = ("jax", "torch")
+LOCAL_ENGINES = ("jax", "torch", "reference")
 NEED_A_PROCESS = ("requires", "python", "env.", "tensor_parallel")
 LARGE_BYTES = 1 << 24
 
@@ -66,7 +66,11 @@ class LocalPool(Pool):
         return self._trial[side.name]
 
     def folder_for(self, side: Side) -> Path:
-        return Path(tempfile.mkdtemp(dir=self._trial_folder)) if side.name == "b" else self.scratch()
+        return (
+            Path(tempfile.mkdtemp(dir=self._trial_folder))
+            if side.name in ("b", "referee")
+            else self.scratch()
+        )
 
 
 class _Noting:
@@ -95,7 +99,10 @@ class _Local:
     @functools.cached_property
     def _engine(self) -> Engine:
         large = sum(file.stat().st_size for file in self.model.glob("*.safetensors")) > LARGE_BYTES
-        engine = (_load_large if large else _load_small)(self._key)
+        try:
+            engine = (_load_large if large else _load_small)(self._key)
+        except Refusal as refusal:
+            raise NoVerdict(str(refusal), refused=True) from refusal
         return self._pool.tamper(engine) if self._pool.tamper and self.side.name == "b" else engine
 
     def start(self) -> None:
@@ -121,11 +128,14 @@ class _Local:
         return {name: weight for name, weight in self._engine.weights(layer).items() if name in names}
 
     def record(self, job: Job, fresh: bool = False) -> Trace:
-        key, shared = (self._key, repr(job)), self.side.name != "b" and not fresh
+        key, shared = (self._key, repr(job)), self.side.name not in ("b", "referee") and not fresh
         if shared and key in self._pool.kept:
             return self._own_copy(self._pool.kept[key])
         folder = self._pool.folder_for(self.side)
-        record(self._engine, replace(job, settings=dict(self.side.settings)), folder)
+        try:
+            record(self._engine, replace(job, settings=dict(self.side.settings)), folder)
+        except Refusal as refusal:
+            raise NoVerdict(str(refusal), refused=True) from refusal
         if shared:
             self._pool.kept[key] = folder
         return self._own_copy(folder) if shared else Trace(folder)

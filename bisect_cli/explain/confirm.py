@@ -16,8 +16,8 @@ from bisect_cli.judge.results import Finding, Letter, Trial
 from bisect_cli.judge.vocabulary import shared_vocabulary
 from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.sources import Source, Sources
-from bisect_cli.referee.choice import Referee
-from bisect_hooks.core.names import CACHES, NORMS, label
+from bisect_cli.referee.interface import Referee
+from bisect_hooks.core.names import BY_POSITION, CACHES, NORMS, STATES, label, shown, unlabel
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED
@@ -93,11 +93,23 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
             tensors = (
                 ["mlp_out"] if (layer, "router") in recorded and found.tensor in ("gate", "up") else tensors
             )
+            if trace.manifest.description.every_module and found.tensor in (*BY_POSITION, *STATES):
+                tensors = _made_by_its_keeper(trace, layer, found.tensor)
             sites |= {(layer, tensor) for tensor in tensors} & recorded
     if (None, "final_norm") in sites and len(group) < len(findings):
         return (), ""  # it alone decides the logits, and would bring the other faults' effects with it
-    names = sorted({tensor for _, tensor in sites})
+    names = sorted({shown(tensor) for _, tensor in sites})
     return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else " and ".join(names)
+
+
+def _made_by_its_keeper(trace: Trace, layer: int | None, kept: str) -> list[str]:
+    """What a state or cache does to the model is all in the other points of the module that keeps it."""
+    origins = trace.manifest.description.origins
+    keeper = origins.get(label(layer, kept))
+    names = [
+        unlabel(text)[1] for text, origin in origins.items() if keeper and origin.module == keeper.module
+    ]
+    return [name for name in names if shown(name) not in (*BY_POSITION, *STATES)]
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from bisect_cli.judge.tokens import probe_fault, token_fault
 from bisect_cli.record.passes import Passes
 from bisect_cli.record.requests import has_text
 from bisect_cli.record.texts import PROBE
+from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.names import label, matches
 from bisect_hooks.core.spec import Spec
 
@@ -27,7 +28,7 @@ _TWINS = {"k_rope": "q_rope", "v_cache": "k_cache"}  # one piece of code makes b
 
 
 def conclude(
-    evidence: Evidence, pairs: Sequence[Pair], passes: Passes, options: Options, survey: Survey
+    evidence: Evidence, pairs: Sequence[Pair], passes: Passes, referee: Referee, options: Options, survey: Survey
 ) -> list[Fault]:
     faults = evidence.faults.ordered()
     if not faults:
@@ -56,7 +57,7 @@ def conclude(
         if sides := by_request.get(found.request):
             rank = rank_at_fault(fault, sides.a if found.side == "a" else sides.b)
             found = found.model_copy(update={"rank": rank})
-        concluded.append(replace(fault, finding=_named(found, sides)))
+        concluded.append(replace(fault, finding=_named(_with_module(found, sides, referee), sides)))
     return concluded
 
 
@@ -133,6 +134,19 @@ def _group(layers: Sequence[int], spec: Spec | None, twin: str | None) -> str | 
     if twin is None:
         return words
     return f"{words or 'layer' + 's' * (len(layers) > 1) + ' ' + ', '.join(map(str, layers))}, and {twin} too"
+
+
+def _with_module(found: Finding, sides: Pair | None, referee: Referee) -> Finding:
+    """A side that runs transformers knows best what its modules are called."""
+    if found.stage in ("tokens", "sampling"):
+        return found
+    module = found.module or referee.module_of(found.layer, found.tensor)
+    for side in (sides.a, sides.b) if sides else ():
+        origin = side.description.origins.get(label(found.layer, found.tensor))
+        is_blamed = side is (sides and (sides.a if found.side == "a" else sides.b))
+        if origin and origin.module and (module is None or is_blamed and not side.description.every_module):
+            module = module if found.stage == "weights" and module else origin.module
+    return found.model_copy(update={"module": module})
 
 
 def _named(found: Finding, sides: Pair | None) -> Finding:

@@ -13,7 +13,7 @@ from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Finding, Note, Trial
 from bisect_cli.judge.verdict import Decision
 from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.referee.choice import Referee
+from bisect_cli.referee.interface import Referee
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bisect_cli.judge.rows import Compared, distance, norms, scales
+from bisect_cli.judge.rows import Compared
+from bisect_hooks.core.distance import CEILING, FLOOR, distance, norms, scales
 from bisect_hooks.core.formats import coarsest, has_ties, roundoff
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Description
 from bisect_hooks.decoder.referee import Grid, Replay
 
-FLOOR = 2e-5  # healthy float32 stays near 1e-6; the exact GELU in place of the tanh form gives 2e-4
-CEILING = 0.1  # honest bfloat16 attention reaches 0.063; real precision bugs start at 0.23
 COARSE_CEILING = 0.5  # for attention in a format whose own roundings pass CEILING, such as 4-bit integers
 ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
 # A rounding costs 0.42 u on average and u at worst, which only a row held by a few channels can come near. So a

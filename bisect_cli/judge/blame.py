@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from bisect_cli.judge.rows import Compared, align, distance
+from bisect_cli.judge.rows import Compared, align
+from bisect_hooks.core.distance import distance
 
 # The same fault, met with inputs that have drifted apart, gives errors that differ by a multiple of that drift.
 DRIFT_GAIN = 4.0

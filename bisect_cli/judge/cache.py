@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bisect_cli.judge.allowance import BLOCK_ROUNDINGS, FLOOR, ROUNDINGS
+from bisect_cli.judge.allowance import BLOCK_ROUNDINGS, ROUNDINGS
 from bisect_cli.judge.drift import FIRST_ROUNDINGS, GROSS, JUMP
-from bisect_cli.judge.rows import Compared, distance, median, norms, scales
+from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.weights import storage_error
+from bisect_hooks.core.distance import FLOOR, distance, median, norms, scales
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.history import History
 

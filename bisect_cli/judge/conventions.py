@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 import numpy as np
 
 from bisect_cli.judge.allowance import operands
-from bisect_cli.judge.rows import Compared, median
+from bisect_cli.judge.rows import Compared
+from bisect_hooks.core.distance import median
 from bisect_hooks.core.names import ATTENTION_BLOCK, MLP_BLOCK
 
 UNDONE = 0.5  # leaving the inside alone must at least halve the error at an end

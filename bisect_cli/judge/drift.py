@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bisect_cli.judge.allowance import FLOOR
-from bisect_cli.judge.rows import Compared, median
+from bisect_cli.judge.rows import Compared
+from bisect_hooks.core.distance import FLOOR, median
 from bisect_hooks.core.formats import roundoff
 
 # Drift has no tight rule. A healthy operation can multiply the error that it is given several times over.

@@ -57,6 +57,7 @@ class Evidence:
     compared: dict[int, dict[tuple[int | None, str], set[int]]] = field(default_factory=dict)
     unpaired: dict[str, set[tuple[int | None, str]]] = field(default_factory=lambda: {"a": set(), "b": set()})
     folded: set[str] = field(default_factory=set)
+    conventions: set[str] = field(default_factory=set)
     cache_formats: set[str] = field(default_factory=set)
     expert_flips: int = 0  # rows in which the sides chose different experts
     # By request, then each side whose logits were replayed: its first single logit that is wrong.

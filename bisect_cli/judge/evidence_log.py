@@ -11,7 +11,7 @@ from bisect_cli.judge.evidence import Evidence, RowErrors
 from bisect_cli.judge.faults import Fault, FaultContext, Faults, finding
 from bisect_cli.judge.results import Blame, Method
 from bisect_cli.judge.rows import Compared
-from bisect_hooks.core.names import CACHES, IN_LAYER, matches
+from bisect_hooks.core.names import BY_POSITION, IN_LAYER, matches
 from bisect_hooks.core.spec import Spec
 
 
@@ -22,6 +22,7 @@ class EvidenceLog:
     spec: Spec | None
     ignore: Sequence[str]
     order: list[str] = field(default_factory=list)  # the tensors of the layer at hand, as executed
+    before_layers: bool = False  # those are outside the layers, and come first
 
     def ignores(self, rows: Compared) -> bool:
         return matches(self.ignore, rows.layer, rows.tensor)
@@ -29,7 +30,7 @@ class EvidenceLog:
     def compared(self, rows: Compared) -> None:
         """B's `rows` were held to an allowance. A cache that held exactly has no rows, and counts too."""
         steps = set(rows.steps[~np.isnan(rows.errors)].tolist())
-        if steps or rows.tensor in CACHES:
+        if steps or rows.tensor in BY_POSITION:
             tensors = self.evidence.compared.setdefault(self.request, {})
             tensors.setdefault((rows.layer, rows.tensor), set()).update(steps)
 
@@ -49,9 +50,10 @@ class EvidenceLog:
         before = self.order[: self.order.index(rows.tensor)] if rows.tensor in self.order else []
         last_known = max((IN_LAYER.index(name) for name in before if name in IN_LAYER), default=-1)
         found = finding(rows, self.request, method, side, self._head_dim).model_copy(update=known)
-        faults.add(
-            Fault(found, context and context.about(rows), last_known + len(before) / (len(self.order) + 1))
-        )
+        rank = last_known + len(before) / (len(self.order) + 1)
+        if rows.layer is None:
+            rank += 0 if self.before_layers else 2  # see `Fault.order`
+        faults.add(Fault(found, context and context.about(rows), rank))
 
     @property
     def _head_dim(self) -> int | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from bisect_cli.judge.results import Blame, Cause, Finding, Method
 from bisect_cli.judge.rows import Compared
 from bisect_hooks.core.history import History
-from bisect_hooks.core.names import IN_LAYER
+from bisect_hooks.core.measured import Reproduction
+from bisect_hooks.core.names import IN_LAYER, OUTSIDE
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
 
@@ -33,6 +34,7 @@ class FaultContext:
     # The culprit again, under another Spec or other weights. None when the referee is not the decoder.
     redo: Callable[[Spec, Mapping[str, Weight]], np.ndarray] | None = None
     unrecorded: frozenset[str] = frozenset()  # those of `tensors` that are the referee's
+    reproductions: Sequence[Reproduction] = ()  # changes to the reference that gave the side's values
 
     def about(self, compared: Compared) -> FaultContext:
         return replace(self, compared=compared)
@@ -60,8 +62,13 @@ class Fault:
     def order(self) -> tuple[float, ...]:
         """The earliest request, then step, then tensor in execution order, then position."""
         found = self.finding
-        tensor = found.tensor.split(".")[0]
-        if found.layer is None:
+        tensor = found.tensor.split(".")[0] if found.stage == "weights" else found.tensor
+        if found.layer is None and tensor not in OUTSIDE and self.rank is not None:
+            place = (
+                -1.0 if self.rank < 0 else np.inf,
+                self.rank % 1 - 1,
+            )  # a negative rank is before the layers
+        elif found.layer is None:
             place = (-1.0, 0.0) if tensor == "embed" else (np.inf, float(tensor == "logits"))
         else:
             place = (found.layer, IN_LAYER.index(tensor) if tensor in IN_LAYER else self.rank or 0.0)

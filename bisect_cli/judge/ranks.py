@@ -12,8 +12,9 @@ from bisect_cli.judge.faults import Fault, FaultContext, WeightContext
 from bisect_cli.judge.recorded import Recorded
 from bisect_cli.judge.replicas import Dispute, Held, dispute, wrong_rank
 from bisect_cli.judge.results import Cause, Letter
-from bisect_cli.judge.rows import Compared, Table, align, distance
+from bisect_cli.judge.rows import Compared, Table, align
 from bisect_cli.judge.weights import SAME_SKETCH, sketch_distance
+from bisect_hooks.core.distance import distance
 from bisect_hooks.core.formats import FLOATS, coarsest, widen
 from bisect_hooks.core.names import CACHES, in_order, label
 from bisect_hooks.core.sketch import sketch_weight

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_cli.judge.outputs import Choices
-from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Table, align
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.history import History
-from bisect_hooks.core.names import CACHE_OF, CACHES
+from bisect_hooks.core.names import BY_POSITION, CACHE_OF
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Site, Tokens
 from bisect_hooks.decoder.referee import Given, Grid
@@ -53,7 +52,7 @@ class Recorded:
         return self.trace.tensors(self.line.request, self.line.sequence, layer)
 
     def table(self, layer: int | None, tensor: str) -> Table | None:
-        if tensor in CACHES and layer is not None:
+        if tensor in BY_POSITION and layer is not None:
             return self._cache_table(layer, tensor)
         found = [self.trace.read(self.site(step, layer, tensor)) for step in self._steps_of(layer, tensor)]
         parts = [rows for rows in found if rows is not None and len(rows.positions)]
@@ -133,4 +132,9 @@ class Pair:
 
     a: Recorded
     b: Recorded
-    patched: Mapping[Letter, Recorded]  # an engine referee's passes over them
+
+
+def stage_of(tensor: str, in_order: Sequence[str]) -> str:
+    """For a tensor outside the layers: `embed` before them, `final_norm` after them, or `logits`."""
+    before = in_order[: in_order.index("embed") + 1] if "embed" in in_order else []
+    return "logits" if tensor == "logits" else "embed" if tensor in before else "final_norm"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -28,6 +28,7 @@ class SideWeights:
     actual: dict[str, Weight] = field(default_factory=dict)
     distances: dict[str, Distance] = field(default_factory=dict)
     slack: dict[str, float] = field(default_factory=dict)  # honest error that is not in `used`
+    unloaded: Collection[str] = ()  # by the engine's own names
 
     @property
     def honest_error(self) -> float:
@@ -48,6 +49,8 @@ class Replayed:
     )  # by cache: what it should hold, if not recorded
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
     again: Callable[[Mapping[str, Weight]], Replay] | None = None  # with other weights
+    modules: Mapping[str, str] = field(default_factory=dict)  # by tensor, where the referee has every module
+    conventions: frozenset[str] = frozenset()  # that differ, and were shown to change nothing
 
 
 class Replayer(Protocol):

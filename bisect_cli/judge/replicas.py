@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_cli.judge.allowance import FLOOR, ROUNDINGS
-from bisect_cli.judge.rows import Compared, Table, align, distance, norms, pair, scales
+from bisect_cli.judge.allowance import ROUNDINGS
+from bisect_cli.judge.rows import Compared, Table, align, pair
+from bisect_hooks.core.distance import FLOOR, distance, norms, scales
 from bisect_hooks.core.formats import roundoff
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bisect_cli.judge.results import Detail, Value
+from bisect_hooks.core.distance import distance, norms, scales
 from bisect_hooks.core.names import BY_HEAD
 
 _VALUES_SHOWN = 4
@@ -36,31 +37,6 @@ def align(
     found = order[before]
     usable = (before >= 0) & (other_positions[found] == positions)
     return np.where(usable & (other_steps[found] == steps) if exact else usable, found, -1)
-
-
-def norms(values: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        lengths = np.sqrt(np.einsum("rc,rc->r", values, values)).astype(np.float64)
-        if np.isinf(lengths).any():  # finite values whose squares float32 cannot hold
-            lengths = np.linalg.norm(values.astype(np.float64), axis=1)
-    return lengths
-
-
-def median(values: np.ndarray) -> float:
-    finite = np.sort(values[np.isfinite(values)])
-    return float(finite[(len(finite) - 1) // 2] + finite[len(finite) // 2]) / 2 if len(finite) else 0.0
-
-
-def scales(lengths: np.ndarray) -> np.ndarray:
-    """What a row's error is relative to: its own norm, or the median row's, so a tiny row raises no alarm."""
-    return np.maximum(lengths, max(median(lengths), 1e-30))
-
-
-def distance(expected: np.ndarray, actual: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """[row]: NaN where nothing finite was expected, so nothing can be said; infinite where only `actual` is not."""
-    with np.errstate(all="ignore"):
-        errors = norms(actual - expected) / scale
-    return np.where(np.isfinite(scale), np.where(np.isfinite(errors), errors, np.inf), np.nan)
 
 
 @dataclass(frozen=True)

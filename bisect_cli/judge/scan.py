@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bisect_cli.judge.allowance import FLOOR
-from bisect_cli.judge.rows import distance, norms, scales
+from bisect_hooks.core.distance import FLOOR, distance, norms, scales
 from bisect_hooks.core.types import Rows
 
 # A row's drift over both its own in the layers before and the layer's usual one. Healthy bfloat16 reaches 7.

@@ -13,14 +13,15 @@ from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import FaultContext
 from bisect_cli.judge.headroom import headroom
+from bisect_cli.judge.modules import beyond_chosen_rows, made_by_weights, own_faults
 from bisect_cli.judge.ranks import Replicas
-from bisect_cli.judge.recorded import Recorded
+from bisect_cli.judge.recorded import Recorded, stage_of
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
 from bisect_cli.judge.results import Blame, Letter, Method
 from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.side_by_side import SideBySide
 from bisect_hooks.core.history import History
-from bisect_hooks.core.names import CACHES, in_order
+from bisect_hooks.core.names import BY_POSITION, CACHES, PADDING, in_order
 
 _OTHER: dict[Letter, Letter] = {"b": "a", "a": "b"}
 # A float16 cache or table of activations narrows these, and does not make a float16 model.
@@ -33,12 +34,11 @@ class SequenceJudge:
         a: Recorded,
         b: Recorded,
         replayers: Mapping[Letter, Replayer],
-        names_sides: bool,
         plain: PlainRule | None,
         log: EvidenceLog,
     ) -> None:
         self._sides: dict[Letter, Recorded] = {"b": b, "a": a}
-        self._names_sides, self._plain, self._log = names_sides, plain, log
+        self._plain, self._log = plain, log
         self._side_by_side = SideBySide(a, b, log)
         self._replicas = {
             k: Replicas(k, side, self._sides[_OTHER[k]], log)
@@ -53,8 +53,12 @@ class SequenceJudge:
         """A layer, or the tensor `last` outside the layers. `wrong` are the weights in which the sides differ."""
         present, caches, replayed, contexts = {}, {}, {}, {}
         for k, side in self._sides.items():
-            present[k] = [name for name in side.tensors(layer) if layer is not None or name == last]
-            caches[k] = [] if layer is None else [side.history(layer, cache) for cache in CACHES]
+            present[k] = [
+                name
+                for name in side.tensors(layer)
+                if layer is not None or stage_of(name, side.tensors(None)) == last
+            ]
+            caches[k] = [] if layer is None else [side.history(layer, cache) for cache in BY_POSITION]
             if k in self._replayers:
                 replayed[k] = self._replayers[k].stage(layer, last, weights[k], caches[k])
             own = replayed.get(k, Replayed())
@@ -62,21 +66,34 @@ class SequenceJudge:
                 **own.contexts,
                 **({} if layer is None else self._check_caches(k, layer, caches[k], own)),
             }
-        self._log.order = in_order(present["b"] + present["a"])
+        modules = {name: module for own in replayed.values() for name, module in own.modules.items()}
+        self._log.order = in_order(
+            [*contexts["b"], *contexts["a"]] if modules else present["b"] + present["a"]
+        )
+        self._log.before_layers = last == "embed"
 
         # A wrong weight already accounts for the tensor that it makes.
         explained = {name.split(".")[0] for name in wrong}
-        if "router" in contexts["b"] and explained & {"gate", "up"}:
+        if modules:
+            paths = [
+                side.fingerprints[name].name
+                for side in weights.values()
+                for name in wrong
+                if name in side.fingerprints
+            ]
+            explained = made_by_weights(paths, modules) | (explained & {"embed", "logits"})
+        elif "router" in contexts["b"] and explained & {"gate", "up"}:
             explained.add("mlp_out")
         for k, replicas in self._replicas.items():
             contexts[k] = replicas.review(layer, present[k], contexts[k], explained)
-        self._blame(contexts, explained)
+        self._blame(contexts, explained, modules)
         if layer is not None and self._plain is None:
             self._check_stale(layer, caches)
             self._check_inherited(layer, caches)
 
         known = math.hypot(*(side.honest_error for side in weights.values()))
         if "b" in replayed:
+            self._side_by_side.note_choices(layer, replayed["b"].tensors)
             self._side_by_side.guard(
                 layer, last, known, contexts["b"][last].compared if last in contexts["b"] else None
             )
@@ -92,7 +109,7 @@ class SequenceJudge:
         self, side: Letter, layer: int, caches: Sequence[History], replayed: Replayed
     ) -> dict[str, FaultContext]:
         contexts = {}
-        for name, history in zip(CACHES, caches):
+        for name, history in zip(BY_POSITION, caches):
             if rows := check_cache(layer, name, history, replayed.made.get(name)):
                 self._log.evidence.cache_formats.add(rows.format)
                 contexts[name] = self._cache_context(
@@ -103,7 +120,7 @@ class SequenceJudge:
     def _check_stale(self, layer: int, caches: Mapping[Letter, Sequence[History]]) -> None:
         log = self._log
         for k, own in caches.items():
-            stale = check_stale(layer, own[0], *caches[_OTHER[k]])
+            stale = check_stale(layer, own[0], *caches[_OTHER[k]][:2])
             if stale and stale.failing.any() and not log.ignores(stale):
                 log.keep_errors(stale)
                 log.add(log.evidence.faults, stale, k, "exact", self._cache_context(k, stale, own))
@@ -123,28 +140,35 @@ class SequenceJudge:
         return FaultContext(rows, length, self._log.spec, loaded, keys=caches[0], values=caches[1])
 
     def _blame(
-        self, contexts: Mapping[Letter, Mapping[str, FaultContext]], explained: Collection[str]
+        self,
+        contexts: Mapping[Letter, Mapping[str, FaultContext]],
+        explained: Collection[str],
+        modules: Mapping[str, str],
     ) -> None:
         cache_fails_at = dict.fromkeys(
             contexts, np.inf
         )  # a wrong cache accounts for `attn` from that step on
+        faulty: dict[Letter, dict[str, Compared]] = {k: {} for k in contexts}
         for tensor in in_order([*contexts["b"], *contexts["a"]]):
             both = {k: contexts[k][tensor].compared for k in contexts if tensor in contexts[k]}
-            faulty = {}
             for k, rows in both.items():
                 rows = rows.excusing(rows.steps >= cache_fails_at[k]) if tensor == "attn" else rows
                 rows = self._own_fault(k, rows, both.get(_OTHER[k]), tensor in explained)
                 if rows.failing.any():
-                    faulty[k] = rows
+                    if tensor not in explained:
+                        faulty[k][tensor] = rows
                     if tensor in CACHES:
                         cache_fails_at[k] = min(cache_fails_at[k], rows.steps[rows.first_failing()])
-            for k, rows in faulty.items() if tensor not in explained else ():
-                side: Blame | None = "both" if blame.fails_there_too(rows, faulty.get(_OTHER[k])) else k
-                if k == "b" and not self._names_sides and tensor not in CACHES:
-                    side = None  # A is its own referee, and cannot be held against it
-                self._log.add(
-                    self._log.evidence.faults, rows, side, self._method(tensor), contexts[k][tensor]
-                )
+        for k, failing in faulty.items():
+            own = failing
+            if modules:
+                side = self._sides[k]
+                if (chosen := side.trace.manifest.watch.positions) is not None:
+                    own = beyond_chosen_rows(own, chosen, len(side.line.prompt) - 1)
+                own = own_faults(own, modules)
+            for tensor, rows in own.items():
+                who: Blame = "both" if blame.fails_there_too(rows, faulty[_OTHER[k]].get(tensor)) else k
+                self._log.add(self._log.evidence.faults, rows, who, self._method(tensor), contexts[k][tensor])
 
     def _own_fault(self, side: Letter, rows: Compared, other: Compared | None, explained: bool) -> Compared:
         """`rows`, with those excused that the user ignores or that the other side shares."""
@@ -166,7 +190,7 @@ class SequenceJudge:
         return rows
 
     def _method(self, tensor: str) -> Method:
-        return "fixed" if self._plain else "exact" if tensor in CACHES else "replay"
+        return "fixed" if self._plain else "exact" if tensor in BY_POSITION else "replay"
 
     def _take_stock(
         self,
@@ -178,11 +202,14 @@ class SequenceJudge:
     ) -> None:
         evidence = self._log.evidence
         compared = evidence.compared.setdefault(self._log.request, {})
-        judged = {*contexts, *replayed.folded}
+        judged = {*contexts, *replayed.folded, *replayed.conventions}
         evidence.unpaired[side] |= {
-            (layer, n) for n in present if (layer, n) not in compared and n not in judged
+            (layer, n)
+            for n in present
+            if (layer, n) not in compared and n not in judged and not n.endswith(f":{PADDING}")
         }
         evidence.folded |= replayed.folded
+        evidence.conventions |= replayed.conventions
         if "float16" in (
             self._sides[side].description.dtype,
             *(s.compared.format for name, s in replayed.contexts.items() if name not in _NARROW_ALONE),

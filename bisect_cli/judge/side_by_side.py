@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -10,7 +10,8 @@ from bisect_cli.judge.drift import WHOLE_MODEL, DriftBound, Jumps, PlainRule
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import FaultContext
 from bisect_cli.judge.recorded import Recorded
-from bisect_cli.judge.rows import Compared, align, median, pair
+from bisect_cli.judge.rows import Compared, align, pair
+from bisect_hooks.core.distance import median
 from bisect_hooks.core.formats import coarsest
 
 
@@ -64,6 +65,18 @@ class SideBySide:
             log.compared(rows)
             if rows.failing.any() and not log.ignores(rows):
                 log.add(log.evidence.unexplained_drift, rows, None, "drift")
+
+    def note_choices(self, layer: int | None, tensors: Mapping[str, np.ndarray]) -> None:
+        """Among B's `tensors`, those of whole numbers are choices, such as of experts."""
+        for tensor, values in tensors.items():
+            if (
+                values[-1].any()
+                and (values[-1] == np.rint(values[-1])).all()
+                and (values == np.rint(values)).all()
+            ):
+                a, b = self._a.table(layer, tensor), self._b.table(layer, tensor)
+                if a and b and (rows := pair(layer, tensor, a, b)):
+                    self._flipped_at = min([self._flipped_at, *rows.positions[rows.errors > 0].tolist()])
 
     def _paired(self, layer: int | None, tensors: Collection[str]) -> Iterator[Compared]:
         log = self._log

@@ -9,7 +9,8 @@ import numpy as np
 
 from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.results import Names
-from bisect_cli.judge.rows import median, pair
+from bisect_cli.judge.rows import pair
+from bisect_hooks.core.distance import median
 from bisect_hooks.core.names import CACHES, IN_LAYER, label
 
 ALIKE = 0.5  # unrelated rows are 1.4 apart

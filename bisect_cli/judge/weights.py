@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_cli.judge.allowance import FLOAT16_GRAIN, FLOOR
-from bisect_cli.judge.rows import Compared, distance, median, norms
+from bisect_cli.judge.allowance import FLOAT16_GRAIN
+from bisect_cli.judge.rows import Compared
+from bisect_hooks.core.distance import FLOOR, distance, median, norms
 from bisect_hooks.core.formats import integer_format, quantization_step, roundoff, widen
 from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.types import Fingerprint, Weight

@@ -120,23 +120,12 @@ class Passes:
         asked = self.work.requests if leader is None else self.work.following(leader)
         return Job(asked, chosen, cache_free=_cache_free_steps(asked) if self.alone and side == "a" else None)
 
-    def pairs(self, traces: Traces, referee: Source | None = None, lines: Sequence[Line] = ()) -> list[Pair]:
-        patched: dict[Letter, Trace] = {}
-        # A in full precision is the referee itself, and would only be found equal to itself.
-        judged: list[Letter] = ["b", "a"] if self.a.description.dtype != "float32" else ["b"]
-        for side in judged:
-            if referee is not None:
-                self.progress(f"Replaying {side.upper()}", None)
-                trace = traces.of(side)
-                patched[side] = referee.record(
-                    Job(self.work.following(trace), trace.manifest.watch, str(trace.path))
-                )
+    def pairs(self, traces: Traces, lines: Sequence[Line] = ()) -> list[Pair]:
         found, vocab = [], shared_vocabulary(traces.a, traces.b)
         for line in lines or self.work.lines:
             if steps := self._common_steps(traces, line):
-                sides = Recorded(traces.a, line, steps, vocab), Recorded(traces.b, line, steps, vocab)
                 found.append(
-                    Pair(*sides, {side: Recorded(t, line, steps, vocab) for side, t in patched.items()})
+                    Pair(Recorded(traces.a, line, steps, vocab), Recorded(traces.b, line, steps, vocab))
                 )
         return found
 

@@ -10,6 +10,7 @@ from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Description
 
 UNRELATED = 0.5  # two independent weights are 1.4 apart
 
@@ -34,10 +35,21 @@ def require_known_tokens(spec: Spec, trace: Trace) -> None:
             raise NoVerdict(f"{trace.path} has {why}. Name its own model with --referee.", refused=True)
 
 
+def require_whole_checkpoint(a: Description) -> None:
+    """Only weights that B alone leaves unloaded are a finding."""
+    if a.unloaded:
+        more = f" and {len(a.unloaded) - 1} more" if a.unloaded[1:] else ""
+        raise NoVerdict(
+            f"A's checkpoint lacks the weight {a.unloaded[0]}{more}, which transformers would fill at random. "
+            "Use a whole checkpoint, with its own config.",
+            refused=True,
+        )
+
+
 def require_common_weights(a: Manifest, b: Manifest) -> None:
     """A conversion can ruin every quantised weight, or most others, and still be the same model."""
     pairs = [(p, b.weights[name]) for name, p in a.weights.items() if name in b.weights and len(p.shape) > 1]
-    if len(pairs) < 3:
+    if len(pairs) < 3 or b.description.unloaded:
         return
     errors = [compare_fingerprints(*both).error for both in pairs]
     quantized = any(integer_format(p.format) for both in pairs for p in both)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.names import BY_POSITION, CACHES
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Request, Watch
@@ -57,7 +57,11 @@ def choose(
     """It depends on one side alone, so that a change to B never makes A run again."""
     spec = description.spec
     rotary = spec is None or bool(spec.unsupported) or any(layer.rope for layer in spec.layers)
-    whole = ("k_rope" if rotary else "k", "v")
+    whole: tuple[str, ...] = ("k_rope" if rotary else "k", "v")
+    if description.every_module:
+        whole = tuple(f"{cache}:input" for cache in BY_POSITION)
+    if spec and spec.unsupported:  # a layer of which nothing is known may look at every row of its input
+        whole += ("embed", "out")
     rows = default_rows(description, (len(prompt) for request in requests for prompt in request.sequences))
     if rows is None or asked == "all":
         return Watch(whole=whole)
@@ -70,4 +74,4 @@ def lacks_context(trace: Trace) -> bool:
     kept = trace.manifest.watch
     tensors = {site.tensor for site in trace.sites() if site.layer is not None}
     has_context = all(cache in tensors or written in tensors for cache, written in zip(CACHES, kept.whole))
-    return kept.positions is not None and bool(tensors) and not has_context
+    return kept.positions is not None and "out" not in kept.whole and bool(tensors) and not has_context

@@ -9,6 +9,7 @@ import numpy as np
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.scan import drift_by_layer, onset, outliers
+from bisect_hooks.core.names import CACHE_OF
 
 ROUNDS = 3  # one for the scan, and two that each divide a gap by ROWS
 ROWS = 64
@@ -28,6 +29,10 @@ def rows_worth_a_look(pairs: Sequence[Pair], evidence: Evidence, first_round: bo
         found = first.finding if first and first.finding.request == sides.b.line.number else None
         if found is None or found.stage != "prefill" or not found.position or found.method == "exact":
             continue
+        if found.position < len(sides.b.line.prompt) - 1:
+            rows |= {found.position} - set(
+                checked
+            )  # a layer's output is wrong there, and its inside will tell why
         gap = range(max((row for row in checked if row < found.position), default=-1) + 1, found.position)
         rows |= set(gap[:: -(-len(gap) // ROWS)] if gap else ())
         if len(gap) > ROWS and drift is not None and found.layer is not None and found.layer < len(drift):
@@ -50,7 +55,7 @@ def _with_keys_and_values(sides: Pair, drift: np.ndarray) -> np.ndarray:
     """`drift` with each layer's own before it. One wrong key among thousands hardly moves the layer's output."""
     found = []
     for layer, of_output in zip(sides.b.trace.layers(), drift):
-        for tensor in sides.b.trace.manifest.watch.whole:
+        for tensor in [name for name in sides.b.trace.manifest.watch.whole if name in CACHE_OF]:
             a, b = (side.trace.read(side.site(0, layer, tensor)) for side in (sides.a, sides.b))
             if a is not None and b is not None:
                 found.append(drift_by_layer([(a, b)], len(of_output))[0])

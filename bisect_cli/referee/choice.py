@@ -1,79 +1,79 @@
-"""Who recomputes the sides' operations: the built-in decoder, else A itself in float32, else nobody."""
+"""Who recomputes the sides' operations: the built-in decoder, else stock transformers, else nobody."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
+from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.sources import Source, Sources
+from bisect_cli.referee.decoder import DecoderReferee
+from bisect_cli.referee.interface import Referee
+from bisect_cli.referee.reference import ReferenceReferee
 from bisect_cli.workers.models import resolve
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
-from bisect_hooks.engines import engine_info
 
-
-@dataclass(frozen=True)
-class Referee:
-    """With neither `decoder` nor `engine`, there is no replay, and drift decides."""
-
-    spec: Spec | None
-    decoder: bool = False
-    checkpoint: Checkpoint | None = None  # the true weights; without it they are `owner`'s
-    owner: Source | None = None
-    engine: Source | None = None  # a patchable side in float32
-    why_not: str = ""  # the decoder
-
-    @property
-    def name(self) -> str | None:
-        if self.engine:
-            return f"{self.engine.side.settings['engine']} in float32, patched"
-        return "the built-in decoder" if self.decoder else None
-
-    def weights(self, layer: int | None, names: list[str]) -> Mapping[str, Weight]:
-        if self.checkpoint:
-            return self.checkpoint.weights(layer)
-        return self.owner.weights(layer, names) if self.owner else {}
+# Of a side that runs transformers, these settings choose its release. Its patch, kernels and device stay behind.
+_RELEASE = ("python", "requires", "env.PYTHONPATH", "engine_args.trust_remote_code")
 
 
 def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named: str | None) -> Referee:
     """The checkpoint's config as written is the standard, so that a side that misreads it is the one blamed."""
     spec = a.description.spec
+    known = spec is not None and not spec.unsupported
     if named is not None:
         try:
-            checkpoint = Checkpoint(resolve(named))
+            return DecoderReferee.on_checkpoint(Checkpoint(resolve(named)))
         except Refusal as error:
-            if spec is None or not spec.unsupported:
+            if known:
                 raise NoVerdict(f"The referee cannot be used. {error}", refused=True) from None
-            return Referee(
-                spec,
-                owner=a,
-                engine=sources.add(Side("referee", _float32({"engine": "torch", "model": named}))),
-            )
-        return Referee(checkpoint.spec, True, checkpoint)
+            return _reference(sources, resolve(named), {}, a)
     if a.checkpoint:
-        return Referee(a.checkpoint.spec, True, a.checkpoint)
-    if spec and not spec.unsupported and a.live and trace_a.manifest.weights:
-        return Referee(spec, True, owner=a)
-    if spec is None or not spec.unsupported:
-        if b.checkpoint:
-            return Referee(b.checkpoint.spec, True, b.checkpoint)
+        return DecoderReferee.on_checkpoint(a.checkpoint)
+    if spec and known and a.live and trace_a.manifest.weights:
+        return DecoderReferee(spec, a)
+    if (spec is None or known) and b.checkpoint:
+        return DecoderReferee.on_checkpoint(b.checkpoint)
+    owner = next((side for side in (a, b) if side.folder), None)
+    if owner is None or owner.folder is None:
         why = (
-            "the model's weights are not on this machine" if spec else "A does not describe its architecture"
+            "the model's checkpoint is not on this machine"
+            if spec
+            else "A does not describe its architecture"
         )
-    else:
-        why = f"the built-in decoder does not implement {', '.join(spec.unsupported)}"
-    if spec and a.live and a.description.patchable:
-        return Referee(
-            spec, owner=a, engine=sources.add(Side("referee", _float32(a.side.settings))), why_not=why
-        )
-    return Referee(spec, owner=a, why_not=why)
+        return Referee(spec, a, why)
+    try:
+        return _reference(sources, owner.folder, owner.settings, owner)
+    except NoVerdict as error:
+        return _nobody(a, error)
 
 
-def _float32(settings: Mapping[str, object]) -> dict[str, object]:
-    lossy = {setting.key for setting in engine_info(str(settings["engine"])).settings if setting.lossy}
-    return {key: value for key, value in settings.items() if key not in lossy} | {"dtype": "float32"}
+def prepared(referee: Referee, passes: Passes, traces: Traces) -> Referee:
+    """`referee`, ready for these traces; or nobody, if it turns out that it cannot replay them."""
+    try:
+        referee.prepare(passes, traces)
+    except NoVerdict as error:
+        if not referee.optional:
+            raise
+        return _nobody(passes.a, error)
+    return referee
+
+
+def _nobody(a: Source, error: NoVerdict) -> Referee:
+    return Referee(
+        a.description.spec, a, f"transformers could not referee the model ({str(error).rstrip('.')})"
+    )
+
+
+def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source) -> Referee:
+    """A trace's settings are a stranger's, so only a live side lends its release."""
+    settings = {"engine": "reference", "model": str(folder)}
+    settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
+    if side.live and side.side.settings["engine"] in ("torch", "reference"):
+        settings |= {key: value for key, value in side.side.settings.items() if key in _RELEASE}
+    return ReferenceReferee(sources.add(Side("referee", settings)))

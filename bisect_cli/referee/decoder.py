@@ -1,4 +1,4 @@
-"""Takes one side's sequence through the referee, layer by layer."""
+"""The built-in decoder as a referee: it takes each side's sequence through its own operations, layer by layer."""
 
 from __future__ import annotations
 
@@ -10,27 +10,69 @@ import numpy as np
 from bisect_cli.judge.allowance import Arithmetic, Operand, judge_replay
 from bisect_cli.judge.conventions import folded
 from bisect_cli.judge.faults import FaultContext
-from bisect_cli.judge.recorded import Recorded
-from bisect_cli.judge.replayed import Replayed, SideWeights
+from bisect_cli.judge.recorded import Pair, Recorded
+from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
+from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Compared
-from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.record.related import require_known_tokens
+from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_cli.referee.module_paths import module_path
+from bisect_cli.referee.weights import TrueWeights, stage_of_weight
 from bisect_hooks.core.history import History
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
-from bisect_hooks.decoder.referee import DecoderLayer, Given, Grid, Replay, attend_rows
+from bisect_hooks.decoder.checkpoint import Checkpoint
+from bisect_hooks.decoder.referee import DecoderLayer, Given, Grid, Replay
 
 Run = Callable[[Mapping[str, Given], Spec, Mapping[str, Weight]], Replay]
 
 
+class DecoderReferee(Referee):
+    name = "the built-in decoder"
+    spec: Spec
+
+    @classmethod
+    def on_checkpoint(cls, checkpoint: Checkpoint) -> DecoderReferee:
+        referee = cls(checkpoint.spec, None)
+        referee.checkpoint, referee.own_weights = checkpoint, True
+        return referee
+
+    def prepare(self, passes: Passes, traces: Traces) -> None:
+        for recording in filter(None, (passes.a.recording, passes.b.recording)):
+            require_known_tokens(self.spec, recording)
+
+    def replayers(self, sides: Pair) -> dict[Letter, Replayer]:
+        both: dict[Letter, Recorded] = {"b": sides.b, "a": sides.a}
+        return {k: DecoderReplayer(side, self.spec) for k, side in both.items() if len(side.grid.steps)}
+
+    def true_weights(self, layer: int | None, stage: str, prints: Fingerprints, replays: bool) -> TrueWeights:
+        sides = list(prints.values())
+        if self.checkpoint:
+            values = {
+                n: w for n, w in self.checkpoint.weights(layer).items() if stage_of_weight(layer, n) == stage
+            }
+            return TrueWeights(layer, values, {}, sides)
+        if not replays:
+            return super().true_weights(layer, stage, prints, replays)
+        return TrueWeights(layer, self.weights(layer, list(prints["a"])), prints["a"], sides)
+
+    def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
+        return self.checkpoint.weights(layer) if self.checkpoint else super().weights(layer, names)
+
+    def module_of(self, layer: int | None, tensor: str) -> str | None:
+        known = self.checkpoint and (layer is None or layer < len(self.spec.layers))
+        return module_path(self.spec, self.weights(layer, []) if known else {}, layer, tensor)
+
+    def release(self) -> None:
+        if self.checkpoint:
+            self.checkpoint.release()
+
+
 class DecoderReplayer:
-    """Call `stage` for `embed`, each layer in order, `final_norm` and `logits`.
-
-    The decoder referees, unless `patched` is given: an engine's own values in a pass that went on from `side`'s.
-    """
-
-    def __init__(self, side: Recorded, spec: Spec, patched: Recorded | None = None) -> None:
-        self._side, self._spec, self._patched, self._grid = side, spec, patched, side.grid
+    def __init__(self, side: Recorded, spec: Spec) -> None:
+        self._side, self._spec, self._grid = side, spec, side.grid
         self._x = np.zeros((len(self._grid.steps), 0), np.float32)
         self._layer_input = Operand("float32", np.zeros(len(self._grid.steps)))
 
@@ -38,7 +80,7 @@ class DecoderReplayer:
         self, layer: int | None, last: str, weights: SideWeights, caches: Sequence[History]
     ) -> Replayed:
         if layer is not None:
-            return self._layer(layer, weights, *caches)
+            return self._layer(layer, weights, *caches[:2])
         return {"embed": self._embed, "final_norm": self._final_norm, "logits": self._logits}[last](weights)
 
     def _embed(self, weights: SideWeights) -> Replayed:
@@ -101,16 +143,13 @@ class DecoderReplayer:
         if not len(grid.steps):
             return Replayed()
         given = {name: rows for name in tensors if (rows := self._side.given(layer, name, grid))}
-        arithmetic = self._arithmetic(weights, keys, values)
+        arithmetic = self._arithmetic(weights)
 
         def judged(given: Mapping[str, Given]) -> tuple[Replay, dict[str, Compared], dict[str, Operand]]:
-            if self._patched is None:
-                replay = run(given, spec, weights.used)
-            else:
-                replay = self._read_patched(self._patched, layer, last, given, keys, values)
+            replay = run(given, spec, weights.used)
             compared, flows = judge_replay(layer, replay, grid, spec, arithmetic, layer_input)
             rounding = [name for name in arithmetic.input_formats if name in compared]
-            if self._patched is None and any(compared[name].failing.any() for name in rounding):
+            if any(compared[name].failing.any() for name in rounding):
                 # Which kernel runs can depend on the batch, and one that leaves its input exact is right too.
                 exact = run(given, spec, {n: replace(w, input_format=None) for n, w in weights.used.items()})
                 for name in rounding:
@@ -123,16 +162,13 @@ class DecoderReplayer:
 
         replay, compared, flows = judged(given)
         inside: frozenset[str] = frozenset()
-        if self._patched is None and (
-            inside := folded(compared, replay.own, lambda n: judged(without(n))[1])
-        ):
+        if inside := folded(compared, replay.own, lambda n: judged(without(n))[1]):
             given = without(inside)
             replay, compared, flows = judged(given)
         if last in flows:
             self._x, self._layer_input = replay.flowed[last], flows[last]
 
         def context(name: str) -> FaultContext:
-            redo = None if self._patched else lambda spec, used: run(given, spec, used).own[name]
             loaded = self._side.description.spec
             return FaultContext(
                 compared[name],
@@ -143,55 +179,26 @@ class DecoderReplayer:
                 weights.used,
                 keys,
                 values,
-                redo,
+                lambda spec, used: run(given, spec, used).own[name],
                 frozenset(replay.own.keys() - given.keys()),
             )
 
-        again = None if self._patched else lambda used: run(given, spec, used)
-        made = _unrecorded(layer, replay, flows, grid) if self._patched is None else {}
-        return Replayed({name: context(name) for name in compared}, inside, made, replay.flowed, again)
+        made = _unrecorded(layer, replay, flows, grid)
+        return Replayed(
+            {name: context(name) for name in compared},
+            inside,
+            made,
+            replay.flowed,
+            lambda used: run(given, spec, used),
+        )
 
-    def _arithmetic(self, weights: SideWeights, keys: History | None, values: History | None) -> Arithmetic:
+    def _arithmetic(self, weights: SideWeights) -> Arithmetic:
         prints = weights.fingerprints
         input_formats = {name: print_.input_format for name, print_ in prints.items() if print_.input_format}
         slack = dict(weights.slack)
-        if self._patched:
-            # It has its own weights and its own exact cache, whatever the side has.
-            slack = {name: found.error for name, found in weights.distances.items() if not found.failing}
-            held = coarsest(rows.format for history in (keys, values) if history for rows in history.cached)
-            slack["attn"] = (
-                2 * roundoff(held) if roundoff(held) > roundoff(self._side.description.dtype) else 0.0
-            )
         if "router" in prints:  # an expert block is judged whole
             slack["mlp_out"] = sum(slack.get(name, 0.0) for name in ("gate", "up", "mlp_out"))
         return Arithmetic(self._side.description, input_formats, slack)
-
-    def _read_patched(
-        self,
-        patched: Recorded,
-        layer: int | None,
-        last: str,
-        given: Mapping[str, Given],
-        keys: History | None,
-        values: History | None,
-    ) -> Replay:
-        replay, grid, spec = Replay(given), self._grid, self._spec
-        if self._x.shape[1]:
-            replay.flowed["in"] = self._x
-        for name in [last] if layer is None else patched.tensors(layer):
-            if name not in CACHES and (own := patched.given(layer, name, grid)):
-                replay.tap(name, np.where(own.present[:, None], own.values, np.float32("nan")))
-        q, width = replay.flowed.get("q_rope", replay.flowed.get("q")), spec.kv_heads * spec.head_dim
-        if layer is None or not keys or not values or q is None:
-            return replay
-        if (q.shape[1], keys.width, values.width) == (spec.heads * spec.head_dim, width, width):
-            blank = np.full((len(q), width), np.nan, np.float32)
-            contexts = zip(
-                *(history.contexts(grid.steps, grid.positions, blank) for history in (keys, values))
-            )
-            with np.errstate(all="ignore"):
-                replay.sensitivity = attend_rows(spec, spec.layers[layer].window, grid, q, contexts)[1]
-        return replay
 
 
 def _take_nearer(replay: Replay, other: Replay, tensor: str = "attn") -> None:

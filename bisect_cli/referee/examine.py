@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from bisect_cli.case.types import Options
 from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import Fault, WeightContext
-from bisect_cli.judge.recorded import Pair, Recorded
-from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
-from bisect_cli.judge.results import Blame, Cost, Finding, Letter, Names
-from bisect_cli.judge.rows import distance, median, norms, scales
+from bisect_cli.judge.recorded import Pair
+from bisect_cli.judge.replayed import Replayed, SideWeights
+from bisect_cli.judge.results import Blame, Cause, Cost, Finding, Letter, Names
 from bisect_cli.judge.sequence import SequenceJudge
 from bisect_cli.judge.stray_logit import replayed_strays
 from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints
 from bisect_cli.progress import Progress
 from bisect_cli.record.sources import Source
-from bisect_cli.referee.choice import Referee
-from bisect_cli.referee.decoder import DecoderReplayer
-from bisect_cli.referee.weights import TrueWeights, differing_names, fingerprints_by_layer
+from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage_of_weight
+from bisect_hooks.core.distance import distance, median, norms, scales
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.names import matches
+
+GROSS_WEIGHT_ERROR = 0.3  # over the whole tensor; two unrelated weights are 1.4 apart
 
 
 def plain_rule(options: Options) -> PlainRule | None:
@@ -37,11 +39,11 @@ def examine(
     evidence, plain = Evidence(), plain_rule(options)
     logs = [EvidenceLog(evidence, sides.b.line.number, referee.spec, options.ignore) for sides in pairs]
     judges = [
-        SequenceJudge(p.a, p.b, {} if plain else _replayers(referee, p), referee.decoder, plain, log)
+        SequenceJudge(p.a, p.b, {} if plain else referee.replayers(p), plain, log)
         for p, log in zip(pairs, logs)
     ]
     traces = pairs[0].a.trace, pairs[0].b.trace
-    prints = [fingerprints_by_layer(trace) for trace in traces]
+    prints: dict[Letter, Any] = {"a": fingerprints_by_layer(traces[0]), "b": fingerprints_by_layer(traces[1])}
     count = (
         len(referee.spec.layers) if referee.spec else max((*traces[0].layers(), *traces[1].layers(), -1)) + 1
     )
@@ -53,60 +55,41 @@ def examine(
     ]
     for done, (layer, last) in enumerate(stages):
         progress("Judging the layers", done / len(stages))
-        own = [
-            {n: p for n, p in side.get(layer, {}).items() if _stage_of(layer, n) == last} for side in prints
-        ]
-        truth = _true_weights(referee, layer, last, own[0], own[1], plain is None)
+        own: Fingerprints = {
+            k: {n: p for n, p in side.get(layer, {}).items() if stage_of_weight(layer, n) == last}
+            for k, side in prints.items()
+        }
+        truth = referee.true_weights(layer, last, own, plain is None)
         offset = referee.spec.norm_offset if referee.spec else 0.0
         weights: dict[Letter, SideWeights] = {
-            "a": truth.examine(a, own[0], offset),
-            "b": truth.examine(b, own[1], offset),
+            "a": truth.examine("a", a, own["a"], offset),
+            "b": truth.examine("b", b, own["b"], offset),
         }
         evidence.weights += len(weights["b"].distances)
         wrong = _wrong_weights(weights, plain, options.ignore, layer)
         differing = [name for name, side in wrong.items() if side is not None]
-        for one in weights.values():  # a weight that both have wrong is theirs to compute with
+        wrong_on_both_sides = wrong.keys() - differing
+        for one in weights.values():  # such a weight is theirs to compute with
             one.used |= {
                 n: w
                 for n, w in one.actual.items()
-                if wrong.get(n, "") is None and w.values.shape == one.used[n].values.shape
+                if n in wrong_on_both_sides and w.values.shape == one.used[n].values.shape
             }
         replayed = [judge.stage(layer, last, weights, differing) for judge in judges]
         if last == "logits":
             evidence.stray_logits = {log.request: replayed_strays(r) for log, r in zip(logs, replayed)}
         for name, side in wrong.items():
-            if not _is_folded(name, [r.get("a" if side == "a" else "b") for r in replayed]):
+            blamed: Letter = "a" if side == "a" else "b"
+            replays = [each.get(blamed) for each in replayed]
+            if referee.is_foreign(blamed) and _is_laid_out_otherwise(name, weights[blamed], replays):
+                evidence.conventions.add(name)
+            elif not _is_folded(name, replays):
                 _add_weight_fault(evidence, referee, truth, weights, name, side)
         if "b" in replayed[0]:
             evidence.costs += _costs(layer, truth, weights["b"], replayed[0]["b"])
-        for mapped in (*traces, referee.checkpoint):
-            if mapped is not None:
-                mapped.release()
+        for mapped in (*traces, referee):
+            mapped.release()
     return evidence
-
-
-def _replayers(referee: Referee, sides: Pair) -> dict[Letter, Replayer]:
-    both: dict[Letter, Recorded] = {"b": sides.b, "a": sides.a}
-    return {
-        k: DecoderReplayer(side, referee.spec, sides.patched.get(k))
-        for k, side in both.items()
-        if referee.spec and (referee.decoder or k in sides.patched) and len(side.grid.steps)
-    }
-
-
-def _stage_of(layer: int | None, weight: str) -> str:
-    name = weight.split(".")[0]
-    return "out" if layer is not None else name if name in ("final_norm", "logits") else "embed"
-
-
-def _true_weights(
-    referee: Referee, layer: int | None, last: str, a: Mapping, b: Mapping, replays: bool
-) -> TrueWeights:
-    if referee.checkpoint:
-        values = {n: w for n, w in referee.weights(layer, []).items() if _stage_of(layer, n) == last}
-        return TrueWeights(layer, values, {}, (a, b))
-    names = list(a) if referee.decoder and replays else differing_names(a, b)
-    return TrueWeights(layer, referee.weights(layer, names), a, (a, b))
 
 
 def _wrong_weights(
@@ -148,6 +131,17 @@ def _is_folded(name: str, replays: Sequence[Replayed | None]) -> bool:
     )
 
 
+def _is_laid_out_otherwise(name: str, weights: SideWeights, replays: Sequence[Replayed | None]) -> bool:
+    """The weight is nothing like the reference's, yet its layer computes what it should."""
+    tensors = [context.compared for replay in replays if replay for context in replay.contexts.values()]
+    passes = bool(tensors) and not any(rows.failing.any() for rows in tensors)
+    return (
+        passes
+        and weights.distances[name].error > GROSS_WEIGHT_ERROR
+        and weights.fingerprints[name].name not in weights.unloaded
+    )
+
+
 def _add_weight_fault(
     evidence: Evidence,
     referee: Referee,
@@ -163,10 +157,12 @@ def _add_weight_fault(
         stage="weights",
         layer=layer,
         tensor=tensor,
-        side=side if referee.checkpoint else None,
+        side=side if referee.own_weights else None,
         error=float(worst.errors[0]) if worst else found.error,
         threshold=float(worst.allowances[0]) if worst else found.allowance,
         method="exact",
+        module=referee.owner_of(layer, name, truth.values[name].name if name in truth.values else ""),
+        causes=[_unloaded(side)] if blamed.fingerprints[name].name in blamed.unloaded else [],
         names=Names(
             **{k: w.fingerprints[name].name or name for k, w in weights.items() if name in w.fingerprints}
         ),
@@ -177,7 +173,17 @@ def _add_weight_fault(
         return referee.weights(other, [name])
 
     context = WeightContext(layer, name, referee.spec, truth.values, blamed.actual, reference_at)
-    (evidence.shared if side is None else evidence.faults).add(Fault(finding, context))
+    (evidence.shared if side is None else evidence.faults).add(
+        Fault(finding, None if finding.causes else context)
+    )
+
+
+def _unloaded(side: Blame | None) -> Cause:
+    return Cause(
+        kind="weights",
+        evidence=f"{str(side).upper()} did not find this weight in its checkpoint, and filled it by itself.",
+        advice="Compare the names in the checkpoint with those that this release expects.",
+    )
 
 
 def _costs(layer: int | None, truth: TrueWeights, weights: SideWeights, replayed: Replayed) -> list[Cost]:

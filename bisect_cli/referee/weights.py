@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from bisect_cli.judge.replayed import SideWeights
+from bisect_cli.judge.results import Letter
 from bisect_cli.judge.vocabulary import TABLES, shared_rows
 from bisect_cli.judge.weights import (
     SAME_SKETCH,
@@ -32,6 +33,11 @@ def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprin
     return found
 
 
+def stage_of_weight(layer: int | None, weight: str) -> str:
+    name = weight.split(".")[0]
+    return "out" if layer is not None else name if name in ("final_norm", "logits") else "embed"
+
+
 class TrueWeights:
     """One layer's weights as they should be: their values where they can be had, and their fingerprints."""
 
@@ -41,7 +47,10 @@ class TrueWeights:
         values: Mapping[str, Weight],
         known: Mapping[str, Fingerprint],
         sides: Sequence[Mapping[str, Fingerprint]] = (),
+        sound: Mapping[Letter, Collection[str]] | None = None,
     ) -> None:
+        """`sound` are, by side, the weights that are already known to be right."""
+        self._sound = sound or {}
         # Widened once for both sides and every request, unless that would double a great deal of memory.
         self._whole = {
             n: replace(w, values=widen(w.values)) if w.values.size <= WIDENED else w
@@ -58,10 +67,13 @@ class TrueWeights:
         }
         self.values = self._trimmed(self._whole)
 
-    def examine(self, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float) -> SideWeights:
-        side = SideWeights(prints, dict(self.values))
+    def examine(
+        self, letter: Letter, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float
+    ) -> SideWeights:
+        side = SideWeights(prints, dict(self.values), unloaded=source.description.unloaded)
+        side.distances = dict.fromkeys(self._sound.get(letter, ()), Distance(0.0))
         differing = []
-        for name in [name for name in prints if name in self._prints]:
+        for name in [name for name in prints if name in self._prints and name not in side.distances]:
             own, truth = prints[name], self.values.get(name)
             error = compare_fingerprints(self._prints[name], own).error
             if error > SAME_SKETCH and not (truth and _is_rounded(self._whole[name], own)):

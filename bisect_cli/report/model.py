@@ -54,6 +54,8 @@ class Coverage(Model):
     """Prompt positions checked in full, as ranges of first and last. Null: all of them."""
     requests: int | None = None
     """How many requests had their layers checked. Null: all of them. The others' logits were compared."""
+    conventions: list[str] = []
+    """Tensors and weights that a side lays out in a way of its own, which was shown to change nothing."""
     unpaired: dict[str, list[str]] = {}
     """For each side, its tensors with no partner."""
     likely_pairs: list[Names] = []

@@ -25,6 +25,10 @@ from bisect_cli.judge.causes.spans import span_faults
 from bisect_cli.judge.causes.weights import weight_cause
 from bisect_cli.judge.faults import Fault, FaultContext, WeightContext, with_causes
 from bisect_cli.judge.results import Cause, Difference, Finding
+from bisect_hooks.core.measured import Reproduction
+from bisect_hooks.core.names import STATES
+
+_FROM_THE_MODULE = ("config", "state", "routing", "overflow")
 
 
 def explain(fault: Fault, differences: Sequence[Difference] = ()) -> Finding:
@@ -37,6 +41,10 @@ def explain(fault: Fault, differences: Sequence[Difference] = ()) -> Finding:
         if context is None or not context.compared.failing.any():
             return found
         sample = Sample.of(context.compared, _work(context), who, other)
+        reproduced = [with_flag(_reproduced(each, who), found, differences) for each in context.reproductions]
+        # What the side's own attributes, its state or its router explain needs no fitting to arrays.
+        if found.tensor in STATES or any(cause.kind in _FROM_THE_MODULE for cause in reproduced):
+            return _with_causes_or_shape(found, reproduced, context, sample)
         fit, config = (
             sample.best(_hypotheses(context, sample)),
             sample.best(loaded_otherwise(context, sample)),
@@ -46,11 +54,26 @@ def explain(fault: Fault, differences: Sequence[Difference] = ()) -> Finding:
         causes = [with_flag(_cause(f, sample), found, differences) for f in (fit, config) if f]
         if not causes and (foreign := foreign_entry(context, sample)):
             causes = [foreign]
-        return (
-            with_causes(found, *causes)
-            if causes
-            else found.model_copy(update={"shape": shape(context, sample)})
-        )
+        return _with_causes_or_shape(found, causes or reproduced, context, sample)
+
+
+def _with_causes_or_shape(
+    found: Finding, causes: Sequence[Cause], context: FaultContext, sample: Sample
+) -> Finding:
+    return (
+        with_causes(found, *causes) if causes else found.model_copy(update={"shape": shape(context, sample)})
+    )
+
+
+def _reproduced(reproduction: Reproduction, who: str) -> Cause:
+    match = f"to within {reproduction.left:.1g}" if reproduction.left else "exactly"
+    proof = (
+        "accounts for the rows that are not finite"
+        if reproduction.left is None
+        else f"reproduces {who}'s tensor {match}"
+    )
+    evidence = f"{who} {reproduction.claim}. This {proof}."
+    return Cause(kind=reproduction.kind, evidence=evidence, advice=reproduction.advice or None)
 
 
 def kind_of(fault: Fault) -> str | None:

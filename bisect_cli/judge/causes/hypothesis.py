@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from bisect_cli.judge.results import Attended
-from bisect_cli.judge.rows import Compared, norms
+from bisect_cli.judge.rows import Compared
 from bisect_cli.runs import runs
+from bisect_hooks.core.distance import norms
 
 MOST_ROWS, FEWEST_ROWS = 48, 8
 BUDGET = 1 << 18  # values that one hypothesis works on, which sets the number of rows between those two

@@ -11,8 +11,8 @@ from bisect_cli.judge.causes.attention import Attention
 from bisect_cli.judge.causes.hypothesis import LEFT_OVER, Hypothesis, Sample, listed, number
 from bisect_cli.judge.causes.visibility import Row, Sight
 from bisect_cli.judge.results import Attended
-from bisect_cli.judge.rows import norms
 from bisect_cli.runs import runs
+from bisect_hooks.core.distance import norms
 
 _WINDOW = "Check which layers get a sliding window, its size, and that this attention kernel applies it."
 _CAUSAL = "Check how the causal mask is built for this pass."

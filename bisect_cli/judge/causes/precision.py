@@ -10,7 +10,7 @@ from bisect_cli.judge.allowance import ROUNDINGS, operands
 from bisect_cli.judge.causes.attention import Attention
 from bisect_cli.judge.causes.hypothesis import Hypothesis, Sample, number
 from bisect_cli.judge.faults import FaultContext
-from bisect_cli.judge.rows import norms
+from bisect_hooks.core.distance import norms
 from bisect_hooks.core.formats import integer_format, quantization_step, round_to, roundoff, widen
 from bisect_hooks.core.names import LINEARS
 

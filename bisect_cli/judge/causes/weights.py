@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bisect_cli.judge.allowance import FLOOR
 from bisect_cli.judge.causes.hypothesis import LEFT_OVER, Hypothesis, Sample, listed, number, times
 from bisect_cli.judge.causes.norm import OFFSET, offset_words
 from bisect_cli.judge.causes.precision import roundings
 from bisect_cli.judge.faults import WeightContext
 from bisect_cli.judge.results import Cause, Finding
-from bisect_cli.judge.rows import Compared, distance, median, norms, scales
+from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.weights import storage_error
+from bisect_hooks.core.distance import FLOOR, distance, median, norms, scales
 from bisect_hooks.core.formats import integer_format, widen
 from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.types import Weight

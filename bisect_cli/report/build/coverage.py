@@ -20,7 +20,7 @@ from bisect_cli.report.build.left_out import without_template
 from bisect_cli.report.model import Coverage
 from bisect_cli.report.text import listed
 from bisect_cli.runs import as_rows_option, runs
-from bisect_hooks.core.names import CACHES, in_order, label, matches
+from bisect_hooks.core.names import CACHES, STATES, in_order, label, matches, shown
 
 PAST_A_BORDER = 8  # tokens
 _BORDERS = {
@@ -41,13 +41,14 @@ def coverage(outcome: Outcome) -> Coverage:
     return Coverage(
         depth=_depth(outcome),
         referee=None if plain_rule(outcome.case.options) else outcome.referee.name,
-        tensors=in_order(sorted({tensor for _, tensor in compared})),
+        tensors=in_order(sorted({shown(tensor) for _, tensor in compared})),
         layers=len({layer for layer, _ in compared} - {None}),
         compared=len(compared),
         weights=evidence.weights,
-        cache=any(tensor in CACHES for _, tensor in compared),
+        cache=any(tensor in (*CACHES, *STATES) for _, tensor in compared),
         rows=None if rows is None else runs(rows),
         requests=None if examined == len(outcome.passes.all.lines) else examined,
+        conventions=sorted(evidence.conventions | evidence.folded),
         unpaired={
             side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
         },
@@ -178,7 +179,9 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
         yield Note(kind="vocabulary", message=message)
     if not evidence.weights:
         yield Note(kind="weights", message="B's weights were not compared.")
-    if not any(tensor in CACHES for compared in evidence.compared.values() for _, tensor in compared):
+    if not any(
+        tensor in (*CACHES, *STATES) for compared in evidence.compared.values() for _, tensor in compared
+    ):
         yield Note(kind="cache", message="B's KV cache was not read.")
     if (
         has_text(passes.prompts)

@@ -18,6 +18,7 @@ from bisect_cli.report.build.outputs import request_reports
 from bisect_cli.report.build.summary import rounding_cause, shared_fault, summary
 from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
 from bisect_cli.report.text import place_of
+from bisect_hooks.core.names import shown as shown_name
 
 MOST_LISTED = 8  # costs, and operations near overflow
 
@@ -26,7 +27,10 @@ def write_report(outcome: Outcome) -> Report:
     passes, evidence, decision = outcome.passes, outcome.evidence, outcome.decision
     requests, top1 = request_reports(passes, outcome.survey)
     generation = generation_differences(passes)
-    findings = [fault.finding for fault in outcome.faults]
+    findings = [
+        fault.finding.model_copy(update={"tensor": shown_name(fault.finding.tensor)})
+        for fault in outcome.faults
+    ]
     first = findings[0] if findings else None
     sentence, rounding = summary(outcome), rounding_cause(outcome)
     lines = {line.number: line for line in passes.work.lines}

@@ -5,11 +5,14 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Request, Tokens, Watch, Weight
 
 Messages = Sequence[Mapping[str, Any]]
@@ -20,6 +23,14 @@ class Chat(TypedDict):
 
     messages: Messages
     template_args: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Replaying:
+    """How the reference follows a side."""
+
+    # Through its own cache, else in one prefill of all tokens. None lets it choose.
+    stepwise: bool | None = None
 
 
 class Tokenizer(Protocol):
@@ -71,6 +82,10 @@ class Engine(ABC):
         out `Spec.norm_offset`; RoPE pairs and folded scales are as `Spec` says.
         """
         return {}
+
+    def replay(self, side: Trace, requests: Sequence[Request], how: Replaying, folder: Path) -> None:
+        """Only the reference does this: see `core.measured` for the trace that it writes."""
+        raise NotImplementedError
 
     def tokenizer(self) -> Tokenizer | None:
         return None

@@ -13,13 +13,22 @@ MLP_BLOCK = ("mlp_norm", "router", "gate", "up", "act", "mlp_out", "post_mlp_nor
 IN_LAYER = (*ATTENTION_BLOCK, *MLP_BLOCK, "out")
 OUTSIDE = ("embed", "final_norm", "logits")
 CACHES = ("k_cache", "v_cache")
+INDEXER_CACHE = "indexer_cache"  # the keys by which sparse attention chooses its positions
+BY_POSITION = (*CACHES, INDEXER_CACHE)
+STATES = ("conv_state", "recurrent_state")  # carried from pass to pass; one row, at the pass's last position
+PADDING = "padding"  # `MODULE:padding` is the rows before a sequence in its batch, as one row: evidence, never judged
 NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm", "final_norm")
 LINEARS = ("q", "k", "v", "attn_out", "router", "gate", "up", "mlp_out", "logits")
 BY_HEAD = ("q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "attn")
 
-# What is written to each cache: the last of these tensors that a layer makes.
-WRITTEN = {"k_cache": ("k", "k_norm", "k_rope"), "v_cache": ("v",)}
-CACHE_OF = {tensor: cache for cache, tensors in WRITTEN.items() for tensor in tensors}
+# The cache that a tensor is written to, if it is the last of these that its layer makes.
+CACHE_OF = {
+    "k": "k_cache",
+    "k_norm": "k_cache",
+    "k_rope": "k_cache",
+    "v": "v_cache",
+    **{f"{cache}:input": cache for cache in BY_POSITION},
+}
 
 _RANK = {name: rank for rank, name in enumerate(("embed", *IN_LAYER, "final_norm", "logits"))}
 
@@ -27,6 +36,12 @@ _RANK = {name: rank for rank, name in enumerate(("embed", *IN_LAYER, "final_norm
 def label(layer: int | None, tensor: str) -> str:
     """`layers.3.attn_norm`, or `logits` outside the layers: the key of every table of tensors."""
     return tensor if layer is None else f"layers.{layer}.{tensor}"
+
+
+def shown(tensor: str) -> str:
+    """The name in a report. `attn_out:projection` is a part of our `attn_out`; `mixer.norm:input` is no one's."""
+    ours = tensor.partition(":")[0]
+    return ours if ours in _RANK or ours == INDEXER_CACHE else tensor
 
 
 def unlabel(text: str) -> tuple[int | None, str]:
@@ -43,7 +58,7 @@ def _is_number(text: str) -> bool:
 def in_order(tensors: Iterable[str]) -> list[str]:
     """Execution order. An engine's own name stays after the last of our names that came before it."""
     ranks: dict[str, tuple[int, int]] = {}
-    last = 0
+    last = -1
     for index, name in enumerate(tensors, 1):
         last = _RANK.get(name, last)
         ranks.setdefault(name, (last, 0 if name in _RANK else index))
@@ -52,7 +67,9 @@ def in_order(tensors: Iterable[str]) -> list[str]:
 
 def matches(patterns: Iterable[str], layer: int | None, tensor: str) -> bool:
     """Whether a shell pattern fits `attn`, `3.attn` or `layers.3.attn`, whichever way it is spelt."""
-    spellings = [tensor] if layer is None else [tensor, f"{layer}.{tensor}", label(layer, tensor)]
+    spellings = [tensor, shown(tensor)]
+    if layer is not None:
+        spellings += [prefix + name for name in spellings for prefix in (f"{layer}.", f"layers.{layer}.")]
     return any(fnmatchcase(spelling, pattern) for pattern in patterns for spelling in spellings)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bisect_hooks.core.engine import Engine
+from bisect_hooks.core.engine import Engine, Replaying
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.manifest import Manifest
@@ -28,6 +28,7 @@ class Job:
     watch: Watch = Watch()
     swap: str | None = None  # a trace whose rows take the place of the engine's own
     swap_labels: tuple[str, ...] | None = None  # at these tensors only
+    replay: Replaying | None = None  # measure that trace at every point, in place of recording
     cache_free: tuple[int, ...] | None = None  # run these steps of forced requests, each as a new prefill
     settings: dict[str, Any] = field(default_factory=dict)  # for the manifest, free of secrets
     redacted: dict[str, Any] = field(default_factory=dict)  # in place of these of `Description.settings`
@@ -36,6 +37,9 @@ class Job:
 
 def record(engine: Engine, job: Job, folder: Path) -> None:
     _check_fit(engine, job.requests)
+    if job.replay and job.swap:
+        engine.replay(Trace(Path(job.swap)), job.requests, job.replay, folder)
+        return
     writer = TraceWriter(folder, engine.rank, engine.ranks, job.launch)
     recorder = Recorder(writer, job.requests, job.watch)
     tap: Tap = recorder if job.swap is None else Swap(recorder, Trace(Path(job.swap)), job.swap_labels)

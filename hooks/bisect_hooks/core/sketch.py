@@ -37,9 +37,11 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
         return (projection(len(matrix), 8).T.astype(np.float64) @ np.concatenate(rows)).reshape(-1)
 
 
-def fingerprint(weight: Weight) -> Fingerprint:
+def fingerprint(weight: Weight, rounded_to: str | None = None) -> Fingerprint:
     def sketch(values: np.ndarray) -> tuple[float | None, ...]:
-        return tuple(float(value) if np.isfinite(value) else None for value in sketch_weight(values))
+        return tuple(
+            float(value) if np.isfinite(value) else None for value in sketch_weight(values, rounded_to)
+        )
 
     values, slab = weight.values, weight.slab
     own = sketch(slab.of(values)) if slab and slab.stop > slab.start else ()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bisect_hooks.core.formats import STORED, widen
-from bisect_hooks.core.names import CACHE_OF, CACHES, label
+from bisect_hooks.core.names import BY_POSITION, CACHE_OF, label, unlabel
 from bisect_hooks.core.sketch import projection
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
@@ -93,7 +93,7 @@ class Recorder:
             return None
         host, held = arrays.take(values, keep), None
         positions = positions if keep is None else positions[keep]
-        if site.tensor in CACHES:
+        if site.tensor in BY_POSITION:
             changed = self._changed(site, site.tensor, shard, positions, host)
             held, positions, host = positions, positions[changed], host[changed]
         else:
@@ -109,7 +109,7 @@ class Recorder:
     def _rows_to_keep(self, site: Site, positions: np.ndarray, last: int) -> np.ndarray | None:
         if site.layer is None and site.tensor == "logits":
             return np.flatnonzero(positions == last + site.step)
-        if self._chosen is None or site.tensor in CACHES or site.tensor in self._watch.whole:
+        if self._chosen is None or site.tensor in BY_POSITION or site.tensor in self._watch.whole:
             return None
         if len(positions) == 1 and positions[0] >= last:
             return None
@@ -142,10 +142,19 @@ def _checksums(values: np.ndarray) -> np.ndarray:
     return np.einsum("rw,w->r", words, _multipliers(words.shape[1]), dtype=np.uint64) + np.uint64(1)
 
 
+def read_through_alias(trace: Trace, site: Site) -> Rows | None:
+    """A site's rows, or those of the tensor that was the very same array."""
+    rows, alias = trace.read(site), trace.manifest.description.aliases.get(label(site.layer, site.tensor))
+    if rows is not None or alias is None:
+        return rows
+    layer, tensor = unlabel(alias)
+    return trace.read(site._replace(layer=layer, tensor=tensor))
+
+
 class Swap:
     """The tap that records an engine's own value, and lets it go on from another trace's.
 
-    At every tensor, that makes the engine a referee of the trace. At a few, it heals a fault or carries one in.
+    That heals a fault, or carries one into a healthy model.
     """
 
     replaces = True
@@ -163,14 +172,14 @@ class Swap:
         shard: Shard | None = None,
     ) -> Rows | None:
         self._recorder(site, positions, values, format, arrays, shard)
-        if site.tensor in (*CACHES, "logits") or shard is not None:
+        if site.tensor in (*BY_POSITION, "logits") or shard is not None:
             return None
         if self._labels is not None and label(site.layer, site.tensor) not in self._labels:
             return None
         # A row that this engine recomputes takes the latest value that the other gave that position.
         wanted, found = np.asarray(positions), []
         for step in range(site.step, -1, -1):
-            rows = self._given.read(site._replace(step=step)) if len(wanted) else None
+            rows = read_through_alias(self._given, site._replace(step=step)) if len(wanted) else None
             if rows is not None and rows.values.shape[1] == values.shape[1]:
                 usable = np.isin(rows.positions, wanted)
                 found.append((rows.positions[usable], rows.values[usable]))

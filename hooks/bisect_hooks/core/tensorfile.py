@@ -90,6 +90,10 @@ class TensorFile:
         shape = self.shapes[key]
         return np.frombuffer(self._map, _DTYPES[code], math.prod(shape), self._data + start).reshape(shape)
 
+    def code(self, key: str) -> str:
+        """The format's own name for the array's type, such as BF16."""
+        return self._places[key][0]
+
     def release(self) -> None:
         """Give the pages read so far back to the system. Views stay valid."""
         self._mapped.release()

@@ -128,6 +128,7 @@ class Origin:
 
     name: str
     source: str | None = None
+    module: str | None = None  # the path of the innermost module whose own code or state makes it
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,12 @@ class Description:
     # What it does with the logits when left to itself, by `sampling.in_effect`. None: it does not say.
     generation: dict[str, Any] | None = None
     files: ModelFiles | None = None  # filled in by `audit`, never by an engine
+    every_module: bool = False  # it offers the inputs and outputs of all modules, and what the cache is given
+    # By label: wherever this tensor has no rows, it was the very array of that one. Grows during a run.
+    aliases: dict[str, str] = field(default_factory=dict)
+    # By a module's path: the numbers, flags and words that it was set up with.
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    unloaded: tuple[str, ...] = ()  # weights that the engine did not find, and filled by itself
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,12 @@ from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Rows, Site, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
-from bisect_hooks.decoder.modules import find_places, origins
 from bisect_hooks.engines.mlx.arrays import MLX, format_of
 from bisect_hooks.engines.mlx.cache import is_readable, read_cache
 from bisect_hooks.engines.mlx.hooks import Watcher
 from bisect_hooks.engines.mlx.loading import LIBRARY, Wrapped, load_model, open_tokenizer, spec_of
 from bisect_hooks.engines.mlx.weights import read_weights
+from bisect_hooks.modules.places import find_places, origins
 
 _LOOP_KEYS = ("prefill_step_size", "max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start")
 _OURS = ("prompt", "model", "max_tokens", "sampler", "logits_processors", "prompt_cache")

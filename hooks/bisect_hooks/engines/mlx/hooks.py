@@ -12,8 +12,8 @@ import numpy as np
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Rows
-from bisect_hooks.decoder.modules import Place
 from bisect_hooks.engines.mlx.arrays import side_by_side
+from bisect_hooks.modules.places import Place
 
 Offer = Callable[[int | None, str, np.ndarray, Any], Rows | None]
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
-from bisect_hooks.decoder.modules import Place
 from bisect_hooks.engines.mlx.arrays import dequantize, format_of, to_host
 from bisect_hooks.engines.mlx.hooks import split
+from bisect_hooks.modules.places import Place
 
 _EXPERT_PARTS = {"gate": "gate_proj", "up": "up_proj", "mlp_out": "down_proj"}
 

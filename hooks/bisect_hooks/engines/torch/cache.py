@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.names import CACHES, INDEXER_CACHE
 from bisect_hooks.core.types import Watch
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Layout
@@ -21,12 +21,19 @@ def offer_cache(generation: Generation, cache: Any, layout: Layout, watch: Watch
     for number, layer in enumerate(layout.layers):
         # The first static caches lived in the attention modules.
         own = getattr(layer.attention.module, "past_key_value", None) if layer.attention else None
-        for name, slots in zip(CACHES, _keys_and_values(cache if own is None else own, number)):
+        if layout.members and number not in generation.cache_index:
+            continue  # it wrote no keys: it is recurrent, or reads another layer's
+        index = generation.cache_index.get(number, number)
+        for name, slots in zip(CACHES, _keys_and_values(cache if own is None else own, index)):
             readable = isinstance(slots, torch.Tensor) and slots.ndim == 4 and len(slots) >= batch
             if readable and watch.wants(number, name):
                 held = min(slots.shape[2], end)
                 entries = slots[:, :, :held].transpose(1, 2)
-                generation.offer_columns(number, name, entries, end - held, _quantized_format(cache, number))
+                generation.offer_columns(number, name, entries, end - held, _quantized_format(cache, index))
+        if (number, f"{INDEXER_CACHE}:input") in generation.offered and not generation.padded:
+            keys = getattr(cache.layers[index], "compressed_states", {}).get("indexer")
+            if keys is not None and keys.shape[1] >= end:
+                generation.offer_columns(number, INDEXER_CACHE, keys[:, :end], 0)
 
 
 def _quantized_format(cache: Any, layer: int) -> str | None:

@@ -6,12 +6,16 @@ import copy
 import difflib
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.spec import LayerSpec, Spec
+from bisect_hooks.decoder.config import read_spec
+from bisect_hooks.engines.torch.layout import find_stack, text_modules
 
 RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
 _OLD_ROPE_KEYS = {"rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"}
@@ -32,6 +36,22 @@ def load_config(folder: Path, overrides: Mapping[str, Any], remote_code: bool) -
     edited = type(config).from_dict(written)
     edited.name_or_path = str(folder)
     return edited
+
+
+def spec_of(model: Any) -> Spec:
+    """Of an architecture that the built-in decoder lacks, the running model tells the sizes that matter."""
+    try:
+        spec = read_spec(as_loaded(model.config))
+        if not spec.unsupported:
+            return spec
+    except Refusal:
+        kind = model.config.model_type
+        spec = Spec(kind, 0, 0, 0, 0, 0, 0, (), 1.0, unsupported=(f"model_type {kind}",))
+    modules = text_modules(model)
+    count, table = len(modules[find_stack(modules)]), getattr(model.get_input_embeddings(), "weight", None)
+    layers = spec.layers if len(spec.layers) == count else (LayerSpec(),) * count
+    vocab, hidden = table.shape if table is not None and not spec.vocab else (spec.vocab, spec.hidden)
+    return replace(spec, layers=layers, vocab=vocab, hidden=hidden)
 
 
 def as_loaded(config: Any) -> dict[str, Any]:

@@ -18,11 +18,12 @@ from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
-from bisect_hooks.decoder.config import read_spec
 from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.arrays import format_of, matmul_format
+from bisect_hooks.engines.torch.attention import AttentionWatcher
+from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
-from bisect_hooks.engines.torch.config import as_loaded
+from bisect_hooks.engines.torch.config import spec_of
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.greedy import generation_of, make_greedy, stop_ids, unseen_settings
 from bisect_hooks.engines.torch.layout import find_layout
@@ -38,23 +39,35 @@ from bisect_hooks.engines.torch.weights import PLAIN, read_weights
 def load(settings: Settings) -> Engine:
     patch = load_function(settings["patch"]) if "patch" in settings else None
     ranks = rank_count(settings)
-    model = load_model(settings, ranks)
+    model, unloaded = load_model(settings, ranks)
     if patch is not None:
         with torch.no_grad():  # so that it can change weights in place
             model = patched(patch, model, torch.nn.Module, "generate")
-    return TorchEngine(model, settings, ranks)
+    return TorchEngine(model, settings, ranks, unloaded)
 
 
 class TorchEngine(Engine):
-    def __init__(self, model: Any, settings: Settings, ranks: int = 1) -> None:
+    def __init__(
+        self,
+        model: Any,
+        settings: Settings,
+        ranks: int = 1,
+        unloaded: Sequence[str] = (),
+        every_module: bool = False,
+    ) -> None:
         self._model, self._settings = model, settings
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
-        self._spec = read_spec(as_loaded(model.config))
-        self._layout = find_layout(model, self._spec, settings.get("names", {}))
+        self._spec = spec_of(model)
+        self._layout = find_layout(
+            model,
+            self._spec,
+            settings.get("names", {}),
+            every_module or (ranks == 1 and bool(self._spec.unsupported)),
+        )
         self._stop_ids, self._generation = stop_ids(model), generation_of(model, Path(settings["model"]))
         self._options = make_greedy(model, settings.get("cache", "default"), self._spec.vocab)
-        self._description = self._describe()
+        self._description = self._describe(unloaded)
         self._fresh = Snapshot(model)
 
     def describe(self) -> Description:
@@ -87,23 +100,30 @@ class TorchEngine(Engine):
 
     def _generate(self, request: Request, watch: Watch, tap: Tap) -> list[Tokens]:
         self._check_length(request)
-        model, generation = self._model, Generation(request, tap)
+        generation = Generation(request, tap, self._description.aliases if self._layout.members else None)
+        with ExitStack() as stack:
+            watcher = None
+            if tap.replaces or not watch.blind:
+                wants = (lambda layer, tensor: True) if tap.replaces else watch.wants
+                watcher = hooks.install(stack, self._layout, self._description, generation, wants)
+            end = partial(self._end, generation, watch, watcher)
+            stack.enter_context(self._model.register_forward_hook(end, with_kwargs=True))
+            self._drive(generation)
+        return [tuple(tokens) for tokens in generation.chosen]
+
+    def _drive(self, generation: Generation) -> None:
+        model = self._model
         with ExitStack() as stack:
             stack.enter_context(
                 model.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
             )
-            end = partial(self._end, generation, watch)
-            stack.enter_context(model.register_forward_hook(end, with_kwargs=True))
-            if tap.replaces or not watch.blind:
-                wants = (lambda layer, tensor: True) if tap.replaces else watch.wants
-                hooks.install(stack, self._layout, self._spec.head_dim, generation, wants)
             if self._autocast:
                 stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
             try:
                 model.generate(
                     **generation.inputs(self._options["pad_token_id"], model.device),
                     **self._options,
-                    max_new_tokens=request.steps,
+                    max_new_tokens=generation.request.steps,
                     logits_processor=transformers.LogitsProcessorList([generation]),
                 )
             except (ValueError, ImportError) as error:
@@ -113,12 +133,12 @@ class TorchEngine(Engine):
                     f"transformers {transformers.__version__} cannot generate with these settings: "
                     f"{first_line(error)}. Try another cache or attention."
                 ) from error
-        return [tuple(tokens) for tokens in generation.chosen]
 
     def _end(
         self,
         generation: Generation,
         watch: Watch,
+        watcher: AttentionWatcher | None,
         module: Any,
         args: Any,
         kwargs: dict[str, Any],
@@ -128,7 +148,11 @@ class TorchEngine(Engine):
             return
         if not watch.blind and self._options.get("use_cache", True):
             places = (place.get(name) for place in (output, kwargs) for name in ("past_key_values", "cache"))
-            offer_cache(generation, next((c for c in places if c is not None), None), self._layout, watch)
+            cache = next((cache for cache in places if cache is not None), watcher and watcher.cache)
+            offer_cache(generation, cache, self._layout, watch)
+            for layer in range(len(self._layout.layers)) if watcher else ():
+                assert watcher is not None
+                watcher.offer_state(layer)
         # Many releases widen the logits to float32 after making them in a narrower format.
         made_in = coarsest([self._description.dtype, self._autocast or "float32"])
         generation.offer_columns(None, "logits", output["logits"][:, -1:], generation.end - 1, made_in)
@@ -142,7 +166,7 @@ class TorchEngine(Engine):
                 "the model has learned. Shorten the prompt or lower --steps."
             )
 
-    def _describe(self) -> Description:
+    def _describe(self, unloaded: Sequence[str]) -> Description:
         model, device, dtype = self._model, self._model.device, format_of(self._model.dtype)
         rotate = {
             number: next((names[ROTATE] for names in rotating_namespaces(layer.attention.module)), None)
@@ -152,7 +176,7 @@ class TorchEngine(Engine):
         config = getattr(model.config, "text_config", None) or model.config
         chosen = {
             "dtype": dtype,
-            "attention": config._attn_implementation,
+            "attention": getattr(config, "_attn_implementation", None),
             "cache": "default",
             "device": str(device),
             **({"tensor_parallel": self.ranks} if self.ranks > 1 else {}),
@@ -171,6 +195,9 @@ class TorchEngine(Engine):
             generation=self._generation,
             notes=(*self._notes(), *unseen_settings(model)),
             patchable=self.ranks == 1,
+            every_module=bool(self._layout.members),
+            attributes=attributes_of(model, self._layout),
+            unloaded=tuple(unloaded),
         )
 
     def _notes(self) -> tuple[Note, ...]:

@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.names import label
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site
 from bisect_hooks.engines.torch.arrays import TORCH, from_host
+
+MOST_PADDING = 64
 
 
 class Generation:
     """Prompts are padded on the left, so a column of the batch is a position plus its sequence's padding."""
 
-    def __init__(self, request: Request, tap: Tap) -> None:
-        self.request, self._tap = request, tap
+    def __init__(self, request: Request, tap: Tap, aliases: dict[str, str] | None = None) -> None:
+        """With `aliases`, every module is watched: a name may come twice, and an array under many names."""
+        self.request, self._tap, self._aliases = request, tap, aliases
+        self.layer: int | None = None  # that is running
+        self.cache_index: dict[int, int] = {}  # by layer, where that is not its own number
+        self._seen: dict[int, tuple[weakref.ref, int, str]] = {}  # by id: the array, its version, its label
         self._width = max(map(len, request.sequences))
         self._padding = [self._width - len(tokens) for tokens in request.sequences]
         self.step = 0
@@ -41,6 +52,7 @@ class Generation:
         self.start = self.end - length
         self._rows = self._unpadded(self.start, self.end)
         self.offered.clear()
+        self._seen.clear()
 
     @property
     def ends_step(self) -> bool:
@@ -67,9 +79,68 @@ class Generation:
 
         `heads_first` settles the order of a 4-D tensor's axes when there are as many heads as tokens.
         """
-        by_token = self._by_token(tensor, heads_first)
-        if by_token is None or (layer, name) in self.offered:
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             return tensor
+        return self._offer(layer, name, tensor, partial(self._by_token, heads_first=heads_first))
+
+    def offer_any(self, layer: int | None, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The same for a tensor of unknown layout. One that was offered before is only noted as an alias."""
+        if tensor.is_complex() or tensor.dtype is torch.bool:
+            return tensor
+        reference, version, earlier = self._seen.get(id(tensor), (None, 0, ""))
+        same = reference is not None and reference() is tensor and version == _version(tensor)
+        if same and (layer, name) not in self.offered and self.is_alias(label(layer, name), earlier):
+            self.offered.add((layer, name))
+            return tensor
+        return self._offer(layer, name, tensor, self._by_any_token_axis)
+
+    def remember(self, layer: int | None, name: str, tensor: torch.Tensor) -> None:
+        """If `tensor` turns up again unchanged, it is an alias of this name."""
+        if self._aliases is not None and (layer, name) in self.offered:
+            self._seen[id(tensor)] = weakref.ref(tensor), _version(tensor), label(layer, name)
+
+    def is_alias(self, own: str, earlier: str) -> bool:
+        if self._aliases is None or self._tap.replaces:
+            return False
+        return self._aliases.setdefault(own, earlier) == earlier
+
+    def offer_state(self, layer: int, name: str, parts: list[torch.Tensor]) -> None:
+        """What a layer carries on after this pass, each part [sequence, ...]. The tap's rows are put in place."""
+        for sequence, _, positions in self._rows:
+            own = [part[sequence] for part in parts if len(part) > sequence]
+            if not own:
+                continue
+            site = Site(self.request.index, sequence, self.step, layer, name)
+            given = self._tap(
+                site, positions[-1:], torch.cat([part.flatten() for part in own])[None], None, TORCH
+            )
+            if given is not None:
+                rows = torch.tensor(given.values[0]).split([part.numel() for part in own])
+                for part, row in zip(own, rows):
+                    part.copy_(row.view(part.shape))
+
+    def offer_padding(self, layer: int, name: str, tensor: torch.Tensor) -> None:
+        """The last of the columns before each sequence, so that a state which they leak into can be explained."""
+        if self.step or tensor.shape[:2] != (len(self._padding), self.end - self.start) or self._tap.replaces:
+            return
+        for sequence, skip, positions in self._rows:
+            if skip:
+                columns = tensor[sequence, max(skip - MOST_PADDING, 0) : skip].flatten()[None]
+                self._tap(
+                    Site(self.request.index, sequence, 0, layer, name), positions[:1], columns, None, TORCH
+                )
+
+    def _offer(
+        self, layer: int | None, name: str, tensor: torch.Tensor, view: Callable[[torch.Tensor], Any]
+    ) -> torch.Tensor:
+        by_token = view(tensor)
+        if by_token is None:
+            return tensor
+        if (layer, name) in self.offered:
+            if self._aliases is None:
+                return tensor
+            calls = (f"{name}:call{number}" for number in itertools.count(2))
+            name = next(call for call in calls if (layer, call) not in self.offered)
         self.offered.add((layer, name))
         result = tensor
         for sequence, skip, positions in self._rows:
@@ -77,11 +148,17 @@ class Generation:
             site = Site(self.request.index, sequence, self.step, layer, name)
             given = self._tap(site, positions, values.flatten(1) if values.ndim > 2 else values, None, TORCH)
             if given is not None:
-                result = tensor.clone() if result is tensor else result
+                result = _copy(tensor) if result is tensor else result
                 places = torch.as_tensor(given.positions - positions[0] + skip, device=tensor.device)
-                target: Any = self._by_token(result, heads_first)
-                target[sequence, places] = from_host(given.values, tensor).reshape(-1, *values.shape[1:])
+                view(result)[sequence, places] = from_host(given.values, tensor).reshape(
+                    -1, *values.shape[1:]
+                )
+        self.remember(layer, name, result)
         return result
+
+    @property
+    def padded(self) -> bool:
+        return any(self._padding)
 
     def offer_columns(
         self, layer: int | None, name: str, values: torch.Tensor, start: int, format: str | None = None
@@ -99,15 +176,43 @@ class Generation:
             if end > padding
         ]
 
-    def _by_token(self, tensor: Any, heads_first: bool) -> torch.Tensor | None:
+    def _by_token(self, tensor: torch.Tensor, heads_first: bool) -> torch.Tensor | None:
         """A view [sequence, token, ...], or None for what has no row for each token."""
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
-            return None
         shape, batch, length = tensor.shape, len(self._padding), self.end - self.start
         if len(shape) == 2:
             return tensor.unflatten(0, (batch, length)) if shape[0] == batch * length else None
         if len(shape) not in (3, 4) or shape[0] != batch:
-            return None
+            return self._by_any_token_axis(tensor)
         if len(shape) == 4 and shape[2] == length and (heads_first or shape[1] != length):
             return tensor.transpose(1, 2)
         return tensor if shape[1] == length else None
+
+    def _by_any_token_axis(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The same where the axes may come in any order. None too where their sizes leave it in doubt."""
+        shape, batch, length = tensor.shape, len(self._padding), self.end - self.start
+        if not tensor.numel() or len(shape) < 2:
+            return None
+        if len(shape) == 2:
+            return tensor.unflatten(0, (batch, length)) if shape[0] == batch * length else None
+        sizes = shape[:-1]
+        found = [
+            (b, t)
+            for b, t in itertools.permutations(range(len(sizes)), 2)
+            if (sizes[b], sizes[t]) == (batch, length)
+        ]
+        found = [(b, t) for b, t in found if b < t] or found
+        if len({t for _, t in found}) > 1 and length > 1:
+            return None
+        return tensor.movedim(found[0], (0, 1)) if found else None
+
+
+def _version(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Rows can be written into it, even where the tensor was an expanded view."""
+    return tensor.clone(
+        memory_format=torch.contiguous_format if 0 in tensor.stride() else torch.preserve_format
+    )

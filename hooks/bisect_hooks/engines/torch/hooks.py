@@ -10,16 +10,26 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from bisect_hooks.core.types import Description
+from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Layout, Point
+from bisect_hooks.engines.torch.members import MemberWatcher
 from bisect_hooks.engines.torch.rope import RopeWatcher
 from bisect_hooks.engines.torch.state import substituted
 
 Wants = Callable[[int | None, str], bool]
 
 
-def install(stack: ExitStack, layout: Layout, head_dim: int, generation: Generation, wants: Wants) -> None:
+def install(
+    stack: ExitStack, layout: Layout, description: Description, generation: Generation, wants: Wants
+) -> AttentionWatcher | None:
     """These hooks come after any of a patch's, so they see what really flows on."""
+    spec = description.spec
+    assert spec is not None
+    for number, layer in enumerate(layout.layers if layout.members else ()):
+        enter = partial(_set_layer, generation, number)
+        stack.enter_context(layer.module.register_forward_pre_hook(enter))
     for point in layout.points:
         module = point.module
         if not any(wants(point.layer, name) for name in point.tensors):
@@ -34,10 +44,30 @@ def install(stack: ExitStack, layout: Layout, head_dim: int, generation: Generat
             stack.enter_context(substituted(vars(module), "forward", forward))
     if layout.rotates:
         rotating = [n for n in range(len(layout.layers)) if wants(n, "q_rope") or wants(n, "k_rope")]
-        RopeWatcher(generation, head_dim).install(stack, layout, rotating)
+        RopeWatcher(generation, spec.head_dim).install(stack, layout, rotating)
+    if not layout.members:
+        return None
+    members = MemberWatcher(generation, layout, description.origins)
+    members.install(stack)
+    attention = AttentionWatcher(generation, members, layout, spec.kv_heads * spec.head_dim)
+    attention.install(stack)
+    for layer in layout.layers:
+        stack.enter_context(layer.module.register_forward_hook(partial(_set_layer, generation, None)))
+    return attention
+
+
+def _set_layer(generation: Generation, layer: int | None, *_: Any) -> None:
+    generation.layer = layer
+
+
+def _is_turn_of(generation: Generation, point: Point) -> bool:
+    """A module that layers share has a hook for each of them."""
+    return point.layer is None or generation.layer in (None, point.layer)
 
 
 def _after(generation: Generation, point: Point, module: Any, args: tuple[Any, ...], output: Any) -> Any:
+    if not _is_turn_of(generation, point):
+        return None
     tensor = output[0] if isinstance(output, tuple | list) and output else output
     if len(point.tensors) > 1:
         result = _offer_fused(generation, point, tensor)
@@ -65,6 +95,8 @@ def _offer_fused(generation: Generation, point: Point, tensor: torch.Tensor) -> 
 def _before(
     generation: Generation, point: Point, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    if not _is_turn_of(generation, point):
+        return None
     tensor = args[0] if args else kwargs.get("hidden_states")
     result = generation.offer(point.layer, point.tensors[0], tensor, heads_first=False)
     if result is tensor:

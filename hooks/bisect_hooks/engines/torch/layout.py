@@ -1,4 +1,4 @@
-"""Which module makes which of our tensors, worked out from a model's structure."""
+"""Which module of a transformers model makes which of our tensors."""
 
 from __future__ import annotations
 
@@ -9,18 +9,19 @@ from typing import Any
 from torch import nn
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.names import rename
+from bisect_hooks.core.names import IN_LAYER
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.decoder.modules import FINAL_NORMS, INPUT_OF, ROLES
+from bisect_hooks.modules.places import ACTIVATIONS, Place, find_places
 
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
-_ACTIVATIONS = ("act", "act_fn", "activation_fn")
 _OTHER_MODALITIES = ("vision", "visual", "audio", "multi_modal")
+_BLOCK_OUTPUTS = {"attention": "attn_out", "mlp": "mlp_out", "moe": "mlp_out"}
+CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
 class Point:
-    """A module whose output (or input) is one tensor, or several side by side."""
+    """A module whose output (or input) is one of our tensors, or several side by side."""
 
     layer: int | None
     tensors: tuple[str, ...]
@@ -29,6 +30,19 @@ class Point:
     at: str = "output"  # or "input"; "linear": the product made inside it; "weight": made, but read elsewhere
     shares: tuple[int, ...] = (1,)  # of the channels, for each tensor
     owns_weight: bool = False
+
+
+@dataclass(frozen=True)
+class Member:
+    """Any module at all, for an architecture of which every module is watched."""
+
+    layer: int | None
+    name: str  # its path within the layer, or its whole path outside the layers
+    path: str
+    module: nn.Module
+    caller: str  # the path of the module whose code makes its inputs
+    output: str | None  # the name of its first output; None where a Point has that, or it is not watched
+    input: str | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,7 @@ class Layout:
     trunk: str  # the path of the text model: embeddings, layers and final norm
     layers: tuple[Layer, ...]
     points: tuple[Point, ...]
+    members: tuple[Member, ...]  # none for an architecture that the built-in decoder knows
     position_table: nn.Module | None
     rotates: bool
 
@@ -52,109 +67,121 @@ def is_other_modality(path: str) -> bool:
     return any(word in path for word in _OTHER_MODALITIES)
 
 
-def find_layout(model: Any, spec: Spec, names: Mapping[str, str]) -> Layout:
-    modules = {path: module for path, module in model.named_modules() if not is_other_modality(path)}
-    stack = _find_stack(modules, len(spec.layers))
-    trunk = stack.rpartition(".")[0]
-    layers, points = [], [Point(None, ("embed",), f"{stack}.0", modules[stack][0], "input")]
-    for number, module in enumerate(modules[stack]):
-        reader = _LayerReader(number, f"{stack}.{number}", module, spec)
-        layers.append(reader.layer)
-        points += reader.points
-    beside = {name: (path, child) for name, path, child in _children(trunk, modules[trunk])}
-    points += [Point(None, ("final_norm",), *beside[n], owns_weight=True) for n in FINAL_NORMS if n in beside]
-    tables = [beside[name][1] for name in _POSITION_TABLES if name in beside]
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """By path. A module that layers share is there once for each of them."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: module for path, module in modules if not is_other_modality(path)}
+
+
+def find_stack(modules: Mapping[str, nn.Module]) -> str:
+    """The path of the list of layers: of all lists of modules, the one that holds the most."""
+    lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module)]
+    if not lists:
+        raise Refusal("The model keeps no list of layers to watch. Run it with engine=python and an entry.")
+    return max(lists, key=lambda path: sum(1 for _ in modules[path].modules()))
+
+
+def find_layout(model: Any, spec: Spec, names: Mapping[str, str], every_module: bool) -> Layout:
+    modules = text_modules(model)
+    stack = find_stack(modules)
+    trunk, roots = stack.rpartition(".")[0], [f"{stack}.{number}" for number in range(len(modules[stack]))]
+    places = find_places(modules, roots, names, blocks=True)
+    points = [
+        point for place in places for point in _points(place, modules[place.path], spec, places, every_module)
+    ]
+    if not any(point.tensors == ("embed",) for point in points):
+        points.insert(0, Point(None, ("embed",), roots[0], modules[roots[0]], "input"))
+
+    layers = []
+    for number, root in enumerate(roots):
+        paths = {place.role: place.path for place in places if place.layer == number}
+        attention = next((point for point in points if point.path == paths.get("attention")), None)
+        experts = (paths["experts"], modules[paths["experts"]]) if "experts" in paths else None
+        layers.append(Layer(root, modules[root], attention, experts))
+    tables = [getattr(modules[trunk], name, None) for name in _POSITION_TABLES]
     return Layout(
         trunk,
         tuple(layers),
-        tuple(_renamed(points, modules, names)),
+        tuple(points),
+        tuple(_members(model, modules, roots, points)) if every_module else (),
         next((table for table in tables if isinstance(table, nn.Embedding)), None),
         any(_is_rotary(module) or hasattr(module, "rotary_dim") for module in modules.values())
         or (not spec.unsupported and any(layer.rope for layer in spec.layers)),
     )
 
 
-def _find_stack(modules: Mapping[str, nn.Module], count: int) -> str:
-    lists = [path for path, module in modules.items() if isinstance(module, nn.ModuleList) and len(module)]
-    if not lists:
-        raise Refusal("The model keeps no list of layers to watch. Run it with engine=python and an entry.")
-    return min(lists, key=lambda path: (len(modules[path]) != count, path.count(".")))
-
-
-def _children(path: str, module: nn.Module) -> Iterator[tuple[str, str, nn.Module]]:
-    return ((name, f"{path}.{name}".lstrip("."), child) for name, child in module.named_children())
-
-
 def _is_rotary(module: nn.Module) -> bool:
     return "rotary" in type(module).__name__.lower()
 
 
-def _renamed(points: list[Point], modules: Mapping[str, nn.Module], names: Mapping[str, str]) -> list[Point]:
-    """The user's table wins: it takes both the module and the name from whatever had them."""
-    for path, module in modules.items() if names else ():
-        if ours := rename(names, path):
-            named = Point(ours[0], (ours[1],), path, module, owns_weight=hasattr(module, "weight"))
-            points = [
-                point
-                for point in points
-                if (point.layer, point.tensors) != (named.layer, named.tensors)
-                and (point.module is not module or point.at == "input")
-            ] + [named]
-    return points
+def _points(
+    place: Place, module: nn.Module, spec: Spec, places: list[Place], every_module: bool
+) -> Iterator[Point]:
+    point = Point(place.layer, place.tensors, place.path, module, owns_weight=True)
+    if place.named:
+        yield replace(point, owns_weight=hasattr(module, "weight"))
+    elif place.role in _BLOCK_OUTPUTS:
+        yield replace(point, tensors=(_BLOCK_OUTPUTS[place.role],), owns_weight=False)
+    elif place.role == "qkv":
+        yield replace(point, shares=(spec.heads or 1, spec.kv_heads or 1, spec.kv_heads or 1))
+    elif place.role == "gate_up":
+        yield replace(point, shares=(1, 1))
+    elif place.role == "router":
+        # A router that is more than a Linear has chosen its experts by the time it returns.
+        yield replace(point, at="output" if type(module) is nn.Linear else "linear")
+    elif place.input:
+        yield Point(place.layer, (place.input,), place.path, module, "input")
+        # What flows on is the block's output, which a patch may have changed after the projection.
+        in_block = any(p.role in _BLOCK_OUTPUTS and place.path.startswith(f"{p.path}.") for p in places)
+        yield replace(point, at="weight" if in_block else "output")
+    elif place.role in (*IN_LAYER, "final_norm"):
+        yield replace(point, owns_weight=place.role != "out")
+    elif every_module or place.layer is None or place.role in ("experts", "rope"):
+        return
+    elif not (_is_rotary(module) or isinstance(module, nn.Dropout | nn.Identity)):
+        yield replace(point, owns_weight=False)  # such as a module that a patch added
 
 
-class _LayerReader:
-    """Walks one layer. It looks through modules that it does not know, such as a patch's wrappers."""
+def _members(
+    model: Any, modules: Mapping[str, nn.Module], roots: list[str], points: list[Point]
+) -> Iterator[Member]:
+    """A name with a colon belongs to what stands before the colon: see `names.shown`."""
+    stack, numbers = roots[0].rpartition(".")[0], {root: number for number, root in enumerate(roots)}
+    at = {(point.path, point.at): point for point in points}
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    left_out: list[str] = []
+    for path, module in modules.items():
+        if not path or f"{stack}.".startswith(f"{path}.") or path.startswith(tuple(left_out)):
+            continue
+        # Each expert of a list gets its own few tokens, and a RoPE table is judged where attention uses it.
+        if _is_rotary(module) or (isinstance(module, CONTAINERS) and path.endswith("experts")):
+            left_out.append(f"{path}.")
+            continue
+        if isinstance(module, CONTAINERS):
+            continue
+        root = ".".join(path.split(".")[: stack.count(".") + 2])
+        layer = numbers.get(root)
+        name = path if layer is None else path[len(root) + 1 :] or "layer"
+        output: str | None = f"{name}:output" if name in IN_LAYER else name
+        if (path, "output") in at or module is head:
+            output = None
+        elif (path, "weight") in at:
+            output = f"{at[path, 'weight'].tensors[0]}:projection"
+        elif module is table:
+            output = "embed:tokens"
+        elif (
+            name.rpartition(".")[2] in ACTIVATIONS
+            and "." in name
+            and (path.rpartition(".")[0], "output") in at
+        ):
+            output = "act:function"
+        input = None if (path, "input") in at else f"{name}:input"
+        yield Member(layer, name, path, module, caller_of(path, modules), output, input)
 
-    def __init__(self, number: int, path: str, module: nn.Module, spec: Spec) -> None:
-        self._number, self._path, self._spec = number, path, spec
-        self._blocks: dict[str, Point] = {}
-        self._experts: tuple[str, nn.Module] | None = None
-        self.points: list[Point] = []
-        self._walk(path, module, "layer")
-        self.points += [*self._blocks.values(), Point(number, ("out",), path, module)]
-        self.layer = Layer(path, module, self._blocks.get("attention"), self._experts)
 
-    def _walk(self, parent_path: str, parent: nn.Module, block: str) -> None:
-        table = dict(ROLES[block])
-        if hasattr(parent, "pre_feedforward_layernorm") or hasattr(parent, "post_feedforward_layernorm"):
-            # The MLP's norms have names of their own here, so this one is on the attention's output.
-            table["post_attention_layernorm"] = "post_attn_norm"
-        if block == "mlp" and hasattr(parent, "experts"):
-            self._add_experts(parent_path, parent)
-            return
-        for name, path, module in _children(parent_path, parent):
-            role = table.get(name)
-            if role in ("attention", "mlp") and role not in self._blocks:
-                made = "attn_out" if role == "attention" else "mlp_out"
-                self._blocks[role] = Point(self._number, (made,), path, module)
-                self._walk(path, module, role)
-            elif role is not None and role not in ROLES:
-                self._add(role, path, module, block)
-            elif next(module.children(), None) is not None:
-                self._walk(path, module, block)
-            elif not (
-                name in _ACTIVATIONS or _is_rotary(module) or isinstance(module, nn.Dropout | nn.Identity)
-            ):
-                self.points.append(Point(self._number, (path[len(self._path) + 1 :],), path, module))
-
-    def _add(self, role: str, path: str, module: nn.Module, block: str) -> None:
-        point = Point(self._number, (role,), path, module, owns_weight=True)
-        if role == "qkv":
-            shares = (self._spec.heads, self._spec.kv_heads, self._spec.kv_heads)
-            point = replace(point, tensors=("q", "k", "v"), shares=shares)
-        elif role == "gate_up":
-            point = replace(point, tensors=("gate", "up"), shares=(1, 1))
-        elif role in INPUT_OF:
-            self.points.append(Point(self._number, (INPUT_OF[role],), path, module, "input"))
-            # What flows on is the block's output, which a patch may have changed after the projection.
-            point = point if block == "layer" else replace(point, at="weight")
-        self.points.append(point)
-
-    def _add_experts(self, parent_path: str, parent: nn.Module) -> None:
-        self._experts = f"{parent_path}.experts", parent.experts
-        for name, path, module in _children(parent_path, parent):
-            if name in ("gate", "router"):
-                # A router that is more than a Linear has chosen its experts by the time it returns.
-                at = "output" if type(module) is nn.Linear else "linear"
-                self.points.append(Point(self._number, ("router",), path, module, at, owns_weight=True))
+def caller_of(path: str, modules: Mapping[str, nn.Module]) -> str:
+    """The nearest module round this one that has code of its own."""
+    path = path.rpartition(".")[0]
+    while isinstance(modules.get(path), CONTAINERS):
+        path = path.rpartition(".")[0]
+    return path

@@ -23,7 +23,8 @@ from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
 _BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, AssertionError)
 
 
-def load_model(settings: Settings, ranks: int = 1) -> Any:
+def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str]]:
+    """The model, and the weights that transformers did not find and filled by itself."""
     folder = Path(settings["model"])
     _check_files(folder)
     _hide_unusable_kernels()
@@ -49,15 +50,9 @@ def load_model(settings: Settings, ranks: int = 1) -> Any:
     except _BAD_INPUT as error:
         raise _cannot(f"load {folder}", error, "the settings, and that config and weights match") from error
     missing = sorted(key for key in report["missing_keys"] if not is_other_modality(key))
-    if missing:
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise Refusal(
-            f"{folder} lacks the weight {missing[0]}{more}, which transformers would fill at random. "
-            "Use a whole checkpoint, with its own config."
-        )
     if ranks > 1:
         check_sharded(model)
-    return (model if device is None else model.to(device)).eval()
+    return (model if device is None else model.to(device)).eval(), missing
 
 
 def _engine_args(settings: Settings) -> dict[str, Any]:

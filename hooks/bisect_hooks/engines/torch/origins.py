@@ -8,7 +8,7 @@ from typing import Any
 
 from bisect_hooks.core.names import CACHES, label
 from bisect_hooks.core.types import Origin
-from bisect_hooks.engines.torch.layout import Layout
+from bisect_hooks.engines.torch.layout import Layout, caller_of, text_modules
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "kernels")  # other code in a model is a patch's
 
@@ -26,28 +26,49 @@ def find_origins(model: Any, layout: Layout, rotate: dict[int, Any]) -> dict[str
     """`rotate` is the function that applies RoPE, for each layer that has one."""
     head = model.get_output_embeddings()
     head_path = next((path for path, module in model.named_modules() if module is head), "")
-    origins = {"logits": Origin(head_path or "logits", _source([model.forward, *_code_of(head)]))}
+    origins = {"logits": Origin(head_path or "logits", _source([model.forward, *_code_of(head)]), head_path)}
+    modules, table = text_modules(model), model.get_input_embeddings()
     for point in layout.points:
         parent = model.get_submodule(point.path.rpartition(".")[0])
         if point.tensors == ("embed",):
-            origin = Origin(f"input of {point.path}", _source([model.get_submodule(layout.trunk).forward]))
+            # Where the table's own output is a point too, what is left is the code that follows it.
+            owner = (
+                layout.trunk
+                if layout.members
+                else next((p for p, m in modules.items() if m is table), layout.trunk)
+            )
+            origin = Origin(f"input of {point.path}", _source([modules[layout.trunk].forward]), owner)
         elif point.at == "input":
-            origin = Origin(f"input of {point.path}", _source([parent.forward]))
+            origin = Origin(
+                f"input of {point.path}", _source([parent.forward]), caller_of(point.path, modules)
+            )
         else:
             # torch's own Linear says nothing of a model, so the caller stands in for it.
-            origin = Origin(point.path, _source(_code_of(point.module)) or _source([parent.forward]))
+            origin = Origin(
+                point.path, _source(_code_of(point.module)) or _source([parent.forward]), point.path
+            )
         for name in point.tensors:
             key = label(point.layer, name)
             # A block's output goes by its projection, unless a patch has touched the block.
-            if key not in origins or _patched(_code_of(point.module)):
+            if point.at == "weight":
+                if not layout.members and not _patched(_code_of(modules[origins[key].name])):
+                    origins[key] = origin
+            else:
                 origins[key] = origin
     for number, layer in enumerate(layout.layers):
         if layer.attention is not None:
             path, forward = layer.attention.path, layer.attention.module.forward
-            for name in (*CACHES, *(("q_rope", "k_rope") if layout.rotates else ())):
+            for name in (
+                *(() if layout.members else CACHES),
+                *(("q_rope", "k_rope") if layout.rotates else ()),
+            ):
                 code = [forward] if name in CACHES else [rotate.get(number), forward]
-                origins.setdefault(label(number, name), Origin(f"{path} ({name})", _source(code)))
+                origins.setdefault(label(number, name), Origin(f"{path} ({name})", _source(code), path))
     return origins
+
+
+def source_of(module: Any) -> str | None:
+    return _source(_code_of(module))
 
 
 def _code_of(module: Any) -> list[Any]:

@@ -15,8 +15,8 @@ from bisect_hooks.core.names import IN_LAYER, OUTSIDE
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import HOST, Arrays, Tap
 from bisect_hooks.core.types import Shard, Site, Slab
-from bisect_hooks.decoder.modules import INPUT_OF
 from bisect_hooks.engines.torch.layout import Layout
+from bisect_hooks.modules.places import INPUT_OF
 
 # The tensors that may be split by channel, each with the one whose linear tells its whole width.
 _AS_WIDE_AS = {

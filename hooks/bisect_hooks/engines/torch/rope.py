@@ -36,9 +36,10 @@ class RopeWatcher:
         self._generation, self._head_dim = generation, head_dim
         self._layer: int | None = None  # whose attention is running
         self._during_layer = ExitStack()
+        self._watches_cache = True
 
     def install(self, stack: ExitStack, layout: Layout, layers: Iterable[int]) -> None:
-        namespaces = {}
+        namespaces, self._watches_cache = {}, not layout.members  # else the AttentionWatcher does
         for number in layers:
             if (attention := layout.layers[number].attention) is not None:
                 module, enter = attention.module, partial(self._enter, number)
@@ -51,7 +52,7 @@ class RopeWatcher:
 
     def _enter(self, layer: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._layer = layer
-        for cache in (*args, *kwargs.values()):
+        for cache in (*args, *kwargs.values()) if self._watches_cache else ():
             if hasattr(cache, "get_seq_length") and hasattr(cache, "update"):
                 update = partial(self._update, cache.update)
                 self._during_layer.enter_context(substituted(vars(cache), "update", update))
@@ -65,7 +66,12 @@ class RopeWatcher:
         layer, self._layer = self._layer, None
         result = rotate(*args, **kwargs)
         self._layer = layer
-        if layer is None or not isinstance(result, tuple) or len(result) != 2:
+        if (
+            layer is None
+            or (layer, "q_rope") in self._generation.offered
+            or not isinstance(result, tuple)
+            or len(result) != 2
+        ):
             return result
         if any(getattr(part, "ndim", 0) != 4 or part.shape[-1] != self._head_dim for part in result):
             return result

@@ -44,5 +44,5 @@ def substituted(namespace: dict[str, Any], name: str, value: Any) -> Iterator[No
     try:
         yield
     finally:
-        del namespace[name]
+        namespace.pop(name, None)
         namespace.update(before)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from bisect_hooks.core.names import IN_LAYER, OUTSIDE
-from bisect_hooks.decoder.modules import Place
 from bisect_hooks.engines.torch.state import substituted
 from bisect_hooks.engines.vllm.structure import Structure
+from bisect_hooks.modules.places import Place
 
 Offer = Callable[[int | None, str, torch.Tensor], None]  # of all the pass's rows, before they are overwritten
 _UNHOOKED = ("rope", "experts", "embed", "embed.positions", "logits")

@@ -12,7 +12,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import BY_HEAD
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Origin, Shard
-from bisect_hooks.decoder.modules import Place, find_places, origins
+from bisect_hooks.modules.places import Place, find_places, origins
 
 
 class Structure:

@@ -11,9 +11,9 @@ import torch
 
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.types import Weight
-from bisect_hooks.decoder.modules import INPUT_OF, Place
 from bisect_hooks.engines.torch.arrays import format_of, to_host
 from bisect_hooks.engines.vllm.structure import Structure
+from bisect_hooks.modules.places import INPUT_OF, Place
 
 _PROBE_ROWS = 1024
 

@@ -56,7 +56,8 @@ _OUTSIDE = {
 }
 _EXPERTS = ("experts", "switch_mlp")
 _ROPES = ("rope", "rotary_emb")
-_WEIGHTLESS = ("act", "act_fn", "activation", "activation_fn", "attn", "dropout")
+ACTIVATIONS = ("act", "act_fn", "activation", "activation_fn")
+_WEIGHTLESS = (*ACTIVATIONS, "attn", "dropout")
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Place:
     layer: int | None
     role: str
     path: str
+    named: bool = False  # by the user's table
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -77,46 +79,66 @@ class Place:
         return INPUT_OF.get(self.role)
 
 
-def find_places(paths: Collection[str], layers: Sequence[str], names: Mapping[str, str]) -> list[Place]:
-    """`paths` are those of all modules, and `layers` those of the layers, in order. `names` wins."""
+def find_places(
+    paths: Collection[str], layers: Sequence[str], names: Mapping[str, str], blocks: bool = False
+) -> list[Place]:
+    """`paths` are those of all modules, and `layers` those of the layers, in order. `names` wins.
+
+    With `blocks`, each layer's `attention` and `mlp` are among the places too.
+    """
     trunk = layers[0].split(".")[:-2]
     places = [
         Place(None, _OUTSIDE[parts[-1]], path)
         for path in paths
         if (parts := path.split("."))[-1] in _OUTSIDE and parts[:-1] in (trunk, trunk[:-1])
     ]
+    children: dict[str, list[str]] = {}
+    for path in paths:
+        parent, _, name = path.rpartition(".")
+        children.setdefault(parent, []).append(name)
     for number, root in enumerate(layers):
-        inside = [path[len(root) + 1 :] for path in paths if path.startswith(f"{root}.")]
-        places += [Place(number, role, f"{root}.{path}") for path, role in _roles(inside)]
+        for path, role in _roles(root, "layer", children, set()):
+            if blocks or role not in ROLES:
+                places.append(Place(number, role or path[len(root) + 1 :], path))
         places.append(Place(number, "out", root))
     for path in paths if names else ():
         if ours := rename(names, path):
             places = [p for p in places if p.path != path and (p.layer, p.role) != ours]
-            places.append(Place(*ours, path))
+            places.append(Place(*ours, path, named=True))
     return places
 
 
-def _roles(paths: Collection[str]) -> Iterator[tuple[str, str]]:
-    outer = dict(ROLES["layer"])
-    if "pre_feedforward_layernorm" in paths or "post_feedforward_layernorm" in paths:
+def _roles(
+    parent: str, block: str, children: Mapping[str, list[str]], found: set[str]
+) -> Iterator[tuple[str, str | None]]:
+    """Each module under `parent` with its role, or None. It looks through unknown ones, such as a patch's wrappers."""
+    names, table = children.get(parent, []), dict(ROLES[block])
+    if block == "layer" and {"pre_feedforward_layernorm", "post_feedforward_layernorm"} & set(names):
         # The MLP's norms have names of their own here, so this one is on the attention's output.
-        outer["post_attention_layernorm"] = "post_attn_norm"
-    parents = {path.rpartition(".")[0] for path in paths}
-    for path in paths:
-        first, _, rest = path.partition(".")
-        block = outer.get(first, "")
-        if any(f"{first}.{name}" in paths for name in _EXPERTS):  # judged whole, from its router on
-            inner = {"": "moe", "gate": "router", "router": "router"} | dict.fromkeys(_EXPERTS, "experts")
-            if rest in inner:
-                yield path, inner[rest]
-        elif not rest and block and block not in ROLES:
-            yield path, block
-        elif rest in ROLES.get(block, ()):
-            yield path, ROLES[block][rest]
-        elif rest in _ROPES:
+        table["post_attention_layernorm"] = "post_attn_norm"
+    if block == "mlp" and set(names) & set(_EXPERTS):
+        roles = {"gate": "router", "router": "router"} | dict.fromkeys(_EXPERTS, "experts")
+        yield from ((f"{parent}.{name}", roles[name]) for name in names if name in roles)
+        return
+    for name in names:
+        path, role = f"{parent}.{name}", table.get(name)
+        if block == "layer" and set(children.get(path, ())) & set(_EXPERTS):
+            role = "mlp"
+        if role in found:  # only the first of its kind has our name
+            role = None
+        if role is not None:
+            found.add(role)
+            yield path, "moe" if role == "mlp" and set(children.get(path, ())) & set(_EXPERTS) else role
+            if role in ROLES:
+                yield from _roles(path, role, children, found)
+        elif name in _ROPES:
             yield path, "rope"
-        elif path not in parents and rest.partition(".")[0] not in (*_WEIGHTLESS, *_ROPES):
-            yield path, path
+        elif name in _WEIGHTLESS:
+            continue
+        elif path in children:
+            yield from _roles(path, block, children, found)
+        else:
+            yield path, None
 
 
 def origins(places: Sequence[Place], sources: Mapping[str, str | None]) -> dict[str, Origin]:

@@ -1,0 +1,194 @@
+"""The reference as a referee: stock transformers replays each side in a worker, and this reads what it measured."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.allowance import ROUNDINGS
+from bisect_cli.judge.faults import FaultContext
+from bisect_cli.judge.recorded import Pair, Recorded, stage_of
+from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
+from bisect_cli.judge.results import Letter
+from bisect_cli.judge.rows import Compared, align
+from bisect_cli.judge.weights import SAME_SKETCH, compare_fingerprints
+from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.record.sources import Source
+from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_cli.referee.weights import TrueWeights
+from bisect_hooks.core.distance import distance
+from bisect_hooks.core.engine import Replaying
+from bisect_hooks.core.formats import integer_format, roundoff
+from bisect_hooks.core.history import History
+from bisect_hooks.core.measured import ReplayFacts, from_rows
+from bisect_hooks.core.names import BY_POSITION, label
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Site
+from bisect_hooks.core.wire import from_json
+
+
+class ReferenceReferee(Referee):
+    name = "transformers in float32"
+    own_weights = True
+    optional = True
+
+    def __init__(self, reference: Source) -> None:
+        super().__init__(reference.description.spec, reference)
+        self._reference = reference
+        self._replays: dict[Letter, Trace] = {}
+        self._replayed: dict[Letter, Trace] = {}  # the traces that those are of
+
+    def prepare(self, passes: Passes, traces: Traces) -> None:
+        for trace in (traces.a, traces.b):
+            if trace.manifest.watch.positions is not None and "out" not in trace.manifest.watch.whole:
+                raise NoVerdict("a side lacks most rows of its layers' outputs; use --rows all", refused=True)
+
+        def replay(side: Letter, stepwise: bool | None) -> Trace:
+            passes.progress(f"Replaying {side.upper()}", None)
+            trace = traces.of(side)
+            job = Job(passes.work.following(trace), swap=str(trace.path), replay=Replaying(stepwise))
+            return self._reference.record(job)
+
+        if self._replayed.get("a") is not traces.a:
+            self._replays["a"] = replay("a", None)
+        a, b = self._replays["a"], replay("b", None)
+        uses_cache = not passes.alone and passes.a.settings.get("cache") != "none"
+        if _facts(a).failed and not _facts(a).stepwise and uses_cache:
+            # Some models honestly decode in another way than they prefill.
+            in_steps = replay("a", True)
+            if not _facts(in_steps).failed:
+                a, b = in_steps, replay("b", True)
+        elif _facts(b).stepwise and not _facts(b).failed and not uses_cache:
+            # The reference's cache is the one that B uses, and may be what is wrong.
+            at_once = replay("b", False)
+            b = at_once if _facts(at_once).failed else b
+        self._replays, self._replayed = {"a": a, "b": b}, {"a": traces.a, "b": traces.b}
+
+    def replayers(self, sides: Pair) -> dict[Letter, Replayer]:
+        both: dict[Letter, Recorded] = {"b": sides.b, "a": sides.a}
+        return {k: _Reader(side, self._replays[k]) for k, side in both.items() if self._replays[k].layers()}
+
+    def true_weights(self, layer: int | None, stage: str, prints: Fingerprints, replays: bool) -> TrueWeights:
+        """Values are fetched only where a side's fingerprint is not that of the checkpoint's weight, rounded."""
+        if not replays:
+            return super().true_weights(layer, stage, prints, replays)
+        same: dict[Letter, set[str]] = {"a": set(), "b": set()}
+        differing: set[str] = set()
+        for side, own in prints.items():
+            for name, held in own.items():
+                if due := self._replays[side].manifest.weights.get(label(layer, name)):
+                    (same[side] if compare_fingerprints(due, held).error <= SAME_SKETCH else differing).add(
+                        name
+                    )
+        return TrueWeights(layer, self.weights(layer, sorted(differing)), {}, list(prints.values()), same)
+
+    def module_of(self, layer: int | None, tensor: str) -> str | None:
+        described = [replay.manifest.description for replay in self._replays.values()]
+        origins = (each.origins.get(label(layer, tensor.partition(":call")[0])) for each in described)
+        return next((origin.module for origin in origins if origin), None)
+
+    def owner_of(self, layer: int | None, weight: str, path: str) -> str | None:
+        return path.partition(".*")[0] if "*" in path else path.rpartition(".")[0] or None
+
+    def is_foreign(self, side: Letter) -> bool:
+        return side in self._replays and _facts(self._replays[side]).foreign
+
+    def release(self) -> None:
+        for replay in self._replays.values():
+            replay.release()
+
+
+@functools.lru_cache(maxsize=4)
+def _facts(replay: Trace) -> ReplayFacts:
+    return from_json(ReplayFacts, replay.manifest.settings)
+
+
+class _Reader:
+    def __init__(self, side: Recorded, replay: Trace) -> None:
+        self._side, self._replay = side, replay
+        self._place = side.line.request, side.line.sequence
+
+    def stage(
+        self, layer: int | None, last: str, weights: SideWeights, caches: Sequence[History]
+    ) -> Replayed:
+        names, slack = self._replay.tensors(*self._place, layer), self._slack(weights, caches)
+        names = [name for name in names if layer is not None or stage_of(name, names) == last]
+        compared = {
+            name: rows.allowing(rows.allowances + slack)
+            for name in names
+            if (rows := self._compared(layer, name))
+        }
+        origins = self._replay.manifest.description.origins
+        found = {
+            name: origins.get(label(layer, name.partition(":call")[0])) for name in (*compared, *BY_POSITION)
+        }
+        return Replayed(
+            {name: self._context(rows, compared, caches) for name, rows in compared.items()},
+            tensors={name: rows.actual for name, rows in compared.items()},
+            modules={name: origin.module for name, origin in found.items() if origin and origin.module},
+            conventions=frozenset(_facts(self._replay).conventions) & set(self._side.tensors(layer)),
+        )
+
+    def _context(
+        self, rows: Compared, layer: Mapping[str, Compared], caches: Sequence[History]
+    ) -> FaultContext:
+        spec = self._replay.manifest.description.spec
+        context = FaultContext(rows, len(self._side.line.prompt), spec if spec and spec.head_dim else None)
+        if not rows.failing.any():
+            return context
+        # For the causes that need only arrays: the layer's other tensors on the same rows.
+        tensors = {}
+        for name, other in layer.items():
+            partners = align(rows.steps, rows.positions, other.steps, other.positions, exact=True)
+            if (partners >= 0).all():
+                tensors[name] = other.actual[partners]
+        place = (*self._place, int(rows.steps[rows.first_failing()]), rows.layer, rows.tensor)
+        explanations = _facts(self._replay).explanations
+        causes = next(
+            (e.causes for e in explanations if (e.request, e.sequence, e.step, e.layer, e.tensor) == place),
+            (),
+        )
+        keys, values = caches[:2] if caches and _has_plain_heads(context.spec, caches) else (None, None)
+        return replace(context, tensors=tensors, keys=keys, values=values, reproductions=causes)
+
+    def _compared(self, layer: int | None, tensor: str) -> Compared | None:
+        steps = [step for step in self._replay.steps(*self._place, layer, tensor) if step < self._side.steps]
+        pieces = [
+            piece for step in steps for piece in self._replay.pieces(Site(*self._place, step, layer, tensor))
+        ]
+        if not pieces:
+            return None
+        found = from_rows(pieces)
+        rows = Compared(
+            layer,
+            tensor,
+            found.steps,
+            found.positions,
+            found.expected,
+            found.actual,
+            found.scale,
+            distance(found.expected, found.actual, found.scale),
+            found.allowances,
+            found.format,
+        )
+        # The sides may have been fed different tokens from some step on.
+        return replace(rows, errors=np.where(rows.steps < self._side.steps, rows.errors, np.nan))
+
+    def _slack(self, weights: SideWeights, caches: Sequence[History]) -> float:
+        """The reference has the checkpoint's own weights and an exact cache, whatever the side has."""
+        quantised = [name for name, held in weights.fingerprints.items() if integer_format(held.format)]
+        errors = [weights.distances[name].error for name in quantised if name in weights.distances]
+        for history in caches:
+            stored, written = ({rows.format for rows in part} for part in (history.cached, history.written))
+            errors += [roundoff(format) for format in stored - written - {self._side.description.dtype}]
+        return ROUNDINGS * max(errors, default=0.0)
+
+
+def _has_plain_heads(spec: Spec | None, caches: Sequence[History]) -> bool:
+    return spec is not None and caches[0].width == caches[1].width == spec.kv_heads * spec.head_dim

@@ -1,0 +1,24 @@
+"""Why a point is wrong: the blamed module is run again with one thing changed, until that gives the side's values."""
+
+from __future__ import annotations
+
+import itertools
+
+from bisect_hooks.core.measured import Reproduction
+from bisect_hooks.engines.reference.causes import attributes, overflow, routing, state, steps
+from bisect_hooks.engines.reference.causes.culprit import Culprit
+
+
+def explain(culprit: Culprit) -> list[Reproduction]:
+    """The first kind of change that reproduces the side. Those that assume the least come first."""
+    if not culprit.is_finite:
+        return list(overflow.causes(culprit))
+    with culprit.call.aside():
+        if culprit.is_state:
+            return list(itertools.islice(state.of_state(culprit), 1))
+        if found := attributes.differing(culprit):
+            return found
+        for causes in (state.of_output, routing.causes, steps.children, attributes.changed, steps.operators):
+            if found := list(itertools.islice(causes(culprit), 1)):
+                return found
+    return []

@@ -1,0 +1,62 @@
+"""A point of the reference beside the side's rows, and its allowance as twins measure it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_hooks.core.distance import CEILING, distance, median
+from bisect_hooks.engines.reference.side import Given
+
+Key = tuple[int | None, str]  # layer and tensor
+MARGIN = 3  # an allowance over the twins' largest error
+FLIP = 10  # over the median row's error: a twin that is this far off in a row has made another choice there
+
+
+@dataclass
+class Point:
+    key: Key
+    given: Given
+    expected: np.ndarray  # [row, channel]
+    scale: np.ndarray  # [row]
+    floor: np.ndarray  # [row]: under this, no twin is needed
+    whole_numbers: bool  # such as the experts that were chosen
+    usual: float = 0.0  # the twins' error in the median row, in this pass or an earlier one
+    errors: np.ndarray = field(init=False)
+    _twin_errors: np.ndarray = field(init=False)
+    _undecided: np.ndarray = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.errors = self.errors_of(self.given.values)
+        self._twin_errors = np.zeros(len(self.scale))
+        self._undecided = np.zeros(len(self.scale), bool)
+
+    def errors_of(self, values: np.ndarray) -> np.ndarray:
+        return distance(self.expected, values, self.scale)
+
+    @property
+    def allowances(self) -> np.ndarray:
+        measured = np.minimum(MARGIN * np.maximum(self._twin_errors, self.usual), CEILING)
+        return np.where(self._undecided & np.isfinite(self.errors), np.inf, np.maximum(measured, self.floor))
+
+    @property
+    def failing(self) -> np.ndarray:
+        return self.errors > self.allowances
+
+    def add_twin(self, values: np.ndarray, after_choice: bool, contrary: bool) -> None:
+        """A twin that overflows says nothing. One that chooses otherwise shows a row in which either way is honest."""
+        errors = np.nan_to_num(self.errors_of(values), nan=0.0, posinf=0.0)
+        if self.whole_numbers:
+            self._undecided |= errors > 0
+            return
+        if after_choice:
+            typical = self.usual if contrary or len(errors) < 3 else max(self.usual, median(errors))
+            flipped = (
+                errors > np.maximum(FLIP * typical, self.floor) if typical or contrary else errors > CEILING
+            )
+            self._undecided |= flipped
+            errors = np.where(flipped, 0.0, errors)
+        self._twin_errors = np.maximum(self._twin_errors, errors)
+        if not contrary and len(errors) > 1:
+            self.usual = max(self.usual, median(self._twin_errors))

@@ -1,0 +1,79 @@
+"""One sequence of the side that is replayed: its rows, and the passes in which the reference follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.tap import read_through_alias
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Request, Site
+
+
+@dataclass(frozen=True)
+class Given:
+    steps: np.ndarray  # [row]
+    positions: np.ndarray  # [row]
+    values: np.ndarray  # [row, channel]
+    format: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Steps that build on one another. A step that recomputes older positions begins a new stretch."""
+
+    trace: Trace
+    request: int
+    sequence: int
+    steps: range
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.trace.request(self.request).sequences[self.sequence])
+
+    def as_request(self, stepwise: bool) -> Request:
+        """Alone in its batch. Unless `stepwise`, all its tokens are one prefill, which leans on no cache."""
+        prompt = self.trace.request(self.request).sequences[self.sequence]
+        fed = self.trace.fed(self.request, self.sequence)
+        if not stepwise:
+            return Request(self.request, (prompt + fed[: self.steps[-1]],), 1)
+        start, stop = self.steps.start, self.steps.stop
+        return Request(self.request, (prompt + fed[:start],), len(self.steps), (fed[start:stop],))
+
+    def step_of(self, position: int) -> int:
+        return max(position - self.prompt_length + 1, self.steps.start)
+
+    def given(self, layer: int | None, tensor: str, positions: np.ndarray, width: int) -> Given | None:
+        """The side's rows at those of the consecutive `positions` that it recorded."""
+        first, last = int(positions[0]), int(positions[-1])
+        parts, formats = [], []
+        for step in range(self.step_of(first), self.step_of(last) + 1):
+            rows = read_through_alias(self.trace, Site(self.request, self.sequence, step, layer, tensor))
+            if rows is not None and rows.values.shape[1] == width:
+                kept = slice(rows.positions.searchsorted(first), rows.positions.searchsorted(last, "right"))
+                parts.append(
+                    (np.full(len(rows.positions[kept]), step), rows.positions[kept], rows.values[kept])
+                )
+                formats.append(rows.format)
+        if not any(len(steps) for steps, _, _ in parts):
+            return None
+        steps, places, values = (np.concatenate(column) for column in zip(*parts))
+        return Given(steps, places, values, coarsest(formats))
+
+
+def stretches(trace: Trace, request: Request, sequence: int) -> Iterator[Stretch]:
+    """Those of the first `request.steps` steps that the side ran."""
+    layer = next(iter(trace.layers()), None)
+    ran = [step for step in trace.steps(request.index, sequence, layer, "out") if step < request.steps]
+    starts = []
+    for step in ran:
+        pieces = trace.pieces(Site(request.index, sequence, step, layer, "out"))
+        newest = len(request.sequences[sequence]) - 1 + step
+        if step - 1 not in ran or any((piece.positions < newest).any() for piece in pieces):
+            starts.append(step)
+    for start, following in zip(starts, [*starts[1:], request.steps]):
+        stop = max(step for step in ran if step < following) + 1
+        yield Stretch(trace, request.index, sequence, range(start, stop))

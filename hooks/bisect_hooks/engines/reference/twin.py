@@ -1,0 +1,178 @@
+"""The twin: a module in a side's own format, in which each inexact result is moved a little at random.
+
+How far it lands from the float32 result is how far an honest implementation may land.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bisect_hooks.core.formats import roundoff
+from bisect_hooks.core.types import Description
+
+FLOAT32_ROUNDINGS = 4  # in u: a float32 sum rounds more than once
+TIE_MARGIN = 4  # scores are level within this many times their noise
+_NOISE_VALUES = 1 << 18
+_HALF = ("bfloat16", "float16")
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"}
+_SUMS = {"sum", "mean", "cumsum", "var", "linalg_vector_norm", "_softmax", "_log_softmax", "logsumexp"}
+_EXACT = {
+    "clone",
+    "where",
+    "masked_fill",
+    "neg",
+    "abs",
+    "relu",
+    "maximum",
+    "minimum",
+    "clamp",
+    "sign",
+    "floor",
+}
+_CHOICES = {"topk", "argmax", "max"}
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a side computes, as its engine declares it."""
+
+    dtype: str
+    matmul: str  # what products round their inputs to
+    accumulate: str  # what they keep their sums in
+    exact_scores: bool  # attention keeps its scores in float32
+
+    @classmethod
+    def of(cls, description: Description) -> Arithmetic:
+        return cls(description.dtype, description.matmul, description.accumulate, description.exact_scores)
+
+    @property
+    def autocast(self) -> bool:
+        return self.dtype == "float32" and self.matmul in _HALF
+
+    @property
+    def narrow(self) -> str:
+        return self.matmul if self.autocast else self.dtype
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """The first operator of a run whose result its format could not hold."""
+
+    operator: str
+    peak: float
+
+
+class Twin(TorchDispatchMode):
+    def __init__(self, arithmetic: Arithmetic, seed: int, earlier: Twin | None = None) -> None:
+        """Given an `earlier` twin of the same call, this one takes the other way at every near-tie."""
+        super().__init__()
+        self._arithmetic, self._earlier = arithmetic, earlier
+        self._narrow = getattr(torch, arithmetic.narrow)
+        self._wide = torch.float64 if self._narrow is torch.float32 else torch.float32
+        self._u = roundoff(arithmetic.narrow) * (FLOAT32_ROUNDINGS if self._narrow is torch.float32 else 1)
+        self._offset = 7919 * seed
+        self.scores: list[torch.Tensor] = []  # of each choice that was made, such as a router's
+        self.overflow: Overflow | None = None
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kind, kwargs = _kind_of(operator), kwargs or {}
+        if kind == "choice" and args[0].is_floating_point():
+            return self._choose(operator, args, kwargs)
+        narrows = kind == "cast" and kwargs.get("dtype") is self._narrow and args[0].is_floating_point()
+        if narrows and args[0].element_size() > self._narrow.itemsize:
+            return self._moved(args[0].to(self._wide), operator)
+        if kind not in ("product", "arithmetic") or kwargs.get("dtype") is not None:
+            return operator(*args, **kwargs)
+        floats = [
+            arg for arg in args if isinstance(arg, torch.Tensor) and arg.is_floating_point() and arg.ndim
+        ]
+        narrow = [arg.dtype is self._narrow for arg in floats]
+        # A product with one operand from the reference's own float32 cache is narrow on the side all the same.
+        if not narrow or not (any(narrow) if kind == "product" else all(narrow)):
+            return operator(*args, **kwargs)
+        wide = [self._operand(arg, kind) if any(arg is each for each in floats) else arg for arg in args]
+        result = operator(*wide, **kwargs)
+        if not isinstance(result, torch.Tensor) or not result.is_floating_point():
+            return result
+        roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
+        return self._moved(result, operator, roundings)
+
+    def _sums_in_float16(self, kind: str, operands: list[torch.Tensor]) -> bool:
+        return kind == "product" and self._arithmetic.accumulate == "float16" and operands[-1].ndim > 1
+
+    def _operand(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
+        tensor = tensor.to(self._wide)
+        if kind == "product" and self._arithmetic.matmul == "tf32" and self._narrow is torch.float32:
+            return tensor * (1 + roundoff("tf32") * self._noise(tensor))
+        return tensor
+
+    def _moved(self, exact: torch.Tensor, operator: Any, roundings: float = 1.0) -> torch.Tensor:
+        rounded = exact.to(self._narrow)
+        if self._narrow is torch.float16 and self.overflow is None and rounded.isinf().any():
+            # A mask's least value plus a score may become -inf, and harms nothing.
+            lost = exact[rounded.isinf() & exact.isfinite()].abs()
+            if len(lost) and (_kind_of(operator) == "product" or rounded.isposinf().any()):
+                self.overflow = Overflow(operator.overloadpacket.__name__, float(lost.max()))
+        moved = torch.addcmul(exact, exact, self._noise(exact), value=self._u * roundings).to(self._narrow)
+        return torch.where(rounded == exact, rounded, moved)
+
+    def _noise(self, like: torch.Tensor) -> torch.Tensor:
+        """Uniform between -1 and 1. Drawing it anew for every operator would cost more than the operator."""
+        self._offset = (self._offset * 31 + 12345) % _NOISE_VALUES
+        count = like.numel()
+        noise = _noise_table()[self._offset : self._offset + min(count, _NOISE_VALUES - 1)]
+        if count > len(noise):
+            noise = noise.repeat(-(-count // len(noise)))[:count]
+        return noise.view(like.shape)
+
+    def _choose(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        scores, number = args[0], len(self.scores)
+        self.scores.append(scores)
+        is_top_k = operator.overloadpacket.__name__ == "topk"
+        k, rest = (args[1], args[2:]) if is_top_k else (1, args[1:])
+        axis = rest[0] if rest else kwargs.get("dim", -1 if is_top_k else None)
+        before = self._earlier.scores[number : number + 1] if self._earlier else []
+        usable = isinstance(axis, int) and scores.ndim and 0 < k < scores.shape[axis]
+        if not usable or not before or before[0].shape != scores.shape:
+            return operator(*args, **kwargs)
+        values, places = scores.topk(k + 1, axis)
+        last, left_out = (values.narrow(axis, n, 1).float() for n in (k - 1, k))
+        noise = (
+            (scores.float() - before[0].float()).nan_to_num(0, 0, 0).square().mean(axis, keepdim=True).sqrt()
+        )
+        level = ~(last - left_out > TIE_MARGIN * (noise + roundoff(self._arithmetic.narrow) * last.abs()))
+        loser = places.narrow(axis, k - 1, 1)
+        contrary = scores.scatter(axis, loser, torch.where(level, -torch.inf, scores.gather(axis, loser)))
+        result = operator(contrary, *args[1:], **kwargs)
+        # Among masked scores, the one that was struck out may be chosen all the same.
+        if is_top_k:
+            chosen = places.narrow(axis, 0, k).clone()
+            chosen.narrow(axis, k - 1, 1).copy_(torch.where(level, places.narrow(axis, k, 1), loser))
+            return scores.gather(axis, chosen), chosen
+        return result
+
+
+@functools.cache
+def _kind_of(operator: Any) -> str | None:
+    name = operator.overloadpacket.__name__
+    if name in _CHOICES and operator._overloadname in ("default", "dim"):
+        return "choice"
+    if operator._schema.is_mutable or name in _EXACT:
+        return None
+    if name in _PRODUCTS:
+        return "product"
+    if name == "_to_copy":
+        return "cast"
+    return "arithmetic" if name in _SUMS or torch.Tag.pointwise in operator.tags else None
+
+
+@functools.cache
+def _noise_table() -> torch.Tensor:
+    return (
+        torch.rand(2 * _NOISE_VALUES, generator=torch.Generator().manual_seed(0), dtype=torch.float32) * 2 - 1
+    )
