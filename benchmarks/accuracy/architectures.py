@@ -102,7 +102,7 @@ def _shrunk(config: dict[str, Any], options: Collection[str]) -> dict[str, Any]:
     for key, value in config.items():
         size = _size_of(key, value, options)
         if key == "per_layer_config" or (
-            "derive" in options and (isinstance(value, list) or "head_dim" in key)
+            "derive" in options and (isinstance(value, list) or re.search("head_dim|layer_ids", key))
         ):
             continue
         if isinstance(value, dict) and key.endswith("config"):
@@ -117,6 +117,8 @@ def _shrunk(config: dict[str, Any], options: Collection[str]) -> dict[str, Any]:
             value = [size] * LAYERS if size and type(value[0]) is int else _of_each_kind(value)
         elif size and ((type(value) is int and value > 0) or (value is None and "fill" in options)):
             value = size
+        elif key.endswith("layer_ids") and isinstance(value, list):
+            value = [1, 3]
         elif key == "is_decoder":
             value = True
         small[key] = value
@@ -131,6 +133,8 @@ def _size_of(key: str, value: Any, options: Collection[str]) -> int | None:
     size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), None)
     if "no groups" in options and size == 2 and key.endswith("heads"):
         return 4
+    if "no growth" in options and key == "attention_hidden_size":
+        return 64
     if "more heads" in options and key == "num_heads":
         return 8
     return min(size, value) if "no growth" in options and size and type(value) is int else size

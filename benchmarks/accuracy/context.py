@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.accuracy.architectures import make_architecture
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.workers.models import resolve
 from tests.checkpoints import make_checkpoint
@@ -41,6 +42,11 @@ class Context:
         folder = self.folder / f"{family}-{self.seed}"
         return str(folder if folder.exists() else make_checkpoint(folder, family, self.seed))
 
+    def architecture(self, model_type: str) -> str:
+        """A tiny model of any `model_type`. Raises CannotBuild."""
+        folder = self.folder / f"{model_type}-by-rule-{self.seed}"
+        return str(folder if folder.exists() else make_architecture(folder, model_type, self.seed))
+
     def hub_models(self) -> dict[str, str]:
         return {name: str(resolve(model)) for name, model in HUB_MODELS.items() if self.hub}
 
@@ -51,14 +57,14 @@ class Context:
         ids = random_.sample(vocabulary, length) if short else random_.choices(vocabulary, k=length)
         return Prompt(token_ids=tuple(ids))
 
-    def patch(self, function: str, **arguments: object) -> str:
-        """The value of a `patch` setting that calls a function of `patches.py`."""
+    def patch(self, function: str, file: str = "patches", /, **arguments: object) -> str:
+        """The value of a `patch` setting that calls a function of `patches.py`, or of another file here."""
         folder = self.folder / "patches"
         folder.mkdir(exist_ok=True)
-        file = folder / f"patch{len(list(folder.iterdir()))}.py"
+        script = folder / f"patch{len(list(folder.iterdir()))}.py"
         call = f"def patch(model):\n    return {function}(model, **{arguments!r})\n"
-        file.write_text(f"from benchmarks.accuracy.patches import {function}\n\n\n{call}", encoding="utf-8")
-        return f"{file}:patch"
+        script.write_text(f"from benchmarks.accuracy.{file} import {function}\n\n\n{call}", encoding="utf-8")
+        return f"{script}:patch"
 
 
 def trusted(model: str) -> dict[str, Any]:

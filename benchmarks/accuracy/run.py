@@ -18,9 +18,12 @@ from bisect_cli.judge.outputs import kl
 from bisect_cli.judge.recorded import Recorded
 from bisect_cli.record.requests import work_for, work_of
 from bisect_cli.report.model import Report
+from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import UNWATCHED
+
+_healthy_reports: dict[str, Report] = {}
 
 
 def run_suite(name: str, context: Context, pool: LocalPool, match: str = "") -> Iterator[Result]:
@@ -42,6 +45,9 @@ def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
     except Exception as error:  # whatever goes wrong, the user gets no verdict, and that is a miss
         report = Report(verdict="inconclusive", summary=f"{type(error).__name__}: {error}")
     truth = trial.truth() if callable(trial.truth) else trial.truth
+    if trial.healthy and report.map:
+        excess = _excess(report, trial.healthy, truth.faults[0][0].layer, pool)
+        truth = replace(truth, counts=excess > 3, excess=excess)
     result = score(result, report, truth)
     if trial.scorer:
         result = trial.scorer(result, report)
@@ -54,9 +60,10 @@ def score(result: Result, report: Report, truth: Truth) -> Result:
     """An inconclusive report is a miss, for a healthy pair too."""
     said = " ".join([report.summary, *(f"[{cause.kind}]" for cause in report.causes)])
     result = replace(result, faulty=bool(truth.faults), counts=truth.counts, excess=truth.excess)
-    result = replace(result, verdict=report.verdict, said=said)
+    result = replace(result, verdict=report.verdict, said=said, referee=report.coverage.referee)
     if not truth.faults:
-        return replace(result, right=report.verdict == "agree")
+        rounds_apart = truth.may_round_apart and report.verdict == "diverge" and report.first is None
+        return replace(result, right=report.verdict == "agree" or rounds_apart)
     first, places = report.first, [place for fault in truth.faults for place in fault]
     place = next((place for place in places if first and place.holds(first)), None)
     kinds = {cause.kind for cause in report.causes}
@@ -71,12 +78,28 @@ def score(result: Result, report: Report, truth: Truth) -> Result:
     )
 
 
+def _excess(report: Report, healthy: Case, layer: int | None, pool: LocalPool) -> float:
+    """The most by which the fault multiplies the error of one of its layer's tensors."""
+
+    def errors(report: Report) -> dict[str, float]:
+        layers = [each for each in report.map.layers if each.layer == layer] if report.map else []
+        return {t.tensor: np.inf if t.error is None else t.error for each in layers for t in each.tensors}
+
+    if repr(healthy) not in _healthy_reports:
+        _healthy_reports[repr(healthy)] = compare_in(pool, healthy, confirming=False)
+    honest = errors(_healthy_reports[repr(healthy)])
+    least = (
+        roundoff(healthy.b.settings["dtype"]) / 2
+    )  # a point that was only an alias has no error of its own
+    return max(error / max(honest.get(tensor, 0.0), least) for tensor, error in errors(report).items())
+
+
 def _baselines(case: Case, truth: Truth, pool: LocalPool) -> dict[str, bool]:
     """They are let off lightly: the layer and tensor of one fault will do, and `attn` for its cache."""
     a, b = pool.watched["a"], pool.watched["b"]
     twin = pool.runner(Side("twin", trusted(case.a.settings["model"]) | {"dtype": "bfloat16"}))
     blamed = baselines.blame(a, b, twin.record(Job(work_of(a, None).following(a), a.manifest.watch)))
-    right = {(p.layer, tensor) for fault in truth.faults for p in fault for tensor in p.tensors}
+    right = {(p.layer, tensor) for fault in truth.faults for p in fault for tensor in p.tensors or ()}
     right |= {(layer, "attn") for layer, tensor in right if tensor in CACHES}
     return {name: site in right if right else site is None for name, site in blamed.items()}
 

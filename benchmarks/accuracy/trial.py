@@ -17,13 +17,16 @@ class Place:
 
     stages: Collection[str]
     layer: int | None
-    tensors: Collection[str]
+    tensors: Collection[str] | None  # None accepts any
     positions: Collection[int] | None = None  # the rows that it spoils; None accepts any
     causes: Collection[str] = ()  # the right kinds
     onset: int | None = None  # the first row that it clearly spoils, for a fault that grows
+    modules: Collection[str] | None = None
 
     def holds(self, found: Finding) -> bool:
-        where = found.stage in self.stages and found.layer == self.layer and found.tensor in self.tensors
+        where = found.stage in self.stages and found.layer == self.layer
+        where = where and (self.tensors is None or found.tensor in self.tensors)
+        where = where and (self.modules is None or (found.module in self.modules and found.side == "b"))
         where = where and found.side != "a"  # every fault is B's
         return where and (
             self.positions is None or found.stage == "weights" or found.position in self.positions
@@ -37,6 +40,7 @@ class Truth:
     faults: tuple[tuple[Place, ...], ...] = ()  # for each fault, the places that are right
     counts: bool = True  # False: the fault is within three times the healthy twin's error, and may pass
     excess: float | None = None  # the fault's error over the healthy twin's, where that was measured
+    may_round_apart: bool = False  # a healthy pair may diverge, as long as nothing is blamed
 
 
 HEALTHY = Truth()
@@ -58,6 +62,7 @@ class Trial:
     baselines: bool = True  # they need A's model to be a checkpoint that transformers loads
     judged: bool = True  # False: only the KL of each prompt is measured
     scorer: Callable[[Result, Report], Result] | None = None  # for an answer that `truth` cannot express
+    healthy: Case | None = None  # the same without the fault, to measure its size by
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,7 @@ class Result:
     outcome: str = ""  # in a suite's own words
     side_named: bool = False
     said: str = ""
+    referee: str | None = None
     baselines: dict[str, bool] = field(default_factory=dict)
     kl: tuple[float, ...] = ()
     seconds: float = 0.0

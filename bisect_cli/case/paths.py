@@ -12,8 +12,8 @@ from bisect_cli.case.files import STDIN, note_input
 from bisect_cli.case.values import as_text, shown, suggestion
 from bisect_cli.errors import CaseError
 
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^@\\]+\.\w+))?(@(?P<revision>[\w./-]+))?")
 FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 _HUB_FILE = re.compile(
     r"(\w[\w.-]*)/\w[\w.-]*/[^@\\]+\.(gguf|tflite|task|litertlm|model)(@[\w./-]+)?", re.IGNORECASE
 )
@@ -65,7 +65,7 @@ def model_or_hub_id(what: str, text: str, base: Path) -> str:
     if "://" in text or ((file := _HUB_FILE.fullmatch(text)) and not os.path.exists(base / file[1])):
         return text
     if (
-        _HUB_ID.fullmatch(text)
+        ((match := HUB_ID.fullmatch(text)) and not match["file"])
         and not text.lower().endswith(_FILE_SUFFIXES)
         and not os.path.exists(base / text)
     ):

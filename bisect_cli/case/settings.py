@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from bisect_cli.case.architecture import decoder_lacks
 from bisect_cli.case.entries import Entry
 from bisect_cli.case.names import names_table
 from bisect_cli.case.pasted import whole_checkpoint, with_home
@@ -50,7 +51,19 @@ def engine_of(entries: Sequence[Entry]) -> EngineInfo:
         except CaseError as error:
             raise entry.error(error) from None
     model = last(entries, "model")
-    return engine_info(default_engine(model and model.value))
+    name = default_engine(model and model.value)
+    if name == DEFAULT_ENGINE and model and _needs_transformers(model):
+        name = "torch"
+    return engine_info(name)
+
+
+def _needs_transformers(model: Entry) -> bool:
+    try:
+        return isinstance(model.value, str) and decoder_lacks(
+            setting_path("model", model.value.strip(), model.base)
+        )
+    except (CaseError, OSError):  # the setting is checked later
+        return False
 
 
 def declared(info: EngineInfo, key: str) -> Setting | None:

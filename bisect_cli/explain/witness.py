@@ -15,7 +15,7 @@ from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.results import Finding, Note
 from bisect_cli.record.passes import Passes
 from bisect_cli.record.sources import Source
-from bisect_cli.referee.choice import Referee
+from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.settings import family
 
 

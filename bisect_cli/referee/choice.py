@@ -39,7 +39,7 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
         return DecoderReferee(spec, a)
     if (spec is None or known) and b.checkpoint:
         return DecoderReferee.on_checkpoint(b.checkpoint)
-    owner = next((side for side in (a, b) if side.folder), None)
+    owner = next((side for side in (a, b) if side.folder and (side.folder / "config.json").is_file()), None)
     if owner is None or owner.folder is None:
         why = (
             "the model's checkpoint is not on this machine"

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from bisect_cli.case.paths import HUB_ID
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.cache import is_full
 from bisect_hooks.engines.llamacpp.splits import split_parts
 
-_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^@\\]+\.\w+))?(@(?P<revision>[\w./-]+))?")
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
 _SMALL_FILES = (
     *_VOCABULARIES,
@@ -49,7 +48,7 @@ def _resolve(reference: str, weights: bool, download: bool, progress: Progress) 
         return Path(
             path
         ).absolute()  # not resolved: a hub file's link has the suffix, and its target has none
-    match = _HUB_ID.fullmatch(reference)
+    match = HUB_ID.fullmatch(reference)
     if match is None or ".." in reference:
         raise _refuse(
             f"There is no file or folder {reference}. Check the path, or give a hub id such as org/model."

@@ -111,10 +111,10 @@ def test_state_is_kept_within_a_series_and_restored_between_requests(lab):
     assert (report.first.request, lab.place(report)) == (1, ("prefill", 1, "attn", 1))
 
 
-def test_an_unknown_architecture_is_refereed_by_a_in_float32_even_if_a_is_not(lab, unknown):
+def test_an_unknown_architecture_is_refereed_in_float32_even_if_a_is_not(lab, unknown):
     both = {**unknown, "dtype": "bfloat16"}
     healthy = lab.run(b={"attention": "eager"}, both=both)
-    assert (healthy.verdict, healthy.coverage.referee) == ("agree", "torch in float32, patched")
+    assert (healthy.verdict, healthy.coverage.referee) == ("agree", "transformers in float32")
     hook = "model.model.layers[1].mlp.up_proj.register_forward_hook(lambda m, i, out: out * 1.1)"
     assert lab.place(lab.run(b={"patch": lab.patch(hook)}, both=both)) == ("prefill", 1, "up", 0)
 

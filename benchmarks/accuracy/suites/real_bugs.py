@@ -10,8 +10,25 @@ from typing import Any
 
 from benchmarks.accuracy.context import Context, case
 from benchmarks.accuracy.trial import HEALTHY, Place, Trial, Truth, fault_at
+from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.types import Prompt
 from bisect_hooks.core.names import CACHES
+from tests.environments import environment
+
+# Where a case names no kind of cause, what the report says has to be read beside its `why`.
+ANY_CAUSE = (
+    "config",
+    "scale",
+    "state",
+    "routing",
+    "skipped",
+    "rope",
+    "mask",
+    "cache",
+    "layout",
+    "activation",
+    "norm",
+)
 
 
 def trials(context: Context) -> Iterator[Trial]:
@@ -20,17 +37,36 @@ def trials(context: Context) -> Iterator[Trial]:
 
 
 def trial(model: Path, known: Mapping[str, Any]) -> Trial:
-    """`known` is a `case.json`: sides `a` and `b`, `token_ids`, `steps`, `truth`, and maybe `warmup_token_ids`."""
-    requests = [known[key] for key in ("warmup_token_ids", "token_ids") if key in known]
+    """`known` is a `case.json`: sides `a` and `b`, `token_ids`, `steps`, `truth`, and maybe `warmup_token_ids`.
+
+    `args` are further words of the command. The truth has `tensor` and `causes`, or `module`, innermost first.
+    """
+    requests = [known[key] for key in ("warmup_token_ids", "token_ids") if known.get(key)]
     prompts = [Prompt(token_ids=tuple(ids), series="one" if len(requests) > 1 else None) for ids in requests]
     a, b = (_side(model, known[side]) for side in "ab")
+    words = known.get("args", [])
+    for flag, value in zip(words[::2], words[1::2]):
+        if flag == "--prompts":
+            prompts = list(build_case(Arguments(str(model), prompts_files=[model / value])).prompts)
+        for side in {"-a": [a], "-b": [b], "-s": [a, b]}.get(flag, []):
+            key, _, setting = value.partition("=")
+            side[key] = str(model / setting) if key == "patch" else setting
     both = case(a, b, prompts, known["steps"])
-    return Trial(model.name, model.name, both, _truth(known["truth"]), b.get("dtype", "float32"))
+    return Trial(
+        model.name,
+        model.name,
+        both,
+        _truth(known["truth"]),
+        b.get("dtype", "float32"),
+        baselines="args" not in known,
+    )
 
 
 def _side(model: Path, known: Mapping[str, str]) -> dict[str, Any]:
     settings = {"engine": "torch", "model": str(model), **known}
-    if (release := settings.pop("transformers")) != version("transformers"):
+    if release := settings.pop("mlx-lm", None):
+        settings |= {"python": str(environment("mlx")), "requires": f"mlx-lm=={release}"}
+    elif (release := settings.pop("transformers")) != version("transformers"):
         settings["requires"] = f"transformers=={release}"
     return settings
 
@@ -38,6 +74,11 @@ def _side(model: Path, known: Mapping[str, str]) -> dict[str, Any]:
 def _truth(known: Mapping[str, Any]) -> Truth:
     if known["verdict"] == "agree":
         return HEALTHY
+    if "module" in known:  # the last is the layer itself, which is too coarse
+        causes = known.get("causes", ANY_CAUSE)
+        return fault_at(
+            Place((known["stage"],), known["layer"], None, None, causes, modules=known["module"][:-1])
+        )
     stages, places = (known["stage"], known.get("also_stage")), []
     for tensor in known["tensor"]:
         position = known.get("cache_position", known["position"]) if tensor in CACHES else known["position"]

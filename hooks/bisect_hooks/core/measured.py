@@ -30,6 +30,7 @@ class Reproduction:
     claim: str  # a sentence without its subject, the side, and without its full stop
     advice: str
     left: float | None  # the error that remains; None where the side's values are not finite
+    state: str | None = None  # the state that was changed, which is then the culprit
 
 
 @dataclass(frozen=True)

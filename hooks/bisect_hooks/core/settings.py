@@ -43,7 +43,9 @@ class EngineInfo:
 
 
 COMMON = (
-    Setting("engine", str, "What runs the model. Default: jax for a checkpoint, else by file type."),
+    Setting(
+        "engine", str, "What runs the model. Default: by file type; torch where jax lacks the architecture."
+    ),
     Setting("model", str, "A hub id, a checkpoint folder or a model file.", path=True),
     Setting(
         "tokenizer", str, "A hub id, a folder, a tokenizer.json or a sentencepiece .model file.", path=True

@@ -7,6 +7,8 @@ it mends what follows.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 
 from bisect_hooks.core.distance import distance, median
@@ -15,32 +17,45 @@ from bisect_hooks.engines.reference.call import Call, Run
 from bisect_hooks.engines.reference.points import Point
 
 GROSS = 0.05  # in the median row
+_LONGEST = 4  # points
 _NEVER = ("embed", "out", "logits")
 
 
-def without_conventions(call: Call, run: Run, foreign: bool) -> Run:
+def without_conventions(call: Call, run: Run, foreign: bool, faulty: Collection[str]) -> Run:
     """`run`, or the call made again without the tensors that are conventions.
 
     `foreign` says that the side is another library or release. There, a tensor that differs and has no bearing on
-    anything is a convention too.
+    anything is a convention too. `faulty` are the tensors that an earlier call has shown to be none.
     """
     failing = run.failing()
-    suspects = [key[1] for key in failing if _may_be_convention(run.points[key], foreign)]
+    suspects = [
+        key[1] for key in failing if key[1] not in faulty and _may_be_convention(run.points[key], foreign)
+    ]
     if not suspects or (len(failing) == 1 and not foreign):
         return run
 
-    def failing_without(tensors: set[str]) -> set[str]:
+    def failing_without(tensors: set[str]) -> dict[str, Point]:
         trial = call.run({*run.left_out, *tensors})
         call.measure(trial)
-        return {tensor for _, tensor in trial.failing()}
+        return {key[1]: trial.points[key] for key in trial.failing()}
 
     with call.aside():
+        if not foreign and failing_without({tensor for _, tensor in run.points} - set(_NEVER)):
+            return run  # the layer is wrong however its inside is read
+        still = failing_without(set(suspects))
+        # A convention may last through several points, such as a factor from a projection to the attention kernel.
+        for _ in range(_LONGEST):
+            if not (
+                further := [tensor for tensor, point in still.items() if _may_be_convention(point, foreign)]
+            ):
+                break
+            suspects += further
+            still = failing_without(set(suspects))
         conventions = set(suspects)
-        still = failing_without(conventions)
-        for tensor in suspects:
+        for tensor in [tensor for _, tensor in run.points if tensor in suspects]:
             with_it = failing_without(conventions - {tensor})
-            spoils_others = bool(with_it - {tensor} - still)
-            has_no_bearing = foreign and with_it == {tensor} and not still
+            spoils_others = bool(with_it.keys() - {tensor} - still.keys())
+            has_no_bearing = foreign and with_it.keys() == {tensor} and not still
             if not spoils_others and not has_no_bearing:
                 conventions.remove(tensor)
                 still = with_it

@@ -45,6 +45,7 @@ class ReferenceEngine(TorchEngine):
         self._stored = weights
         super().__init__(model, settings, every_module=True)
         self._options["use_cache"] = True
+        vars(model.generation_config).update(prefill_chunk_size=None)
         paths = {member.path for member in self._layout.members}
         # The layers, and the outermost of the modules beside them.
         self._units = [member for member in self._layout.members if member.caller not in paths]

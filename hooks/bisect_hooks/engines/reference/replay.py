@@ -123,7 +123,9 @@ class Replay:
             call = Call(unit, function, args, kwargs, around)
             run = self._first_run(call)
             call.measure(run)
-            run = without_conventions(call, run, self._foreign)
+            run = without_conventions(
+                call, run, self._foreign, {found.tensor for found in self._learned.explanations}
+            )
             self._explain(call, run)
         finally:
             self._unit = None

@@ -38,6 +38,14 @@ def load_config(folder: Path, overrides: Mapping[str, Any], remote_code: bool) -
     return edited
 
 
+def prefill_in_chunks(model: Any, tokens: int) -> None:
+    if not hasattr(model.generation_config, "prefill_chunk_size"):
+        raise Refusal(
+            f"transformers {transformers.__version__} cannot prefill in chunks. Leave prefill_chunk out."
+        )
+    model.generation_config.prefill_chunk_size = tokens
+
+
 def spec_of(model: Any) -> Spec:
     """Of an architecture that the built-in decoder lacks, the running model tells the sizes that matter."""
     try:

@@ -23,7 +23,7 @@ from bisect_hooks.engines.torch.arrays import format_of, matmul_format
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
-from bisect_hooks.engines.torch.config import spec_of
+from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.greedy import generation_of, make_greedy, stop_ids, unseen_settings
 from bisect_hooks.engines.torch.layout import find_layout
@@ -67,6 +67,8 @@ class TorchEngine(Engine):
         )
         self._stop_ids, self._generation = stop_ids(model), generation_of(model, Path(settings["model"]))
         self._options = make_greedy(model, settings.get("cache", "default"), self._spec.vocab)
+        if "prefill_chunk" in settings:
+            prefill_in_chunks(model, settings["prefill_chunk"])
         self._description = self._describe(unloaded)
         self._fresh = Snapshot(model)
 
@@ -181,6 +183,7 @@ class TorchEngine(Engine):
             "device": str(device),
             **({"tensor_parallel": self.ranks} if self.ranks > 1 else {}),
         }
+        chunk = getattr(model.generation_config, "prefill_chunk_size", None)
         return Description(
             engine="torch",
             spec=self._spec,
@@ -193,6 +196,7 @@ class TorchEngine(Engine):
             origins=find_origins(model, self._layout, rotate),
             stop_ids=self._stop_ids,
             generation=self._generation,
+            borders={"chunk": chunk} if chunk else {},
             notes=(*self._notes(), *unseen_settings(model)),
             patchable=self.ranks == 1,
             every_module=bool(self._layout.members),

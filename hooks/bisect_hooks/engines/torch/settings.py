@@ -10,6 +10,7 @@ INFO = EngineInfo(
     settings=(
         Setting("attention", str, "eager, sdpa, flash_attention_2, ... Default: transformers' choice."),
         Setting("cache", str, "default, none, static, or any other cache_implementation."),
+        Setting("prefill_chunk", int, "Prefill in passes of this many tokens.", minimum=1),
         Setting("device", str, "cpu, cuda, cuda:1, mps, ... Default: cpu."),
         Setting(
             "tensor_parallel",

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from bisect_hooks.core.formats import widen
-from bisect_hooks.core.names import CACHES, IN_LAYER
+from bisect_hooks.core.names import CACHES, IN_LAYER, OUTSIDE
 from bisect_hooks.core.sketch import projection
 from bisect_hooks.core.types import UNWATCHED, Request, Site, Watch
 from tests.checkpoints import FAMILIES, make_checkpoint
@@ -36,7 +36,7 @@ def assert_recomputes(engine, trace):
         found = errors(engine, trace, 0, sequence)
         assert {key: error for key, error in found.items() if not error < 5e-5} == {}
         recorded = {(s.step, s.layer, s.tensor) for s in trace.sites() if s.sequence == sequence}
-        assert len(found) == len(recorded)
+        assert len(found) == len({site for site in recorded if site[2] in (*IN_LAYER, *OUTSIDE)})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

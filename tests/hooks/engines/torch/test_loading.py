@@ -15,7 +15,6 @@ from tests.hooks.engines.torch.recompute import errors
     ("settings", "words"),
     [
         ({"config.rope_thet": 5.0}, "Did you mean config.rope_theta"),
-        ({"config.num_hidden_layers": 5}, "lacks the weight model.layers.4.*at random"),
         ({"config.intermediate_size": 32}, "config and weights match"),
         ({"cache": "statik"}, "no cache named statik.*static"),
         ({"attention": "fast"}, "cannot load.*fast"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,15 +39,12 @@ def differing(culprit: Culprit) -> list[Reproduction]:
         words = "; ".join(
             f"{name} as {_shown(theirs)}, not {_shown(own)}" for name, _, own, theirs in group[:3]
         )
-        for cause in culprit.test(_all_of(group), "config", f"has {words}", _ADVICE):
+        for cause in culprit.test(_all_of(group), "config", f"was set up with {words}", _ADVICE):
             kind = _kind_of(group[0][0], culprit) if len(group) == 1 else "config"
             if kind == "config":
                 return [cause]
-            also = f"has a {culprit.path} that is set up otherwise than the model's config gives it"
-            return [
-                Reproduction(kind, cause.claim, _ADVICE, cause.left),
-                Reproduction("config", also, "", cause.left),
-            ]
+            name, _, _, theirs = group[0]
+            return [replace(cause, kind=kind, claim=f"computes with {name} = {_shown(theirs)}"), cause]
     return []
 
 

@@ -69,7 +69,7 @@ class Culprit:
         return point.expected if point and point.expected.shape == self.point.expected.shape else None
 
     def left_by(self, values: np.ndarray | None) -> float | None:
-        """The error that remains, if `values` give every failing row to within its allowance and take most of it away."""
+        """The error that is left, if `values` take most of it away and bring each failing row within its allowance."""
         if values is None:
             return None
         point, failing = self.point, self.point.failing

@@ -82,7 +82,7 @@ def _other_ways(
     factor: float,
 ) -> Iterator[Reproduction]:
     own: list[Any] = []
-    culprit.values_with(with_output(router, lambda _, output: own.append(output) or output))
+    culprit.values_with(with_output(router, lambda _, output: own.append(output)))
     places = _choice_and_weights(own[0]) if own else None
     if places is None:
         return

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,19 +59,18 @@ def of_output(culprit: Culprit) -> Iterator[Reproduction]:
         for edits in zip(*(_edits(culprit, name, back=2) for name in names)):
             claim = f"starts this step from a {' and a '.join(names)} that is {edits[0][0]}"
             change = _edited_before(culprit, dict(zip(names, (edit for _, edit in edits))))
-            yield from culprit.test(change, "state", claim, _ADVICE)
+            yield from (
+                replace(found, state=names[0]) for found in culprit.test(change, "state", claim, _ADVICE)
+            )
 
 
 def _edits(culprit: Culprit, name: str, back: int) -> Iterator[tuple[str, Edit]]:
     """`back` is how many positions ago the state was that would now be stale."""
     yield "zeroed", lambda array, _: torch.zeros_like(array)
-    for dtype in (torch.bfloat16, torch.float16, getattr(torch, "float8_e4m3fn", torch.float16)):
-        yield (
-            f"rounded to {str(dtype).removeprefix('torch.')}",
-            lambda array, _, to=dtype: array.to(to).to(array.dtype),
-        )  # type: ignore[misc]
+    for format in ("bfloat16", "float16", "float8_e4m3fn"):
+        yield f"rounded to {format}", partial(_rounded, getattr(torch, format))
     for axis, shift in itertools.product((-1, -2, 1), (1, -1)):
-        yield f"shifted by {shift} along axis {axis}", lambda array, _, by=shift, on=axis: array.roll(by, on)  # type: ignore[misc]
+        yield f"shifted by {shift} along axis {axis}", partial(_shifted, shift, axis)
     yield "transposed", lambda array, _: array.transpose(-1, -2).reshape(array.shape)
     stretch, position = culprit.stretch, culprit.positions[-1] - back
     site = Site(stretch.request, stretch.sequence, stretch.step_of(position), culprit.point.key[0], name)
@@ -80,6 +81,14 @@ def _edits(culprit: Culprit, name: str, back: int) -> Iterator[tuple[str, Edit]]
             "stale: that of the step before",
             lambda array, at: old[at : at + array.numel()].view(array.shape),
         )
+
+
+def _rounded(dtype: torch.dtype, array: torch.Tensor, _: int) -> torch.Tensor:
+    return array.to(dtype).to(array.dtype)
+
+
+def _shifted(shift: int, axis: int, array: torch.Tensor, _: int) -> torch.Tensor:
+    return array.roll(shift, axis)
 
 
 def _by_factor(culprit: Culprit, name: str) -> Iterator[Reproduction]:
@@ -126,12 +135,19 @@ def _in_prefill(culprit: Culprit, states: list[str]) -> Iterator[Reproduction]:
             if (left := alone.left_by(alone.hidden.tensor_split(borders, dim=1), names)) is not None:
                 claim = f"restarts its {' and '.join(names)} {when}, at the border of a chunk"
                 yield Reproduction(
-                    "state", claim, "Check that each chunk starts from the state of the one before.", left
+                    "state",
+                    claim,
+                    "Check that each chunk starts from the state of the one before.",
+                    left,
+                    names[0],
                 )
-    if (padding := alone.padding()) is not None:
-        if (left := alone.left_by([torch.cat([padding, alone.hidden], dim=1)], [])) is not None:
-            claim = f"lets the padding of a batch into the state of {culprit.path}"
-            yield Reproduction("state", claim, "Zero the padded rows before they reach the state.", left)
+    padding = alone.padding()
+    left = None if padding is None else alone.left_by([torch.cat([padding, alone.hidden], dim=1)], [])
+    if left is not None:
+        claim = f"lets the padding of a batch into the state of {culprit.path}"
+        yield Reproduction(
+            "state", claim, "Zero the padded rows before they reach the state.", left, states[0]
+        )
 
 
 class _Alone:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -57,7 +58,7 @@ def children(culprit: Culprit) -> Iterator[Reproduction]:
             continue  # inside a child that was judged by itself
         if _is_activation(path, module):
             for name, function in _FUNCTIONS.items():
-                change = with_output(module, lambda x, _, function=function: function(x))  # type: ignore[misc]
+                change = with_output(module, partial(_of_input, function))
                 yield from culprit.test(change, "activation", f"applies {name} in {path}", _ACTIVATION)
         if "forward" in vars(type(module)):
             claim = f"leaves out {path}, and passes its input on"
@@ -85,18 +86,17 @@ def operators(culprit: Culprit) -> Iterator[Reproduction]:
         place = f"{os.path.basename(file)}:{number} (`{linecache.getline(file, number).strip()[:100]}`)"
         for other, function in _FUNCTIONS.items() if name in _SWAPPABLE else ():
             kind = "routing" if is_routing(culprit.module) else "activation"
-            claim = f"applies {other} where transformers has {name}, at {place}"
+            change = _within(culprit.module, _Operators(step, partial(_of_first, function)))
             yield from culprit.test(
-                _within(culprit.module, _Operators(step, lambda args, f=function: f(args[0]))),
-                kind,
-                claim,
-                _ACTIVATION,
-            )  # type: ignore[misc]
-        for operand in (0, 1) if name in ("add", "mul") else (0,):
-            change = _within(culprit.module, _Operators(step, lambda args, n=operand: args[n]))  # type: ignore[misc]
-            yield from culprit.test(
-                change, "skipped", f"leaves out the {name} that transformers has at {place}", _SKIPPED
+                change, kind, f"applies {other} in place of the {name} at {place}", _ACTIVATION
             )
+        for operand in (0, 1) if name in ("add", "mul") else (0,):
+            change = _within(culprit.module, _Operators(step, operator.itemgetter(operand)))
+            yield from culprit.test(change, "skipped", f"leaves out the {name} at {place}", _SKIPPED)
+
+
+def _of_first(function: Callable[[Any], Any], operands: Any) -> Any:
+    return function(operands[0])
 
 
 class _Operators(TorchFunctionMode):
@@ -163,3 +163,7 @@ def _zeros(given: Any, output: Any) -> Any:
     return (
         (torch.zeros_like(output[0]), *output[1:]) if isinstance(output, tuple) else torch.zeros_like(output)
     )
+
+
+def _of_input(function: Callable[[Any], Any], given: Any, output: Any) -> Any:
+    return function(given)

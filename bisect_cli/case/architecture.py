@@ -1,0 +1,39 @@
+"""Whether the built-in decoder can run a checkpoint, which decides its default engine."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from bisect_cli.case.paths import HUB_ID
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.decoder.config import read_spec, text_config
+from bisect_hooks.decoder.families import FAMILIES
+
+
+def decoder_lacks(model: str) -> bool:
+    """False too where the config cannot be read: the default engine then says what is wrong with it."""
+    from bisect_hooks.decoder.checkpoint import read_json  # late, since it imports numpy
+
+    path = Path(model) / "config.json" if Path(model).is_dir() else _config_on_the_hub(model)
+    try:
+        config = read_json(path) if path else {}
+        kind = text_config(config).get("model_type")
+        return isinstance(kind, str) and (kind not in FAMILIES or bool(read_spec(config).unsupported))
+    except Refusal:
+        return False
+
+
+@functools.cache
+def _config_on_the_hub(model: str) -> Path | None:
+    match = HUB_ID.fullmatch(model)
+    if match is None or match["file"] or ".." in model:
+        return None
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(match["repo"], "config.json", revision=match["revision"])
+        found = found or hf_hub_download(match["repo"], "config.json", revision=match["revision"])
+    except Exception:  # of several libraries; fetching the model will meet it again, and explain it
+        return None
+    return Path(found) if isinstance(found, str) else None
