@@ -1,4 +1,4 @@
-"""Writes examples/tiny-hybrid: a random Qwen3.5 with one recurrent layer and one of attention. Needs the torch extra."""
+"""Writes examples/tiny-hybrid: a random Qwen3.5 with one recurrent layer and one of attention. Needs torch."""
 
 import shutil
 from pathlib import Path

@@ -28,7 +28,12 @@ _TWINS = {"k_rope": "q_rope", "v_cache": "k_cache"}  # one piece of code makes b
 
 
 def conclude(
-    evidence: Evidence, pairs: Sequence[Pair], passes: Passes, referee: Referee, options: Options, survey: Survey
+    evidence: Evidence,
+    pairs: Sequence[Pair],
+    passes: Passes,
+    referee: Referee,
+    options: Options,
+    survey: Survey,
 ) -> list[Fault]:
     faults = evidence.faults.ordered()
     if not faults:
