@@ -15,7 +15,7 @@ from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.cache import is_full
 from bisect_hooks.engines.llamacpp.splits import split_parts
 
-_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "tekken.json")
 _SMALL_FILES = (
     *_VOCABULARIES,
     *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
@@ -26,10 +26,12 @@ _SMALL_FILES = (
         "*.tiktoken",
         "chat_template.*",
         "*processor_config.json",
+        "hf_quant_config.json",
+        "params.json",
     ),
     "*.py",  # run only by an engine that the user has told to trust remote code
 )
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -79,7 +81,9 @@ class _Repo:
     def cached_folder(self, weights: bool) -> Path | None:
         """The cached snapshot, if it is complete. Another program may have fetched only a part of it."""
         marks = (
-            ("config.json",) if weights else ("tokenizer_config.json", "tokenizer.json", "tokenizer.model")
+            ("config.json",)
+            if weights
+            else ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "tekken.json")
         )
         mark = next(filter(None, map(self.cached, marks)), None)
         if mark is None:
@@ -115,7 +119,7 @@ class _Repo:
         names = sorted(
             _matching(listed, _SMALL_FILES), key=lambda name: bool(_matching([name], _VOCABULARIES))
         )
-        names = [name for name in listed if name == _TOOL_TEMPLATE] + names
+        names = [name for name in listed if fnmatchcase(name, _MORE_TEMPLATES)] + names
         for done, name in enumerate([*names, *shards]):
             progress(f"Downloading {self.name}: {name}", done / (len(names) + len(shards)))
             folder = self.fetch(name).parents[name.count("/")]

@@ -14,7 +14,9 @@ from bisect_cli.workers.models import resolve, resolve_tokenizer
 COMMIT = "1" * 40
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 INDEX = "model.safetensors.index.json"
+FOR_SERVERS = ["hf_quant_config.json", "params.json", "tekken.json", "additional_chat_templates/rag.jinja"]
 REPOS = {
+    "org/served": ["config.json", "model.safetensors", *FOR_SERVERS],
     "org/sharded": [
         "config.json",
         "tokenizer.json",
@@ -116,6 +118,12 @@ def test_a_tokenizer_brings_no_weights_and_a_partial_copy_is_completed():
         resolve("org/sharded", download=False)
     (resolve("org/sharded") / SHARDS[1]).unlink()
     assert SHARDS[1] in names(resolve("org/sharded"))
+
+
+def test_the_files_that_servers_read_are_fetched_too():
+    folder = resolve("org/served")
+    assert [name for name in FOR_SERVERS if not (folder / name).is_file()] == []
+    assert resolve_tokenizer("org/served", download=False) == folder
 
 
 def test_one_file_of_a_repository_keeps_its_suffix():
