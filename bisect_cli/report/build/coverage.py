@@ -21,6 +21,7 @@ from bisect_cli.report.model import Coverage
 from bisect_cli.report.text import listed
 from bisect_cli.runs import as_rows_option, runs
 from bisect_hooks.core.names import CACHES, STATES, in_order, label, matches, shown
+from bisect_hooks.core.releases import RELEASE
 
 PAST_A_BORDER = 8  # tokens
 _BORDERS = {
@@ -64,13 +65,17 @@ def _depth(outcome: Outcome) -> Literal["layers", "logprobs", "tokens"]:
     return "logprobs" if sides and all(side.logits or side.output.logprobs for side in sides) else "tokens"
 
 
-def not_checked(outcome: Outcome) -> list[Note]:
-    passes = outcome.passes
-    disclosed = [
+def engines_notes(outcome: Outcome) -> list[Note]:
+    return [
         Note(kind=note.kind, message=f"{side.upper()}: {note.message}")
-        for side in ("b", "a")[: 1 if passes.alone else 2]
+        for side in ("b", "a")[: 1 if outcome.passes.alone else 2]
         for note in outcome.traces.of("a" if side == "a" else "b").manifest.description.notes
     ]
+
+
+def not_checked(outcome: Outcome) -> list[Note]:
+    passes = outcome.passes
+    disclosed = [note for note in engines_notes(outcome) if note.kind != RELEASE]
     unused = [Note(kind=kind, message=message) for kind, message in unused_notes(passes.prompts)]
     return [
         *disclosed,

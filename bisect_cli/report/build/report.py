@@ -10,7 +10,7 @@ from bisect_cli.explain.differences import differences
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Headroom, Note
 from bisect_cli.record.sources import Source
-from bisect_cli.report.build.coverage import coverage, not_checked
+from bisect_cli.report.build.coverage import coverage, engines_notes, not_checked
 from bisect_cli.report.build.error_map import error_map
 from bisect_cli.report.build.failures import failures
 from bisect_cli.report.build.left_out import left_out
@@ -19,6 +19,7 @@ from bisect_cli.report.build.summary import rounding_cause, shared_fault, summar
 from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
 from bisect_cli.report.text import place_of
 from bisect_hooks.core.names import shown as shown_name
+from bisect_hooks.core.releases import RELEASE
 
 MOST_LISTED = 8  # costs, and operations near overflow
 
@@ -62,7 +63,7 @@ def write_report(outcome: Outcome) -> Report:
 
 
 def _warnings(outcome: Outcome) -> list[Note]:
-    notes = []
+    notes = [note for note in engines_notes(outcome) if note.kind == RELEASE]
     if found := outcome.shared:
         size = "not finite" if found.error is None else f"error {found.error:.2g}"
         what = (
