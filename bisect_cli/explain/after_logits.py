@@ -9,7 +9,6 @@ from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.results import Difference
 from bisect_cli.record.passes import Passes
 from bisect_cli.record.sources import Source
-from bisect_cli.record.texts import PROBE
 
 _CHAT = (
     {"role": "user", "content": "Hello"},
@@ -39,20 +38,16 @@ def _of_tokenizers(passes: Passes) -> Iterator[tuple[str, object, object]]:
     files = a.description.files, b.description.files
     if files[0] and files[1]:
         yield "chat_template", files[0].template, files[1].template
+        if files[0].decoder and files[1].decoder:
+            yield "decoder", files[0].decoder, files[1].decoder
+        return
+    # A conversion brings its own copy of the template, which can only be tried.
     places = {str(side.settings.get("tokenizer", side.settings.get("model"))) for side in (a, b)}
     # Given only ids, a side's tokenizer has not been used, and may not work.
     if len(places) == 1 or not (a.live and b.live) or all(prompt.token_ids for prompt in passes.prompts):
         return
-    if a.runner.pieces([0]) is None or b.runner.pieces([0]) is None:
-        return
-    if not (files[0] and files[1]):  # a conversion brings its own copy
+    if a.runner.pieces([0]) is not None and b.runner.pieces([0]) is not None:
         yield "chat_template", _chat(a), _chat(b)
-    elif a.description.engine == b.description.engine:
-        ids = a.runner.encode([PROBE])[0]
-        texts = zip(a.runner.pieces(ids) or (), b.runner.pieces(ids) or ())
-        yield next(
-            (("decoder", first, second) for first, second in texts if first != second), ("", None, None)
-        )
 
 
 def _chat(source: Source) -> list[int] | None:

@@ -15,14 +15,14 @@ import numpy as np
 from bisect_cli.judge.outputs import NEAR_TIE, noise
 from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.results import Blame, Cause, Finding, Letter
-from bisect_cli.judge.tokens import first_difference
 from bisect_hooks.core.sampling import RARE, acting, process
 from bisect_hooks.core.types import Description, ModelFiles
 
 # With logits this close, a tie behind processors that we cannot see comes about once in ten thousand steps.
 SAME_LOGITS = 1e-4
-# Libraries honestly differ in how they print a broken character, a special token or an id that they lack.
-_UNPRINTABLE = re.compile(r"\ufffd|\u2047|<(?!0x)[^<>]*>|\[/?[A-Z_]+\]")
+# Libraries honestly differ in how they print a special token or an id that they lack, and in the spaces round it.
+_SPECIAL = r"\u2047|<(?!0x)[^<>]*>|\[/?[A-Z_]+\]"
+_NEXT_CHARACTER = re.compile(rf"((?:\s|{_SPECIAL})*+)(\S|\Z)")
 
 Generation = Mapping[str, Any]
 
@@ -41,13 +41,10 @@ def text_fault(sides: Pair) -> Finding | None:
     texts = [_fed_text(side) for side in (sides.a, sides.b)]
     if texts[0] is None or texts[1] is None:
         return None
-    a, b = texts[0].lstrip(), texts[1].lstrip()  # some decoders drop the space that starts a text
-    end = min((match.start() for text in (a, b) if (match := _UNPRINTABLE.search(text))), default=None)
-    a, b = a[:end].rstrip(), b[:end].rstrip()
-    place = first_difference(list(map(ord, a)), list(map(ord, b)))
-    if place is None:
+    places = _first_other_character(texts[0], texts[1])
+    if places is None:
         return None
-    shown = [shown_value(text[max(place - 12, 0) : place + 20]) for text in (a, b)]
+    shown = [shown_value(str(text)[max(place - 12, 0) : place + 20]) for text, place in zip(texts, places)]
     cause = Cause(
         kind="tokenizer",
         evidence=f"Of the same ids, A's tokenizer makes {shown[0]} and B's makes {shown[1]}.",
@@ -56,6 +53,18 @@ def text_fault(sides: Pair) -> Finding | None:
     return Finding(
         stage="sampling", request=sides.b.line.number, tensor="text", method="exact", causes=[cause]
     )
+
+
+def _first_other_character(a: str, b: str) -> tuple[int, int] | None:
+    """Where in each text they part, character by character with the spaces before it."""
+    for number, (first, second) in enumerate(zip(_NEXT_CHARACTER.finditer(a), _NEXT_CHARACTER.finditer(b))):
+        if "\ufffd" in (first[2], second[2]):
+            return None  # a broken character swallows more bytes in one library than in another
+        # Some decoders drop the space that starts a text.
+        spaces_count = number > 0 and not (first[1] + second[1]).strip()
+        if first[2] != second[2] or (spaces_count and first[1] != second[1]):
+            return first.start(), second.start()
+    return None
 
 
 def standard_for(side: Letter, a: Description, b: Description) -> ModelFiles | None:

@@ -74,12 +74,14 @@ def _templates(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[
 
 
 def _unreached(differences: Sequence[Difference]) -> Iterator[Note]:
-    names = {"eos_token_id": "stop tokens", "decoder": "the text of a token"}
+    names = {"eos_token_id": "stop tokens"}
     values = [
         f"{names.get(found.key, found.key)} (A {shown_value(found.a)}, B {shown_value(found.b)})"
         for found in differences
-        if found.key != "chat_template"
+        if found.key not in ("chat_template", "decoder")
     ]
+    if any(found.key == "decoder" for found in differences):
+        values.append("how their tokenizers make text")
     if values:
         yield Note(
             kind="generation", message=f"This run did not reach the sides' difference in {listed(values, 6)}."

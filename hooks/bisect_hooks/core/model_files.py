@@ -49,6 +49,7 @@ def read_model_files(folder: Path, tokenizer: Path | None = None) -> ModelFiles 
         config=_digest({key: value for key, value in config.items() if key not in _INCIDENTAL}),
         weights=_digest([stamp(str(path)) for path in weight_files(folder)]),
         template=_template(tokenizer or folder),
+        decoder=_decoder(tokenizer or folder),
         generation=generation,
         stop_ids=tuple(id for id in (stops if isinstance(stops, list) else [stops]) if type(id) is int),
         encoder=config.get("is_encoder_decoder") is True,
@@ -127,6 +128,17 @@ def _template(tokenizer: Path) -> str | None:
     if not text:
         return None
     return _digest(text.replace("\r\n", "\n").removesuffix("\n") if isinstance(text, str) else text)
+
+
+def _decoder(tokenizer: Path) -> str | None:
+    """It is picked out of the file, since parsing a large vocabulary takes a good part of a second."""
+    text = _text(tokenizer / "tokenizer.json" if tokenizer.is_dir() else tokenizer)
+    with suppress(ValueError, RecursionError):
+        if match := re.search(r'"decoder":\s*(?=\{|null)', text):
+            decoder = json.JSONDecoder().raw_decode(text, match.end())[0]
+            # A byte-level decoder has options, but uses none of them.
+            return _digest("ByteLevel" if decoder and decoder.get("type") == "ByteLevel" else decoder)
+    return None
 
 
 def _text(path: Path) -> str:

@@ -152,6 +152,7 @@ class ModelFiles:
     config: str  # a digest of what config.json says
     weights: str  # a digest of the weight files' sizes and times: the same only if nothing touched them
     template: str | None = None  # a digest of the chat template
+    decoder: str | None = None  # a digest of how tokenizer.json makes text of tokens
     generation: dict[str, Any] = field(default_factory=dict)  # what it asks for, by `sampling.in_effect`
     stop_ids: Tokens = ()
     encoder: bool = False  # the model's output depends on an encoder's
