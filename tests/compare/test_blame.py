@@ -79,3 +79,16 @@ def test_a_checkpoint_that_holds_nan_is_placed(lab, tmp_path):
     folder = rewrite_weights(make_checkpoint(tmp_path), lambda arrays: arrays | {key: arrays[key] | 0x7FC0})
     report = lab.run(b=TORCH, both={"model": str(folder)})
     assert (report.first.layer, report.first.tensor, report.first.side) == (2, "up", "both")
+
+
+def test_the_reference_is_no_witness_against_a_trace_either(lab, tmp_path):
+    import transformers
+
+    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.GPTNeoXConfig(**sizes, num_hidden_layers=2)
+    transformers.GPTNeoXForCausalLM(config).save_pretrained(tmp_path)
+    trace = golden(lab, tmp_path, **TORCH)
+    edit(tmp_path, "config.json", layer_norm_eps=0.1)
+    report = lab.run(trace, {"model": str(tmp_path), **TORCH, "attention": "eager"}, prompts=())
+    assert report.verdict == "diverge" and report.first.side != "a"
+    assert "witness" in [note.kind for note in report.warnings]

@@ -178,3 +178,8 @@ def test_a_model_whose_encoder_never_ran_gets_no_verdict(lab, tmp_path):
 def test_layers_that_the_config_leaves_out_are_in_the_headline(lab):
     report = lab.run(b=TORCH, both={"config.num_hidden_layers": 2})
     assert "(model.layers from 2 on) never ran" in report.summary
+
+
+def test_a_tensor_that_transformers_passes_over_is_listed(lab, model, copy):
+    folder = rewrite_weights(copy(GENERATION), lambda arrays: arrays | {"lm_head.bias": np.ones(128)})
+    assert "lm_head.bias" in notes(lab.run(on(model), on(folder, **TORCH)), "weights")

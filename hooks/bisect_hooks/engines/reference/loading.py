@@ -41,7 +41,7 @@ def load_reference(settings: Settings) -> tuple[Any, StoredWeights]:
 
 
 def _load(settings: Settings, dtype: str) -> Any:
-    model, unloaded = load_model({**settings, "dtype": dtype, "attention": "eager"})
+    model, unloaded, _ = load_model({**settings, "dtype": dtype, "attention": "eager"})
     if unloaded:
         raise Refusal(f"{settings['model']} lacks the weight {unloaded[0]}. Use a whole checkpoint.")
     if getattr(model.config, "quantization_config", None):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from bisect_hooks.core.audit import named
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest
@@ -39,11 +40,11 @@ from bisect_hooks.engines.torch.weights import PLAIN, read_weights
 def load(settings: Settings) -> Engine:
     patch = load_function(settings["patch"]) if "patch" in settings else None
     ranks = rank_count(settings)
-    model, unloaded = load_model(settings, ranks)
+    model, unloaded, unused = load_model(settings, ranks)
     if patch is not None:
         with torch.no_grad():  # so that it can change weights in place
             model = patched(patch, model, torch.nn.Module, "generate")
-    return TorchEngine(model, settings, ranks, unloaded)
+    return TorchEngine(model, settings, ranks, unloaded, unused=unused)
 
 
 class TorchEngine(Engine):
@@ -54,8 +55,9 @@ class TorchEngine(Engine):
         ranks: int = 1,
         unloaded: Sequence[str] = (),
         every_module: bool = False,
+        unused: Sequence[str] = (),
     ) -> None:
-        self._model, self._settings = model, settings
+        self._model, self._settings, self._unused = model, settings, unused
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
         self._spec = spec_of(model)
@@ -212,6 +214,8 @@ class TorchEngine(Engine):
             )
         if any(parameter.dtype not in PLAIN for parameter in self._model.parameters()):
             notes.append(Note("weights", "Weights that transformers keeps quantised were not read."))
+        if self._unused:
+            notes.append(Note("weights", f"transformers passed over these tensors: {named(self._unused)}."))
         return tuple(notes)
 
 

@@ -23,8 +23,8 @@ from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
 _BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, AssertionError)
 
 
-def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str]]:
-    """The model, and the weights that transformers did not find and filled by itself."""
+def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list[str]]:
+    """The model, the weights that transformers did not find and filled by itself, and those that it passed over."""
     folder = Path(settings["model"])
     _check_files(folder)
     _hide_unusable_kernels()
@@ -52,7 +52,7 @@ def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str]]:
     missing = sorted(key for key in report["missing_keys"] if not is_other_modality(key))
     if ranks > 1:
         check_sharded(model)
-    return (model if device is None else model.to(device)).eval(), missing
+    return (model if device is None else model.to(device)).eval(), missing, sorted(report["unexpected_keys"])
 
 
 def _engine_args(settings: Settings) -> dict[str, Any]:
