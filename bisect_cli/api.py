@@ -54,6 +54,8 @@ class RunOptions(RecordOptions, total=False):
     ignore: str | Sequence[str]
     require: str | Sequence[str]
     dry_run: bool
+    repeat: int
+    concurrency: int
 
 
 def run(a: SideArgument, b: SideArgument | None = None, **options: Unpack[RunOptions]) -> Report:

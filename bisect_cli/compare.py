@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
+from bisect_cli.case.addresses import is_server
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
 from bisect_cli.explain import confirm, disturbance, witness
@@ -52,6 +53,10 @@ def compare_in(
     inspect: Inspect | None = None,
 ) -> Report:
     """For callers that make many comparisons, and keep the workers alive between them."""
+    if is_server(case.a) or is_server(case.b):
+        from bisect_cli.compare_server import compare_server  # late: no other run needs an HTTP client
+
+        return compare_server(pool, case, progress)
     if case.a.settings and case.a.settings == case.b.settings and case.options.steps == 1:
         raise CaseError(
             "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."

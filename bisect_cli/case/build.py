@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.addresses import check_key, check_options, is_server
 from bisect_cli.case.bodies import Reader
 from bisect_cli.case.case_file import CaseFile
 from bisect_cli.case.entries import Given, entries
@@ -62,7 +63,10 @@ def build_case(arguments: Arguments) -> Case:
     side_b, risky_b = build_side(b, a.engines())
     files = list({draft.file.path: draft.file for draft in (a, b) if draft.file}.values())
     prompts, options, prompt_files = _input(arguments, files)
+    check_options(side_a, side_b, options)
     check_trust(risky_a + risky_b, arguments.trust)
+    for side in (side_a, side_b):
+        check_key(side.settings)
     return Case(side_a, side_b, prompts, options, prompt_files)
 
 
@@ -75,6 +79,11 @@ def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ..
         )
     side, risky = build_side(_unshared(draft, None), [])
     prompts, options, _ = _input(arguments, [draft.file] if draft.file else [])
+    if is_server(side):
+        raise CaseError(
+            "A server shows no tensors, so it cannot be recorded. Compare it with `bisect-cli run`."
+        )
+    check_options(side, side, options)
     check_trust(risky, arguments.trust)
     return side, prompts, options
 

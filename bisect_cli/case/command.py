@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bisect_cli.case.addresses import is_server
 from bisect_cli.case.bodies import as_request
 from bisect_cli.case.documents import SUFFIXES, Bare
 from bisect_cli.case.entries import ASSIGNMENT
@@ -114,6 +115,8 @@ def _words(side: Side) -> dict[str, str]:
     if side.trace:
         return {}
     info, settings = engine_info(side.settings["engine"]), redact(side.settings)
+    if is_server(side):  # its address stands as a model does
+        return {"model" if key == "url" else key: value for key, value in settings.items() if key != "engine"}
     if settings["engine"] == default_engine(settings.get("model")) and not info.own_files:
         del settings["engine"]
     return {key: _spelt(declared(info, key), key, value) for key, value in settings.items()}

@@ -15,6 +15,8 @@ from bisect_cli.case.values import as_bool, as_float, as_int, as_text, plain_key
 from bisect_cli.errors import CaseError
 
 MAX_STEPS = 100_000
+MAX_REPEAT = 1000
+MAX_CONCURRENCY = 256
 _TOLERANCES = {"atol", "rtol"}
 _ONLY_FROM_THE_USER = ("trust", "json", "markdown", "html", "bundle")
 
@@ -116,6 +118,8 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "require": _patterns,
     "rows": _rows,
     "timeout": _timeout,
+    "repeat": lambda key, value: as_int(key, value, 1, MAX_REPEAT),
+    "concurrency": lambda key, value: as_int(key, value, 1, MAX_CONCURRENCY),
     "cache": as_bool,
     "dry_run": as_bool,
 }

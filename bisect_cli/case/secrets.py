@@ -36,7 +36,7 @@ def is_secret(key: str) -> bool:
     """Whether a setting's name says that its value is a secret."""
     name = key.rpartition(".")[2]
     words = [word.lower() for word in _WORD.findall(name)]
-    if not words:
+    if not words or key == "api_key_env":  # a variable's name, not its value
         return False
     if _ALWAYS.search("".join(words)) or words[-2:] == ["key", "id"]:
         return True

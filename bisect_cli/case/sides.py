@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.addresses import check_server, is_address, with_address
 from bisect_cli.case.case_file import SECTIONS, CaseFile, read_case_file
 from bisect_cli.case.documents import SUFFIXES, read_document
 from bisect_cli.case.entries import Entry, entries
@@ -32,6 +33,9 @@ class Draft:
     name: str
     entries: list[Entry]  # later ones win
     file: CaseFile | None = None
+
+    def __post_init__(self) -> None:
+        self.entries[:] = with_address(self.entries)
 
     @property
     def trace(self) -> Path | None:
@@ -60,6 +64,8 @@ def draft_side(
     text = hub_reference(os.fspath(source))
     if not text.strip():
         raise CaseError(f"Side {name.upper()} is empty. Give a model, a file of settings or a trace.")
+    if is_address(text):
+        return Draft(name, [Entry("url", text.strip()), *own_words])
     if FUNCTION.fullmatch(text):
         return Draft(name, [Entry("engine", "python"), Entry("entry", text), *own_words])
     if text.endswith(("config.json", ".index.json")):
@@ -88,6 +94,8 @@ def build_side(draft: Draft, others: Sequence[EngineInfo]) -> tuple[Side, list[t
     if info.needs_model and "model" not in settings:
         where = f"Set model in {draft.file.path}, or add" if draft.file else "Give one, or add"
         raise CaseError(f"Side {label} names no model. {where} -s model=MODEL.")
+    if info.name == "server":
+        check_server(settings)
     risky = [(e, settings[e.key]) for e in winners if e.file and runs_code(info, e.key, settings[e.key])]
     return Side(draft.name, settings), risky
 

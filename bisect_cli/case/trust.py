@@ -41,6 +41,7 @@ def check_trust(risky: Sequence[tuple[Entry, Any]], trust: Trust) -> None:
         return
     files = " and ".join(dict.fromkeys(str(entry.file) for entry, _ in risky))
     words = dict.fromkeys(f"{entry.key}={redact({entry.key: value})[entry.key]!r}" for entry, value in risky)
-    what = f"{files} has settings that run code: {', '.join(words)}."
+    calls = " or call an address" if any(entry.key in ("url", "api_key_env") for entry, _ in risky) else ""
+    what = f"{files} has settings that run code{calls}: {', '.join(words)}."
     if not (callable(trust) and trust(what)):
         raise CaseError(f"{what} If you have read the file and trust it, add --trust.")

@@ -52,6 +52,8 @@ class Options:
     require: tuple[str, ...] = ()
     rows: str | tuple[int, ...] = "auto"  # --rows auto|all|5,100-120: prompt positions to check in full
     timeout: float | None = None  # for each call to a side
+    repeat: int | None = None  # for a server: how often each request is sent
+    concurrency: int | None = None  # and how many at once
     cache: bool = True
     dry_run: bool = False
 

@@ -30,6 +30,8 @@ def arguments_of(
         "rows": input.rows,
         "chat": input.chat or None,
         "timeout": running.timeout,
+        "repeat": running.repeat,
+        "concurrency": running.concurrency,
     }
     options |= {"no_cache": running.no_cache or None, **more}
     return Arguments(

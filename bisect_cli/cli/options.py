@@ -113,6 +113,10 @@ class Sweeps:
 @dataclass(frozen=True)
 class Running:
     timeout: Annotated[Text, _option("--timeout", metavar="SECONDS", help="For each call to a side.")] = None
+    repeat: Annotated[Text, _option("--repeat", metavar="N", help="Send a server each request N times.")] = (
+        None
+    )
+    concurrency: Annotated[Text, _option("--concurrency", metavar="N", help="Also send it N at once.")] = None
     trust: Annotated[bool, _option("--trust", help="Obey a file's settings that run code.")] = False
     no_cache: Annotated[bool, _option("--no-cache", help="Reuse no earlier recording.")] = False
 

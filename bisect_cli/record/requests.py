@@ -76,7 +76,10 @@ def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None
     requests, lines = [], []
     for index, numbers in enumerate(batches.values()):
         first = prompts[numbers[0]]
-        sequences, texts = tuple(ids[n] for n in numbers), tuple(to_json(_text(prompts[n])) for n in numbers)
+        sequences, texts = (
+            tuple(ids[n] for n in numbers),
+            tuple(to_json(text_of(prompts[n])) for n in numbers),
+        )
         unapplied = tuple(dict.fromkeys(name for n in numbers for name in prompts[n].unapplied))
         request = Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
         requests.append(replace(request, unapplied=unapplied))
@@ -141,24 +144,24 @@ def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
     if len(prompts) != len(lines):
         raise CaseError(f"The trace {trace.path} has {len(lines)} requests, not {len(prompts)}. {advice}")
     for prompt, own, line in zip(prompts, prompts_of(trace), lines):
-        texts = [to_json(text) for text in (_text(prompt), _text(own)) if text is not None]
+        texts = [to_json(text) for text in (text_of(prompt), text_of(own)) if text is not None]
         same_ids = prompt.token_ids in (None, line.prompt) and prompt.length in (None, len(line.prompt))
         if not same_ids or texts[:1] != texts[-1:]:
             raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
 
 
-def _text(prompt: Prompt) -> str | Messages | Chat | None:
+def text_of(prompt: Prompt) -> str | Messages | Chat | None:
     if prompt.messages and prompt.template_args:
         return Chat(messages=prompt.messages, template_args=prompt.template_args)
     return prompt.text if prompt.messages is None else prompt.messages
 
 
 def has_text(prompts: Sequence[Prompt]) -> bool:
-    return any(_text(prompt) is not None for prompt in prompts)
+    return any(text_of(prompt) is not None for prompt in prompts)
 
 
 def tokenize(source: Source, prompts: Sequence[Prompt]) -> list[Tokens]:
-    texts = [_text(prompt) for prompt in prompts]
+    texts = [text_of(prompt) for prompt in prompts]
     encoded = iter(source.runner.encode([text for text in texts if text is not None]))
     return [
         prompt.token_ids or (_natural(source, prompt.length) if prompt.length else next(encoded))

@@ -56,6 +56,8 @@ class Coverage(Model):
     """How many requests had their layers checked. Null: all of them. The others' logits were compared."""
     conventions: list[str] = []
     """Tensors and weights that a side lays out in a way of its own, which was shown to change nothing."""
+    replies: list[str] = []
+    """For a server: what its replies were compared with, and how often, in phrases."""
     unpaired: dict[str, list[str]] = {}
     """For each side, its tensors with no partner."""
     likely_pairs: list[Names] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect_cli.case.addresses import is_server
 from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
@@ -11,12 +12,16 @@ from bisect_cli.report.model import Plan, Report, SideReport, Sides
 
 
 def dry_run(case: Case) -> Report:
-    needs = [need_of(side, case) for side in (case.a, case.b) if side.trace is None]
+    needs = [need_of(side, case) for side in (case.a, case.b) if side.trace is None and not is_server(side)]
     together = not must_take_turns(case)
     sentences = [
         "Each side that is not a trace runs once. If their texts part or a fault is found, B runs once more, "
         "unwatched; a fault adds up to two passes to confirm it, and on a long prompt up to six to zoom in."
     ]
+    if is_server(case.a) or is_server(case.b):
+        sentences = [
+            "The server is not contacted in a dry run. It would get about 15 requests, and 2 for each further prompt."
+        ]
     known = all(need.known for need in needs)
     if not known:
         sentences.append(

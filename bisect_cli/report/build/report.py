@@ -55,10 +55,10 @@ def write_report(outcome: Outcome) -> Report:
         warnings=[*outcome.warnings, *_warnings(outcome)],
         headroom=_least(evidence.headroom),
         differences=[*differences(passes.a, passes.b, passes.alone), *generation],
-        sides=Sides(a=_side(passes.a), b=_side(passes.b)),
+        sides=Sides(a=side_report(passes.a), b=side_report(passes.b)),
         requests=requests,
         map=error_map(evidence, shown.number, len(shown.prompt)),
-        hardware=f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        hardware=hardware(),
     )
 
 
@@ -94,7 +94,11 @@ def _least(headroom: list[Headroom]) -> list[Headroom]:
     return list(least.values())[:MOST_LISTED]
 
 
-def _side(source: Source) -> SideReport:
+def hardware() -> str:
+    return f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
+
+
+def side_report(source: Source) -> SideReport:
     description = source.description
     return SideReport(
         settings=dict(source.settings),

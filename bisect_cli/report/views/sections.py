@@ -159,7 +159,7 @@ def checked(report: Report) -> Section:
     steps = [counted(most_steps, "step")] if most_steps else []
     if coverage.depth in ("logprobs", "tokens"):
         what = "log-probabilities" if coverage.depth == "logprobs" else "tokens"
-        return Section("Checked", [", over ".join([f"no layer, only the {what}", *steps])])
+        return Section("Checked", [", over ".join([f"no layer, only the {what}", *steps]), *coverage.replies])
     facts = []
     if coverage.compared:
         rows = (

@@ -1,0 +1,108 @@
+"""A side that is a server's address."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import urlsplit
+
+from bisect_cli.case.entries import Entry
+from bisect_cli.case.types import Options, Side
+from bisect_cli.case.values import shown
+from bisect_cli.errors import CaseError
+from bisect_hooks.core.settings import COMMON
+from bisect_hooks.engines.server.formats import rounding_of
+
+_ADDRESS = re.compile(r"\s*https?://(?!(www\.)?(huggingface\.co|hf\.co)/)", re.IGNORECASE)
+_OF_A_PROCESS = {setting.key.rstrip(".") for setting in COMMON} - {"engine", "model"}
+
+
+def is_address(value: object) -> bool:
+    return isinstance(value, str) and _ADDRESS.match(value) is not None
+
+
+def is_server(side: Side) -> bool:
+    return side.settings.get("engine") == "server"
+
+
+def with_address(entries: list[Entry]) -> list[Entry]:
+    """If a side's last model is an address, or a url follows it, the side is a server, whatever both sides share."""
+    named = next((entry for entry in reversed(entries) if entry.key in ("model", "url")), None)
+    own = next((e for e in reversed(entries) if e.key == "url" or (e.key == "model" and not e.shared)), None)
+    named = own if own and not own.shared and (own.key == "url" or is_address(own.value)) else named
+    if named is None or not (named.key == "url" or is_address(named.value)):
+        return [entry for entry in entries if entry.key != "url"] if named else entries
+    kept = []
+    for index, entry in enumerate(entries):
+        of_a_process = entry.key.partition(".")[0] in _OF_A_PROCESS
+        another_engine = entry.key == "engine" and entry.value != "server" and index > entries.index(named)
+        if (of_a_process or another_engine) and not entry.shared:
+            raise entry.error(
+                f"A running server's {entry.key} cannot be set from here. Set it where the server starts."
+            )
+        if not of_a_process and entry.key not in ("engine", "model", "url"):
+            kept.append(entry)
+    return [*kept, Entry("engine", "server"), replace(named, key="url", shared=False)]
+
+
+def check_server(settings: Mapping[str, Any]) -> None:
+    if "url" not in settings:
+        raise CaseError(
+            "The server engine needs an address. Give it as the side, as in http://127.0.0.1:8000."
+        )
+    _check_address(settings["url"])
+    if "format" in settings and rounding_of(settings["format"]) is None:
+        raise CaseError(
+            f"The format {shown(settings['format'])} is not known. Give one such as float16, bfloat16, fp8, int8, "
+            "int4, awq, Q8_0 or Q4_K_M."
+        )
+
+
+def check_key(settings: Mapping[str, Any]) -> None:
+    if (name := settings.get("api_key_env")) is None:
+        return
+    key = os.environ.get(name.replace("\0", ""), "").strip()
+    if not key:
+        # What is no variable's name may be the key itself, and is not repeated.
+        which = name if re.fullmatch(r"[A-Z]+(_[A-Z]+)*", name) else "that api_key_env names"
+        raise CaseError(
+            f"The environment variable {which} is not set. Put the key in it, and give only its name."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise CaseError(f"The key in {name} has a character that a header cannot carry. Copy it again.")
+
+
+def check_options(a: Side, b: Side, options: Options) -> None:
+    if is_server(a) or is_server(b):
+        unused = [
+            key
+            for key in ("atol", "rtol", "referee", "rows")
+            if getattr(options, key) != getattr(Options(), key)
+        ]
+        if unused:
+            raise CaseError(f"--{unused[0]} is about tensors, and a server shows none. Leave it out.")
+    elif options.repeat is not None or options.concurrency is not None:
+        raise CaseError(
+            "--repeat and --concurrency are for a side that is a server's address. Leave them out."
+        )
+
+
+def _check_address(url: str) -> None:
+    """The address is not repeated, since a wrong one may hold a key."""
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        sound = False
+    if not sound or not url.isprintable() or " " in url:
+        raise CaseError(
+            "A server's address needs http:// or https:// and a host, as in http://127.0.0.1:8000."
+        )
+    if "@" in parts.netloc or "?" in url or "#" in url:
+        raise CaseError(
+            "A server's address cannot hold a login or a query. To send a key, name its variable with api_key_env=NAME."
+        )

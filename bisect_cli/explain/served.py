@@ -1,0 +1,97 @@
+"""Whether a server's log-probabilities are the model's, up to its weight format, and if not, why."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from bisect_cli.case.types import Options
+from bisect_cli.explain.imitation import Imitation, Tested
+from bisect_cli.judge.logprobs import Limit, guessed_noise, typical
+from bisect_cli.judge.results import Finding
+from bisect_cli.judge.served import Followed, logprob_finding, penalty_in_logprobs
+from bisect_hooks.core.replies import Rounding
+from bisect_hooks.engines.server.formats import USUAL
+
+EXAMINED = 8  # of many requests, the limit is measured on the first and the farthest
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How far the server is from the trusted side, beside how far it may be."""
+
+    distance: float | None = None
+    limits: dict[int, Limit] = field(default_factory=dict)  # by request
+    rounding: Rounding | None = None  # that the limits are from
+    measured: bool = False
+    finding: Finding | None = None
+    tried: tuple[str, ...] = ()  # kinds of mistake, none of which gives the server's log-probabilities
+    explained_by: str | None = None  # for a server that does not say: the finest format that would
+
+    @property
+    def noise(self) -> float:
+        return typical([limit.noise for limit in self.limits.values()])
+
+
+def examined(followed: Sequence[Followed]) -> list[Followed]:
+    compared = [one for one in followed if any(value is not None for value in one.distances)]
+    farthest = sorted(compared[1:], key=lambda one: -typical(one.distances))[: EXAMINED - 1]
+    return sorted([*compared[:1], *farthest], key=lambda one: one.number)
+
+
+def measure(
+    followed: Sequence[Followed], imitation: Imitation | None, rounding: Rounding | None, options: Options
+) -> Measure:
+    if not followed:
+        return Measure()
+    if rounding or options.threshold is not None:
+        return _explained(_under(followed, imitation, rounding or USUAL[0], options), followed, imitation)
+    found = _under(followed, imitation, USUAL[0], options)
+    if found.finding is None:
+        return replace(found, explained_by=USUAL[0].name)
+    # A mistake that gives the server's values outweighs a format that only gives as much noise.
+    finest, eight_bits = found, _under(followed, imitation, USUAL[1], options)
+    caused = _explained(
+        replace(eight_bits, finding=eight_bits.finding or finest.finding), followed, imitation
+    )
+    if caused.finding and caused.finding.causes:
+        return caused
+    for coarser in USUAL[1:]:
+        found = eight_bits if coarser is USUAL[1] else _under(followed, imitation, coarser, options)
+        if found.finding is None:
+            return replace(found, explained_by=coarser.name, tried=caused.tried)
+    return replace(found, tried=caused.tried)
+
+
+def _under(
+    followed: Sequence[Followed], imitation: Imitation | None, rounding: Rounding, options: Options
+) -> Measure:
+    measured = imitation.limits(rounding) if imitation else None
+    limits = measured or [Limit(guessed_noise(one.listed, rounding)) for one in followed]
+    by_request = {one.number: replace(limit, given=options.threshold) for one, limit in zip(followed, limits)}
+    finding = None
+    for one in followed:
+        if excess := by_request[one.number].excess(one.distances):
+            finding = logprob_finding(
+                one, excess, "drift" if measured and options.threshold is None else "fixed", ()
+            )
+            break
+    distance = typical([value for one in followed for value in one.distances])
+    return Measure(distance, by_request, rounding, bool(measured), finding)
+
+
+def _explained(found: Measure, followed: Sequence[Followed], imitation: Imitation | None) -> Measure:
+    if found.finding is None or imitation is None or found.distance == math.inf:
+        return found
+    one = next(one for one in followed if one.number == found.finding.request)
+    limit, position = replace(found.limits[one.number], given=None), found.finding.position
+    if penalty := penalty_in_logprobs(one, limit):
+        tested, stage = Tested(penalty), "sampling"
+    else:
+        onset = position if position != one.position(0) else None
+        tested, stage = imitation.test_mistakes(one, limit, onset), found.finding.stage
+    finding = found.finding.model_copy(
+        update={"causes": [tested.cause] if tested.cause else [], "stage": stage}
+    )
+    return replace(found, finding=finding, tried=() if tested.cause else tested.tried)

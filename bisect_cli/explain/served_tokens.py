@@ -1,0 +1,75 @@
+"""Whether a server makes the model's tokens of a prompt, even where it only says how many it made."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+
+from bisect_cli.judge.logprobs import typical
+from bisect_cli.judge.results import Cause, Finding
+from bisect_cli.judge.tokens import first_difference, token_fault
+from bisect_cli.record.served import Model
+from bisect_hooks.core.replies import Reply
+from bisect_hooks.core.types import Tokens
+
+CLOSER = 2.0  # other ids must bring the model this many times nearer to the server
+SHOWN = 12  # tokens of each side, from where they part
+_ADVICE = "Compare the server's {} with the model's. To judge the rest alone, add --ignore tokens."
+
+
+def ids_fault(
+    number: int, own: Tokens, served: Tokens, model: Model | None, chat: bool, swapped: bool
+) -> Finding | None:
+    finding = token_fault(number, *((served, own) if swapped else (own, served)))
+    if finding is None:
+        return None
+    evidence, start = finding.causes[0].evidence, first_difference(own, served) or 0
+    if (
+        model
+        and chat
+        and (texts := [_text(model, ids[start : start + SHOWN]) for ids in (own, served)]) != ['""'] * 2
+    ):
+        evidence += f" From there the model's template gives {texts[0]}, and the server's {texts[1]}."
+    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(chat))
+    return finding.model_copy(update={"causes": [cause]})
+
+
+def count_fault(number: int, own: int, served: int, chat: bool) -> Finding:
+    evidence = f"The server counts {served} tokens in the prompt, not {own}. It does not tell which."
+    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(chat))
+    return Finding(stage="tokens", request=number, tensor="tokens", method="exact", causes=[cause])
+
+
+def template_fault(number: int, distance: float, raw: float) -> Finding:
+    evidence = (
+        f"As a chat, the server is {distance:.2g} nats from the model. Given the text that the model's template "
+        f"makes of that chat, it is within {raw:.2g}: its own template gives other tokens."
+    )
+    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(True))
+    return Finding(stage="tokens", request=number, tensor="tokens", method="drift", causes=[cause])
+
+
+def likely_ids(model: Model, number: int, own: Tokens, reply: Reply, start_id: int | None) -> Tokens | None:
+    """The model's ids with a start token more or less, or an end token more, if that gives the server's reply."""
+    stops = model.source.description.stop_ids or ()
+    more = [
+        (own[0], *own),
+        *([(start_id, *own)] if start_id is not None else []),
+        *((*own, id) for id in stops[:2]),
+    ]
+    candidates = [ids for ids in dict.fromkeys([*more, own[1:]]) if ids and len(ids) == reply.prompt_length]
+    if not (candidates and model.source.live and any(choice.top for choice in reply.choices)):
+        return None
+    short = replace(reply, choices=reply.choices[:8])
+    before, *after = (
+        typical(one.distances) for one in model.follow([(number, ids, short) for ids in (own, *candidates)])
+    )
+    return candidates[after.index(min(after))] if min(after) * CLOSER < before else None
+
+
+def _advice(chat: bool) -> str:
+    return _ADVICE.format("chat template and start token" if chat else "tokenizer and start token")
+
+
+def _text(model: Model, ids: Tokens) -> str:
+    return json.dumps("".join(model.pieces(ids)) if ids else "", ensure_ascii=False)
