@@ -50,9 +50,9 @@ def checkpoint(folder, family="llama", seed=0, **overrides):
     return make_checkpoint(folder, family, seed, **_AS_LLAMA_CPP_HAS_IT.get(family, {}), **overrides)
 
 
-def with_tokenizer(folder, seed=0):
+def with_tokenizer(folder, seed=0, **overrides):
     """A Llama that reads bytes, splits digits one by one, and starts with <s> in a chat only."""
-    checkpoint(folder, seed=seed, vocab_size=288, bos_token_id=259, eos_token_id=260)
+    checkpoint(folder, seed=seed, vocab_size=288, bos_token_id=259, eos_token_id=260, **overrides)
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "12", "23", "th"]
     merges = [tuple(piece) for piece in pieces[256:]]
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))

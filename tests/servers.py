@@ -19,9 +19,9 @@ from tests.environments import environment, interpreter
 START_SECONDS = 600
 
 
-def talking_model(folder, seed=0, ascii_only=True):
+def talking_model(folder, seed=0, ascii_only=True, **overrides):
     """A tiny Llama with a tokenizer. It never chooses part of a character, unless it is asked to."""
-    ggufs.with_tokenizer(Path(folder), seed)
+    ggufs.with_tokenizer(folder, seed, architectures=["LlamaForCausalLM"], **overrides)
     if ascii_only:
         file = TensorFile(folder / "model.safetensors")
         arrays = {name: file[name].copy() for name in file.shapes}

@@ -68,7 +68,9 @@ def _under(
     followed: Sequence[Followed], imitation: Imitation | None, rounding: Rounding, options: Options
 ) -> Measure:
     measured = imitation.limits(rounding) if imitation else None
-    limits = measured or [Limit(guessed_noise(one.listed, rounding)) for one in followed]
+    limits = measured or [
+        Limit(min(guessed_noise(side, rounding) for side in (one.listed, one.expected))) for one in followed
+    ]
     by_request = {one.number: replace(limit, given=options.threshold) for one, limit in zip(followed, limits)}
     finding = None
     for one in followed:

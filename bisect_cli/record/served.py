@@ -108,7 +108,11 @@ class Model:
                 id: value for name, value in choice.top.items() if (id := id_of(name)) is not None
             }
             # A token that was not recognised may be one that the model expects.
-            rest = choice.rest if len(top) == len(choice.top) or not isinstance(choice.token, str) else None
+            rest = (
+                choice.rest
+                if all(isinstance(name, int) or name in self._ids for name in choice.top)
+                else None
+            )
             choices.append(replace(choice, token=id_of(choice.token), top=top, rest=rest))
             if choices[-1].token is None:
                 break

@@ -99,10 +99,18 @@ def choice(token: Token, logprob: Any, listed: Iterable[tuple[Token, Any]], piec
         top.setdefault(name, math.nan if value is None else float(value))
     if any(math.isfinite(value) for value in top.values()):
         top = {name: value for name, value in top.items() if value > IMPOSSIBLE}
-    rest = min(top.values(), default=None)
+    # Parts of characters all read alike as text, so they cannot be told apart, nor known to be missing.
+    clear = {name: value for name, value in top.items() if _is_clear(name)}
+    rest = min(top.values(), default=None) if len(clear) == len(top) else None
+    if not _is_clear(token):
+        return Choice(None, clear, piece, rest)
     if logprob is not None and float(logprob) > IMPOSSIBLE:
-        top.setdefault(token, float(logprob))
-    return Choice(token, top, piece, rest)
+        clear.setdefault(token, float(logprob))
+    return Choice(token, clear, piece, rest)
+
+
+def _is_clear(token: Token) -> bool:
+    return isinstance(token, int) or (token != "" and "\ufffd" not in token)
 
 
 def choices_of(entries: Iterable[Mapping[str, Any]]) -> tuple[Choice, ...]:

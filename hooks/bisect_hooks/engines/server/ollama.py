@@ -50,14 +50,16 @@ class Ollama(Server):
         else:
             answer = self.connection.ask("/api/chat", body | _chat_fields(prompt))
             text = answer["message"].get("content") or ""
-        choices = base.choices_of(answer.get("logprobs") or ())
-        # Tokens that hold part of a character may be left out or garbled, so nothing after one can be placed.
-        whole = next(
-            (n for n, one in enumerate(choices) if not one.piece or "\ufffd" in one.piece), len(choices)
+        reply = Reply(
+            base.choices_of(answer.get("logprobs") or ()), text, base.count(answer.get("prompt_eval_count"))
         )
-        if whole < len(choices):
-            choices = (*choices[:whole], replace(choices[whole], token=None))
-        return Reply(choices, text, base.count(answer.get("prompt_eval_count")))
+        made = int(answer.get("eval_count") or 0) - (answer.get("done_reason") == "stop")
+        too_old = bool(text) and "logprobs" not in answer
+        if too_old or len(reply.choices) >= made:
+            return reply
+        # Tokens that make no whole character are left out, and then the others' places are unknown.
+        fewer = min(len(reply.choices), steps * 3 // 4)
+        return self._complete(prompt, fewer, cache, 0) if fewer else replace(reply, choices=(), text="")
 
 
 def _chat_fields(chat: Any) -> dict[str, Any]:

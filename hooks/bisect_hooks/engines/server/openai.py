@@ -11,6 +11,8 @@ from bisect_hooks.engines.server import base
 from bisect_hooks.engines.server.base import Input, Server
 from bisect_hooks.engines.server.connection import Connection, Rejected
 
+_BESIDE_THE_TEXT = ("reasoning", "reasoning_content", "tool_calls")
+
 
 class OpenAI(Server):
     def __init__(self, connection: Connection, model: str | None) -> None:
@@ -47,9 +49,19 @@ class OpenAI(Server):
 
 def reply_of(answer: Mapping[str, Any]) -> Reply:
     first, usage = answer["choices"][0], answer.get("usage") or {}
-    return Reply(
+    choices, message = (
         _choices(first.get("logprobs") or {}),
-        (first["message"].get("content") if "message" in first else first["text"]) or "",
+        first.get("message") or {"content": first["text"]},
+    )
+    text = message.get("content") or ""
+    # Beyond a stop token, tokens that are counted and not listed (thoughts, say) leave the others' places unknown.
+    unlisted = (base.count(usage.get("completion_tokens")) or 0) - len(choices)
+    partial = unlisted > 1 if choices else any(message.get(key) for key in _BESIDE_THE_TEXT)
+    if partial:
+        choices, text = (), ""
+    return Reply(
+        choices,
+        text,
         base.count(usage.get("prompt_tokens")) or None,
         base.count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
     )
