@@ -16,7 +16,7 @@ from bisect_cli.judge.outputs import kl, log_softmax
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.replies import Choice, Rounding, Token
 
-# Times the distance that the format explains. `docs/benchmarks.md` says how near healthy servers come to them.
+# Times the distance of the rounded model. In the benchmark, healthy servers lie at about that distance itself.
 TYPICAL_FACTOR = 2.0  # for a request's steps together; raised for few steps, whose mean is less sure
 STEP_FACTOR = 6.0  # for one step
 LEAST_NOISE = 2e-3  # nats: some servers print few digits

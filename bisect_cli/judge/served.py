@@ -186,10 +186,7 @@ def text_fault(
             possible = [
                 id
                 for id, p in spelt.items()
-                if text.startswith(p)
-                or p.startswith(text)
-                or id in stops
-                or ("\\x" in p and not text[:2].isascii())
+                if text.startswith(p) or p.startswith(text) or ("\\x" in p and not text[:2].isascii())
             ]
             gap = float(row.max() - row[possible].max()) if possible else math.inf
             if gap <= TEXT_LIMIT:

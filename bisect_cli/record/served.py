@@ -17,6 +17,7 @@ from bisect_cli.judge.served import Followed
 from bisect_cli.record import requests
 from bisect_cli.record.sources import Source
 from bisect_cli.record.texts import natural_text
+from bisect_hooks.core.engine import Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.replies import Choice, Reply, Token
@@ -24,6 +25,7 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED, Output, Request, Site, Tokens
 from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.engines.server.base import Input, Server
+from bisect_hooks.text import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,14 @@ class Model:
         self.source = source
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
-        return (self.source.runner.pieces(ids) if self.source.live else None) or []
+        if self.source.live:
+            return self.source.runner.pieces(ids) or []
+        return list(self._tokenizer_of_trace.pieces(ids)) if self._tokenizer_of_trace else []
+
+    @functools.cached_property
+    def _tokenizer_of_trace(self) -> Tokenizer | None:
+        checkpoint = self.source.checkpoint
+        return load_tokenizer(checkpoint.folder) if checkpoint else None
 
     @functools.cached_property
     def vocabulary(self) -> list[str]:
@@ -82,7 +91,7 @@ class Model:
 
     def text_for(self, ids: Tokens) -> str | None:
         """A text that the model's tokenizer turns into these very ids."""
-        if not (pieces := self.pieces(ids)):
+        if not (self.source.live and (pieces := self.pieces(ids))):
             return None
         texts = [
             text
