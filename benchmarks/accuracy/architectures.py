@@ -76,6 +76,7 @@ def make_architecture(folder: Path, model_type: str, seed: int = 0, **overrides:
 
 def _running_model(model_type: str, options: Collection[str], seed: int, overrides: dict[str, Any]) -> Any:
     import torch
+    import transformers
     from transformers import AutoConfig, AutoModelForCausalLM
 
     default = AutoConfig.for_model(model_type)
@@ -87,6 +88,8 @@ def _running_model(model_type: str, options: Collection[str], seed: int, overrid
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     _randomise(model)
+    if type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise CannotBuild("transformers cannot load what it saves of the text model alone")
     ids = torch.arange(3, 23)[None]
     made = model.generate(
         ids, max_new_tokens=2, min_new_tokens=2, output_logits=True, return_dict_in_generate=True

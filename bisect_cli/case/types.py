@@ -18,6 +18,8 @@ class Side:
     # Flat (`env.NAME` is one key), typed, paths absolute, `engine` always there. Empty for a trace.
     settings: Mapping[str, Any] = field(default_factory=dict)
     trace: Path | None = None
+    # The settings of another side, in whose process this one is loaded, to save importing the same libraries.
+    host: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)

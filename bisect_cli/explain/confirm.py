@@ -86,7 +86,9 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
     recorded = {(site.layer, site.tensor) for site in trace.sites()}
     sites = set()
     for found in group:
-        for layer in {found.layer, *found.layers}:
+        # After a value that is not finite, the later layers could not be judged, and may do the same.
+        later = trace.layers() if found.error is None and found.layer is not None else []
+        for layer in {found.layer, *found.layers, *later}:
             # A cache is read, not passed on: what it does to the model is all in `attn`.
             tensors = ["attn"] if found.tensor in CACHES else [found.tensor]
             tensors = ["q_rope", "k_rope"] if found.tensor.endswith("_rope") else tensors

@@ -20,6 +20,17 @@ from bisect_hooks.decoder.checkpoint import Checkpoint
 
 # Of a side that runs transformers, these settings choose its release. Its patch, kernels and device stay behind.
 _RELEASE = ("python", "requires", "env.PYTHONPATH", "engine_args.trust_remote_code")
+_LEAVE_NO_MARK = (
+    "engine",
+    "model",
+    "tokenizer",
+    "dtype",
+    "attention",
+    "cache",
+    "prefill_chunk",
+    "autocast",
+    "names",
+)
 
 
 def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named: str | None) -> Referee:
@@ -76,4 +87,11 @@ def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: S
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
     if side.live and side.side.settings["engine"] in ("torch", "reference"):
         settings |= {key: value for key, value in side.side.settings.items() if key in _RELEASE}
-    return ReferenceReferee(sources.add(Side("referee", settings)))
+    host = side.side.settings if folder == side.folder and not sources.in_turn and _is_stock(side) else None
+    return ReferenceReferee(sources.add(Side("referee", settings, host=host)))
+
+
+def _is_stock(side: Source) -> bool:
+    """Whether nothing in the side's process can have changed transformers or torch."""
+    own = {key for key in side.side.settings if not key.startswith("config.")} - {*_RELEASE, *_LEAVE_NO_MARK}
+    return side.live and side.side.settings["engine"] == "torch" and not own

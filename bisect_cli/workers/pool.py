@@ -51,9 +51,10 @@ class Pool:
     def runner(self, side: Side) -> Runner:
         if side.trace is not None:
             raise ValueError("a recorded trace has nothing to run")
-        key = digest(dict(side.settings))
-        worker = self._workers.setdefault(key, Worker(side.settings, self._shared))
-        return self._runners.setdefault((side.name, key), Runner(side, worker))
+        settings = side.host or side.settings
+        key = digest(dict(settings))
+        worker = self._workers.setdefault(key, Worker(settings, self._shared))
+        return self._runners.setdefault((side.name, digest(key, dict(side.settings))), Runner(side, worker))
 
     def scratch(self) -> Path:
         """A new empty folder, removed with the pool."""

@@ -147,6 +147,11 @@ class Runner:
         return value
 
     def _call(self, call: str, doing: str, arguments: Mapping[str, Any]) -> Any:
+        if self.side.host:
+            call, arguments = (
+                "as_guest",
+                {"settings": dict(self.side.settings), "call": call, "arguments": arguments},
+            )
         return self._worker.call(
             call, doing, arguments, lambda what: self._shared.progress(f"{self._name}: {what}", None)
         )

@@ -166,7 +166,7 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
 def _stages(outcome: Outcome) -> Iterator[Note]:
     evidence, passes, options = outcome.evidence, outcome.passes, outcome.case.options
     for side, lone in evidence.unpaired.items():
-        if names := in_order(sorted({tensor for _, tensor in lone})):
+        if names := in_order(sorted({tensor for _, tensor in lone if ":" not in tensor})):
             yield Note(
                 kind="tensors", message=f"{side.upper()}'s tensors with no partner: {', '.join(names[:12])}."
             )

@@ -44,6 +44,18 @@ class Calls:
 
     engine: Engine
 
+    def __init__(self) -> None:
+        self._guests: dict[str, Calls] = {}
+
+    def as_guest(self, settings: dict[str, Any], call: str, arguments: dict[str, Any]) -> object:
+        """A call to a second engine in this process, which is loaded when it is first needed."""
+        key = json.dumps(settings, sort_keys=True)
+        if key not in self._guests:
+            guest = Calls()
+            guest.load(settings)
+            self._guests = {key: guest}
+        return getattr(self._guests[key], call)(**arguments)
+
     def load(self, settings: dict[str, Any]) -> None:
         info = engine_info(settings["engine"])
         if missing := [module for module in info.modules if not _importable(module)]:

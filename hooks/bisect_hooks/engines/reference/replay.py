@@ -18,6 +18,7 @@ from bisect_hooks.core.names import BY_POSITION, STATES, label
 from bisect_hooks.core.tap import HOST, Arrays
 from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Origin, Rows, Shard, Site
+from bisect_hooks.engines.reference.attention import in_blocks
 from bisect_hooks.engines.reference.call import Call, Reached, Run, Surroundings
 from bisect_hooks.engines.reference.causes import explain
 from bisect_hooks.engines.reference.causes.culprit import Culprit
@@ -238,10 +239,10 @@ class Replay:
         """The twin of a fused kernel keeps its scores in float32."""
         twin = self._run and self._run.twin
         if not twin or not self._arithmetic.exact_scores or self._arithmetic.dtype == "float32":
-            return kernel(module, *args, **kwargs)
+            return in_blocks(kernel, module, *args, **kwargs)
         with _disable_current_modes():
-            output, *rest = kernel(
-                module, *map(_widened, args), **{k: _widened(v) for k, v in kwargs.items()}
+            output, *rest = in_blocks(
+                kernel, module, *map(_widened, args), **{k: _widened(v) for k, v in kwargs.items()}
             )
         return output.to(args[0].dtype), *rest
 

@@ -17,6 +17,7 @@ from bisect_hooks.core.types import Description
 
 FLOAT32_ROUNDINGS = 4  # in u: a float32 sum rounds more than once
 TIE_MARGIN = 4  # scores are level within this many times their noise
+_LARGE = 1 << 17  # values
 _NOISE_VALUES = 1 << 18
 _HALF = ("bfloat16", "float16")
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"}
@@ -84,7 +85,7 @@ class Twin(TorchDispatchMode):
         if kind == "choice" and args[0].is_floating_point():
             return self._choose(operator, args, kwargs)
         narrows = kind == "cast" and kwargs.get("dtype") is self._narrow and args[0].is_floating_point()
-        if narrows and args[0].element_size() > self._narrow.itemsize:
+        if narrows and args[0].element_size() > self._narrow.itemsize and args[0].numel() <= _LARGE:
             return self._moved(args[0].to(self._wide), operator)
         if kind not in ("product", "arithmetic") or kwargs.get("dtype") is not None:
             return operator(*args, **kwargs)
@@ -95,31 +96,56 @@ class Twin(TorchDispatchMode):
         # A product with one operand from the reference's own float32 cache is narrow on the side all the same.
         if not narrow or not (any(narrow) if kind == "product" else all(narrow)):
             return operator(*args, **kwargs)
-        wide = [self._operand(arg, kind) if any(arg is each for each in floats) else arg for arg in args]
+        if max(arg.numel() for arg in floats) > _LARGE or (
+            kind == "product" and self._narrow is torch.float32
+        ):
+            return self._of_large(operator, kind, floats, args, kwargs)
+        wide = [
+            self._operand(arg, kind, self._wide) if any(arg is each for each in floats) else arg
+            for arg in args
+        ]
         result = operator(*wide, **kwargs)
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return result
         roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
         return self._moved(result, operator, roundings)
 
+    def _of_large(self, operator: Any, kind: str, floats: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
+        """Cheaply: only a product is moved, with one draw for each channel. The rest round by themselves."""
+        if kind != "product":
+            return operator(*args, **kwargs)
+        operands = [
+            self._operand(arg, kind, torch.float32) if any(arg is each for each in floats) else arg
+            for arg in args
+        ]
+        result = operator(*operands, **kwargs)
+        roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
+        noise = self._noise(result if result.numel() <= _LARGE else result[(0,) * (result.ndim - 1)])
+        rounded = result.mul_(1 + self._u * roundings * noise).to(self._narrow)
+        self._note_overflow(operator, result, rounded)
+        return rounded
+
     def _sums_in_float16(self, kind: str, operands: list[torch.Tensor]) -> bool:
         return kind == "product" and self._arithmetic.accumulate == "float16" and operands[-1].ndim > 1
 
-    def _operand(self, tensor: torch.Tensor, kind: str) -> torch.Tensor:
-        tensor = tensor.to(self._wide)
+    def _operand(self, tensor: torch.Tensor, kind: str, dtype: torch.dtype) -> torch.Tensor:
+        tensor = tensor.to(dtype)
         if kind == "product" and self._arithmetic.matmul == "tf32" and self._narrow is torch.float32:
             return tensor * (1 + roundoff("tf32") * self._noise(tensor))
         return tensor
 
     def _moved(self, exact: torch.Tensor, operator: Any, roundings: float = 1.0) -> torch.Tensor:
         rounded = exact.to(self._narrow)
+        self._note_overflow(operator, exact, rounded)
+        moved = torch.addcmul(exact, exact, self._noise(exact), value=self._u * roundings).to(self._narrow)
+        return torch.where(rounded == exact, rounded, moved)
+
+    def _note_overflow(self, operator: Any, exact: torch.Tensor, rounded: torch.Tensor) -> None:
         if self._narrow is torch.float16 and self.overflow is None and rounded.isinf().any():
             # A mask's least value plus a score may become -inf, and harms nothing.
             lost = exact[rounded.isinf() & exact.isfinite()].abs()
             if len(lost) and (_kind_of(operator) == "product" or rounded.isposinf().any()):
                 self.overflow = Overflow(operator.overloadpacket.__name__, float(lost.max()))
-        moved = torch.addcmul(exact, exact, self._noise(exact), value=self._u * roundings).to(self._narrow)
-        return torch.where(rounded == exact, rounded, moved)
 
     def _noise(self, like: torch.Tensor) -> torch.Tensor:
         """Uniform between -1 and 1. Drawing it anew for every operator would cost more than the operator."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -171,7 +172,7 @@ class TorchEngine(Engine):
             )
 
     def _describe(self, unloaded: Sequence[str]) -> Description:
-        model, device, dtype = self._model, self._model.device, format_of(self._model.dtype)
+        model, device, dtype = self._model, self._model.device, format_of(_usual_dtype(self._model))
         rotate = {
             number: next((names[ROTATE] for names in rotating_namespaces(layer.attention.module)), None)
             for number, layer in enumerate(self._layout.layers)
@@ -217,6 +218,14 @@ class TorchEngine(Engine):
         if self._unused:
             notes.append(Note("weights", f"transformers passed over these tensors: {named(self._unused)}."))
         return tuple(notes)
+
+
+def _usual_dtype(model: Any) -> torch.dtype:
+    """transformers goes by the first weight, which may be one of the few that it keeps in float32."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        sizes[parameter.dtype] += parameter.numel() * (parameter.dtype in PLAIN)
+    return max(sizes, key=sizes.__getitem__) if sizes.total() else model.dtype
 
 
 def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

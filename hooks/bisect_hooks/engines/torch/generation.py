@@ -85,7 +85,8 @@ class Generation:
 
     def offer_any(self, layer: int | None, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """The same for a tensor of unknown layout. One that was offered before is only noted as an alias."""
-        if tensor.is_complex() or tensor.dtype is torch.bool:
+        by_key = tensor.ndim == 4 and tensor.shape[3] == self.end  # such as a bias on attention scores
+        if tensor.is_complex() or tensor.dtype is torch.bool or by_key:
             return tensor
         reference, version, earlier = self._seen.get(id(tensor), (None, 0, ""))
         same = reference is not None and reference() is tensor and version == _version(tensor)

@@ -75,7 +75,9 @@ def _after(generation: Generation, point: Point, module: Any, args: tuple[Any, .
         result = generation.offer(point.layer, point.tensors[0], tensor, _heads_first(args))
     if result is tensor:
         return None
-    return result if tensor is output else (result, *output[1:])
+    if tensor is output:
+        return result
+    return [result, *output[1:]] if isinstance(output, list) else (result, *output[1:])
 
 
 def _heads_first(args: tuple[Any, ...]) -> bool:

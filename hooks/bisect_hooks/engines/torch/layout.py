@@ -175,7 +175,7 @@ def _members(
             and (path.rpartition(".")[0], "output") in at
         ):
             output = "act:function"
-        input = None if (path, "input") in at else f"{name}:input"
+        input = None if (path, "input") in at or module is head else f"{name}:input"
         yield Member(layer, name, path, module, caller_of(path, modules), output, input)
 
 

@@ -126,8 +126,11 @@ def _in_order_of_choice(tensors: dict[int, torch.Tensor]) -> dict[int, torch.Ten
     if len(choices) != 1:
         return tensors
     [chosen] = choices
-    indices, order = tensors[chosen].sort(-1)
-    alike = [n for n, t in tensors.items() if t.is_floating_point() and t.shape == indices.shape]
+    alike = [n for n, t in tensors.items() if t.is_floating_point() and t.shape == tensors[chosen].shape]
+    # An expert may be listed twice, and its weights then settle the order.
+    by_weight = tensors[alike[-1] if alike else chosen].argsort(-1)
+    indices, by_index = tensors[chosen].gather(-1, by_weight).sort(dim=-1, stable=True)
+    order = by_weight.gather(-1, by_index)
     weights = {n: tensors[n].gather(-1, order) for n in alike[-1:]}
     return {**tensors, chosen: indices, **weights}
 
