@@ -3,10 +3,12 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import bisect_cli
 from benchmarks.accuracy.context import Context
 from benchmarks.accuracy.run import run_trial
 from benchmarks.accuracy.suites import modules
@@ -229,3 +231,10 @@ def test_the_built_in_decoder_names_modules_as_transformers_does(lab):
     ):
         report = lab.run(b={"patch": lab.tap((f"name == 'layers.1.{tensor}'", "x * 1.5"))})
         assert report.first.module == f"model.layers.1.{module}"
+
+
+@pytest.mark.environment
+def test_the_hybrid_example_finds_the_real_bug_of_its_release():
+    report = bisect_cli.run(Path(__file__).parents[2] / "examples" / "hybrid.toml", trust=True)
+    assert answer(report) == ("model.layers.0.linear_attn", "conv_state", "b", ["state"])
+    assert report.first.position == 8
