@@ -44,7 +44,7 @@ class VllmEngine(Engine):
         defaults = loading.cpu_defaults(arguments, self._spec)
         self._llm = loading.start(arguments | defaults, settings, changed_config)
         self._config = self._llm.llm_engine.vllm_config
-        self._generation = self._default_sampling()
+        self._defaults = self._config.model_config.get_diff_sampling_param()
         origins, files = self._call("open", self._spec, settings.get("names", {}))[0]
         for file in filter(Path.is_file, map(Path, files)):
             file.open("rb").close()  # so that an edit to code that only the ranks import is noticed
@@ -95,11 +95,11 @@ class VllmEngine(Engine):
             for sequence, (name, prompt) in enumerate(zip(names, request.sequences)):
                 greedy = vllm.SamplingParams(
                     temperature=0,
-                    repetition_penalty=self._generation.get("repetition_penalty", 1.0),
                     max_tokens=request.steps,
                     ignore_eos=True,
                     detokenize=False,
                     extra_args={SEQUENCE: sequence},
+                    **{key: value for key, value in self._defaults.items() if key.endswith("_penalty")},
                 )
                 loop.add_request(name, {"prompt_token_ids": list(prompt)}, greedy)
             while loop.has_unfinished_requests():
@@ -137,16 +137,16 @@ class VllmEngine(Engine):
             versions={"vllm": vllm.__version__, "torch": str(torch.__version__)},
             settings={key: value for key, value in chosen.items() if key not in self._settings},
             stop_ids=self._stop_ids(),
-            generation=self._generation,
+            generation=self._generation(),
             max_length=model.max_model_len - 1,  # its limit counts the last new token too
             borders={kind: length for kind, length in borders.items() if length < model.max_model_len},
             notes=tuple(self._notes(layouts)),
             disturbed=True,
         )
 
-    def _default_sampling(self) -> dict[str, Any]:
+    def _generation(self) -> dict[str, Any]:
         """What vLLM takes from the generation config for a request that says nothing. It ignores `do_sample`."""
-        defaults = self._config.model_config.get_diff_sampling_param()
+        defaults = self._defaults
         asked = generation_to_obey(Path(self._settings["model"]))
         return in_effect({"do_sample": "do_sample" in asked and defaults.get("temperature") != 0, **defaults})
 
