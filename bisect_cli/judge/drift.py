@@ -78,7 +78,6 @@ class DriftBound:
         limits = DRIFT_BOUND * np.sqrt(np.cumsum(self._squares)) + DRIFT_BOUND_FLOOR
         allowances = drift.allowances.copy()
         for rows, limit in zip((drift.steps == 0, drift.steps > 0), limits):
-            # Rounding that may add up to this much can also make a sensitive model's rows unrelated.
-            if limit < WHOLE_MODEL and median(np.minimum(drift.errors[rows], 1e9)) > limit:
+            if median(np.minimum(drift.errors[rows], 1e9)) > limit:
                 allowances[rows] = limit
         return replace(drift, allowances=allowances)

@@ -94,9 +94,10 @@ class SequenceJudge:
         known = math.hypot(*(side.honest_error for side in weights.values()))
         if "b" in replayed:
             self._side_by_side.note_choices(layer, replayed["b"].tensors)
-            self._side_by_side.guard(
-                layer, last, known, contexts["b"][last].compared if last in contexts["b"] else None
-            )
+            # Where every module of both sides has passed, drift can only be rounding that the model has amplified.
+            bounded = not (len(replayed) == 2 and all(own.modules for own in replayed.values()))
+            judged = contexts["b"][last].compared if last in contexts["b"] else None
+            self._side_by_side.guard(layer, last, known, judged, bounded)
         else:
             self._side_by_side.decide(
                 layer, set(present["a"]) & set(present["b"]), self._plain, known, explained

@@ -46,8 +46,10 @@ class SideBySide:
                 context = FaultContext(rows, len(self._b.line.prompt), log.spec)
                 log.add(log.evidence.faults, rows, None, "fixed" if plain else "drift", context)
 
-    def guard(self, layer: int | None, last: str, known: float, replayed: Compared | None) -> None:
-        """Under replay: the drift of `last` must be within reach, and must not jump in a row that was not replayed."""
+    def guard(
+        self, layer: int | None, last: str, known: float, replayed: Compared | None, bounded: bool
+    ) -> None:
+        """Under replay, the drift of `last` must not jump in a row that was not replayed, nor pass its bound."""
         log = self._log
         self.drift_bound.add(known)
         for rows in self._paired(layer, ("router", last)):
@@ -60,7 +62,8 @@ class SideBySide:
                     rows.steps, rows.positions, replayed.steps[judged], replayed.positions[judged], True
                 )
                 jumps = jumps.excusing(found >= 0)
-            rows = self._before_flip(self.drift_bound.apply(rows))
+            if bounded:
+                rows = self._before_flip(self.drift_bound.apply(rows))
             rows = rows.allowing(np.minimum(rows.allowances, self._before_flip(jumps).allowances))
             log.compared(rows)
             if rows.failing.any() and not log.ignores(rows):
