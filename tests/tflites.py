@@ -12,6 +12,7 @@ from tests.environments import environment
 
 TINY = Path(__file__).parent.parent / "examples" / "litert" / "tiny"
 GEMMA, LLAMA = TINY / "gemma.tflite", TINY / "llama.litertlm"
+GEMMA3 = TINY / "gemma3.litertlm"  # with a separate embedder
 INT8, INT4 = TINY / "llama-int8.tflite", TINY / "llama-int4.tflite"
 LOUD = 0  # the token that gives the Gemma a value whose square overflows float16
 
@@ -40,7 +41,8 @@ class Copy:
     """A model whose constants can be changed in place. Its signatures share them."""
 
     def __init__(self, file):
-        self.model = Model(memoryview(bytearray(open_bundle(file).model)), file.name)
+        bundle = open_bundle(file)
+        self.model = Model(memoryview(bytearray(bundle.model)), file.name, bundle.embedder)
         self._anatomy, self._graph = self.model.decode, self.model.decode.graph
 
     def matrix(self, layer, name):

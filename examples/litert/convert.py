@@ -35,7 +35,8 @@ def _exporter():
     return export
 
 
-def convert(model, name, prefill_lengths=(40,), cache_length=64, recipe="", bundle=True):
+def convert(model, name, prefill_lengths=(40,), cache_length=64, recipe="", bundle=True, embedder=False):
+    """With `embedder`, the embedding is a model of its own, and only the bundle is whole."""
     with tempfile.TemporaryDirectory(dir=Path(name).parent) as folder:
         _exporter()(
             str(model),
@@ -43,9 +44,11 @@ def convert(model, name, prefill_lengths=(40,), cache_length=64, recipe="", bund
             prefill_lengths=list(prefill_lengths),
             cache_length=cache_length,
             quantization_recipe=recipe,
+            externalize_embedder=embedder,
             keep_temporary_files=True,
         )
-        shutil.move(max(Path(folder).rglob("model*.tflite"), key=os.path.getmtime), f"{name}.tflite")
+        if not embedder:
+            shutil.move(max(Path(folder).rglob("model*.tflite"), key=os.path.getmtime), f"{name}.tflite")
         if bundle:
             shutil.move(next(Path(folder).rglob("*.litertlm")), f"{name}.litertlm")
 
@@ -57,5 +60,13 @@ if __name__ == "__main__":
     parser.add_argument("--prefill", type=int, nargs="+", default=[40], help="a signature for each length")
     parser.add_argument("--cache", type=int, default=64, help="positions in the KV cache")
     parser.add_argument("--quantize", default="", help="a recipe of ai-edge-quantizer: dynamic_wi8_afp32")
+    parser.add_argument("--embedder", action="store_true", help="a separate one; writes only the bundle")
     arguments = parser.parse_args()
-    convert(arguments.model, arguments.name, arguments.prefill, arguments.cache, arguments.quantize)
+    convert(
+        arguments.model,
+        arguments.name,
+        arguments.prefill,
+        arguments.cache,
+        arguments.quantize,
+        embedder=arguments.embedder,
+    )

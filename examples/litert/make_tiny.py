@@ -4,6 +4,9 @@
 
 The Gemma is healthy in float16 until it reads "!" (token 0). Then layer 0 writes a value of about a thousand,
 as real models do for their first token, and the square in layer 1's norm overflows.
+
+The Gemma 3 has a separate embedder. It writes only ASCII, and its template takes a content in parts, as LiteRT-LM
+gives it. The others' template does not, which is a real mistake.
 """
 
 import shutil
@@ -19,10 +22,16 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m['role'] }}\n{{ m['content'] }}<eos>{% endfor %}"
     "{% if add_generation_prompt %}<turn>model\n{% endif %}"
 )
+TEMPLATE_FOR_PARTS = TEMPLATE.replace(
+    "{{ m['content'] }}",
+    "{% if m['content'] is string %}{{ m['content'] }}"
+    "{% else %}{% for part in m['content'] %}{{ part['text'] }}{% endfor %}{% endif %}",
+)
 LOUD_TOKEN = 0
+PRINTABLE = 94  # the first tokens are "!" to "~"
 
 
-def tokenizer():
+def tokenizer(template):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -34,7 +43,7 @@ def tokenizer():
     inner.add_special_tokens(["<bos>", "<eos>", "<turn>"])
     inner.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 256)])
     return PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<bos>", eos_token="<eos>", chat_template=TEMPLATE
+        tokenizer_object=inner, bos_token="<bos>", eos_token="<eos>", chat_template=template
     )
 
 
@@ -62,13 +71,13 @@ def give_outlier(model):
     return model
 
 
-def make(model, name, prefill_lengths, **options):
+def make(model, name, prefill_lengths, cache_length=48, template=TEMPLATE, **options):
     """`name` is the checkpoint's folder, and the files' name before their suffix."""
     import torch
 
     model.to(torch.bfloat16).save_pretrained(name)
-    tokenizer().save_pretrained(name)
-    convert(name, name, prefill_lengths, cache_length=48, **options)
+    tokenizer(template).save_pretrained(name)
+    convert(name, name, prefill_lengths, cache_length, **options)
 
 
 def quantize(source, target, recipe):
@@ -77,6 +86,20 @@ def quantize(source, target, recipe):
     with tempfile.TemporaryDirectory() as folder:
         quantizer.Quantizer(str(source), recipe).quantize().export_model(f"{folder}/model.tflite")
         shutil.move(f"{folder}/model.tflite", target)
+
+
+def make_gemma3():
+    model = random_model(
+        "gemma3_text",
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        query_pre_attn_scalar=16,
+        sliding_window=8,
+        layer_types=["sliding_attention", "full_attention"],
+        tie_word_embeddings=False,
+    )
+    model.lm_head.weight[PRINTABLE:] *= 0.1
+    make(model, FOLDER / "gemma3", (16,), 160, TEMPLATE_FOR_PARTS, embedder=True)
 
 
 def main():
@@ -91,6 +114,7 @@ def main():
     quantize(FOLDER / "llama.tflite", FOLDER / "llama-int8.tflite", recipe.dynamic_wi8_afp32())
     quantize(FOLDER / "llama.tflite", FOLDER / "llama-int4.tflite", recipe.dynamic_wi4b32_afp32())
     (FOLDER / "llama.tflite").unlink()  # the bundle holds it
+    make_gemma3()
 
 
 if __name__ == "__main__":

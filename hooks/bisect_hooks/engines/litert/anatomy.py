@@ -28,8 +28,8 @@ class Norm:
 class Anatomy:
     """What a signature lacks is left out: a prefill's last layer stops at K and V."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, embedder: Graph | None = None) -> None:
+        self.graph, self.embedder = graph, embedder
         self.tensors: dict[Place, int] = {}
         self.linears: dict[Place, Operator] = {}
         self.norms: dict[Place, Norm] = {}

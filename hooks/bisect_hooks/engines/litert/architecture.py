@@ -40,7 +40,7 @@ def read_spec(anatomy: Anatomy) -> Spec:
         for key, value in parts.items():
             found.setdefault(key, []).append(value)
     with anatomy.noting():
-        found["embed_scale"] = [embedding(anatomy)[1]]
+        found["embed_scale"] = [embedding(anatomy)[2]]
     with anatomy.noting():
         found["logit_softcap"] = [_logit_cap(anatomy)]
     _check_norms(anatomy, head_dim)
@@ -66,14 +66,18 @@ def read_spec(anatomy: Anatomy) -> Spec:
     return replace(spec, norm_offset=float(like_gemma))
 
 
-def embedding(anatomy: Anatomy) -> tuple[int, float]:
-    """The table, and the factor on its rows."""
+def embedding(anatomy: Anatomy) -> tuple[Graph, int, float]:
+    """The graph that holds the table, the table, and the factor on its rows."""
     graph = anatomy.graph
     rows, scale = graph.unscaled(anatomy.tensors.get((None, "embed"), -1))
+    if anatomy.embedder and rows == graph.inputs["embeddings"]:
+        graph = anatomy.embedder
+        rows, own = graph.unscaled(*graph.outputs.values())
+        scale *= own
     lookup = graph.made_by(rows, "EMBEDDING_LOOKUP", "GATHER", "GATHER_ND")
     if lookup is None:
         raise Unfamiliar("this embedding")
-    return lookup.inputs[lookup.kind == "EMBEDDING_LOOKUP"], scale
+    return graph, lookup.inputs[lookup.kind == "EMBEDDING_LOOKUP"], scale
 
 
 def _width(anatomy: Anatomy, name: str) -> int:

@@ -21,7 +21,7 @@ from bisect_hooks.text import from_json_text, from_sentencepiece
 from bisect_hooks.text.tokenizer import TextTokenizer
 
 MAX_TOKENIZER_BYTES = 256 << 20  # Gemma's, the largest in use, has 33 MB
-_TASK_MODEL = "TF_LITE_PREFILL_DECODE"
+_TASK_MODEL, _EMBEDDER = "TF_LITE_PREFILL_DECODE", "TF_LITE_EMBEDDER"
 # Fields of MediaPipe's LlmParameters. Its current releases no longer ship the message's class.
 _START_ID, _STOPS, _START, _NORMALIZATIONS, _TEMPLATE, _ROLE_TEMPLATES = 4, 5, 6, 7, 8, 17
 
@@ -31,6 +31,7 @@ class Bundle:
     model: memoryview
     tokenizer: TextTokenizer | None = None
     stop_ids: tuple[int, ...] | None = None
+    embedder: memoryview | None = None  # a model of its own, where the main one takes embeddings
 
 
 def open_bundle(path: Path) -> Bundle:
@@ -103,10 +104,15 @@ def _task(path: Path, data: memoryview) -> Bundle:
             raise Refusal(
                 f"{path.name} is compressed, which MediaPipe cannot read either. Make it with its bundler."
             )
-        entry = archive.getinfo(_TASK_MODEL)
-        start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", data, entry.header_offset + 26))
+        model = _member(data, archive.getinfo(_TASK_MODEL))
+        embedder = _member(data, archive.getinfo(_EMBEDDER)) if _EMBEDDER in archive.namelist() else None
         text = mediapipe_tokenizer(archive.read("TOKENIZER_MODEL"), archive.read("METADATA"))
-    return Bundle(_part(data, start, start + entry.file_size), *text)
+    return Bundle(model, *text, embedder)
+
+
+def _member(data: memoryview, entry: zipfile.ZipInfo) -> memoryview:
+    start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", data, entry.header_offset + 26))
+    return _part(data, start, start + entry.file_size)
 
 
 def _litertlm(data: memoryview) -> Bundle:
@@ -122,10 +128,14 @@ def _litertlm(data: memoryview) -> Bundle:
     (end,) = struct.unpack_from("<Q", data, layout.HEADER_END_LOCATION_BYTE_OFFSET)
     header = schema.LiteRTLMMetaData.GetRootAs(_part(data, layout.HEADER_BEGIN_BYTE_OFFSET, end), 0)
     index, kinds, parts = header.SectionMetadata(), schema.AnySectionDataType, {}
+    embedder = None
     for section in map(index.Objects, range(index.ObjectsLength())):
         part = _part(data, section.BeginOffset(), section.EndOffset())
-        if (get_model_type(section) or _TASK_MODEL).upper() == _TASK_MODEL:
+        role = (get_model_type(section) or _TASK_MODEL).upper()
+        if role == _TASK_MODEL:
             parts[section.DataType()] = part
+        elif role == _EMBEDDER and section.DataType() == kinds.TFLiteModel:
+            embedder = part
     if kinds.TFLiteModel not in parts:
         raise Refusal("The bundle has no model with prefill and decode signatures. Give a language model's.")
 
@@ -144,8 +154,8 @@ def _litertlm(data: memoryview) -> Bundle:
         text = zlib.decompressobj().decompress(parts[kinds.HF_Tokenizer_Zlib][8:], MAX_TOKENIZER_BYTES)
         tokenizer = from_json_text(text, start, template)
     else:
-        return Bundle(parts[kinds.TFLiteModel])
-    return Bundle(parts[kinds.TFLiteModel], tokenizer, _stop_ids(tokenizer, stops))
+        return Bundle(parts[kinds.TFLiteModel], embedder=embedder)
+    return Bundle(parts[kinds.TFLiteModel], tokenizer, _stop_ids(tokenizer, stops), embedder)
 
 
 def _part(data: memoryview, start: int, end: int) -> memoryview:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
@@ -19,7 +20,7 @@ from bisect_hooks.engines.litert.anatomy import CACHE_NAMES, Anatomy
 from bisect_hooks.engines.litert.bundles import open_bundle
 from bisect_hooks.engines.litert.flatbuffer import edited
 from bisect_hooks.engines.litert.model import Model, length_of
-from bisect_hooks.engines.litert.session import Session
+from bisect_hooks.engines.litert.session import Embedder, Session
 from bisect_hooks.engines.litert.weights import read_weights
 from bisect_hooks.text import load_tokenizer
 
@@ -40,7 +41,7 @@ class LiteRT(Engine):
         self._accelerator = settings.get("accelerator", "cpu")
         self._precision = _precision(settings, self._accelerator)
         self._bundle = open_bundle(Path(settings["model"]))
-        self._model = Model(self._bundle.model, Path(settings["model"]).name)
+        self._model = Model(self._bundle.model, Path(settings["model"]).name, self._bundle.embedder)
         self._inline = settings.get("inline_composites", False) and bool(self._model.composites)
         named = settings.get("tokenizer")
         self._tokenizer = load_tokenizer(Path(named)) if named else self._bundle.tokenizer
@@ -139,10 +140,17 @@ class LiteRT(Engine):
                 if watched or self._inline
                 else bytes(self._bundle.model)
             )
-            session = Session(data, model.decode.graph, model.slots, self._accelerator, self._precision)
+            session = Session(
+                data, model.decode.graph, model.slots, self._accelerator, self._precision, self._embedder
+            )
             self._partly_on_cpu |= session.partly_on_cpu
             self._sessions[watched] = session
         return self._sessions[watched]
+
+    @functools.cached_property
+    def _embedder(self) -> Embedder | None:
+        data, graph = self._bundle.embedder, self._model.decode.embedder
+        return Embedder(bytes(data), graph) if data and graph else None
 
     def _added_outputs(self, signature: Anatomy) -> dict[str, int]:
         """A tensor inside a composite exists only when that is inlined."""

@@ -45,7 +45,7 @@ class Graph:
         self.outputs = {entry.name.decode(): entry.tensorIndex for entry in signature.outputs or ()}
         self.maker: dict[int, Operator] = {}
         self.users: dict[int, list[Operator]] = defaultdict(list)
-        self.activations = {self.inputs.get("tokens", -2)}
+        self.activations = {self.inputs[name] for name in ("tokens", "embeddings") if name in self.inputs}
         kinds = [
             flatbuffer_utils.opcode_to_name(model, n) or "CUSTOM" for n in range(len(model.operatorCodes))
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from bisect_hooks.core.errors import Refusal
@@ -15,10 +16,11 @@ _CONVERT = "Convert the checkpoint with litert-torch's default options."
 
 
 class Model:
-    def __init__(self, data: memoryview, name: str) -> None:
+    def __init__(self, data: memoryview, name: str, embedder: memoryview | None = None) -> None:
         try:
             self.parsed = parse(data)
             graphs = [Graph(self.parsed, signature) for signature in self.parsed.signatureDefs or ()]
+            lookup = _one_token_signature(embedder) if embedder is not None else None
         except DAMAGE:
             raise damaged(name) from None
         if is_weight_store(self.parsed):
@@ -30,8 +32,8 @@ class Model:
             raise Refusal(
                 f"{name} has no decode signature with logits and a KV cache, as a language model has. {_CONVERT}"
             )
-        _check_inputs(decode, name)
-        self.decode = Anatomy(decode)
+        _check_inputs(decode, lookup, name)
+        self.decode = Anatomy(decode, lookup if "embeddings" in decode.inputs else None)
         prefills = [
             Anatomy(graph) for graph in graphs if graph.key.startswith("prefill") and _fits(graph, decode)
         ]
@@ -47,7 +49,7 @@ class Model:
                 decode.shape(self.decode.writes[place].output)[axis]
                 for place, axis in self.sequence_axes.items()
             }
-            if len(sizes) > 1 or decode.shape(decode.inputs["tokens"]) != (1, 1):
+            if len(sizes) > 1 or _given_shape(decode) != (1, 1):
                 raise Unfamiliar("batches, or caches of several lengths")
             check_readable(self.decode)
             self.slots, self.spec = sizes.pop(), read_spec(self.decode)
@@ -69,16 +71,35 @@ class Model:
 
 
 def length_of(signature: Anatomy) -> int:
-    return signature.graph.shape(signature.graph.inputs["tokens"])[-1]
+    return _given_shape(signature.graph)[-1]
 
 
-def _check_inputs(decode: Graph, name: str) -> None:
+def _given_shape(graph: Graph) -> tuple[int, ...]:
+    """[batch, token]"""
+    return graph.shape(graph.inputs["tokens" if "tokens" in graph.inputs else "embeddings"])[:2]
+
+
+def _one_token_signature(data: memoryview) -> Graph | None:
+    parsed = parse(data)
+    for graph in (Graph(parsed, signature) for signature in parsed.signatureDefs or ()):
+        if len(graph.inputs) == len(graph.outputs) == 1 == math.prod(graph.shape(*graph.inputs.values())):
+            return graph
+    return None
+
+
+def _check_inputs(decode: Graph, embedder: Graph | None, name: str) -> None:
     fed = set(decode.inputs) - set(decode.outputs)
-    if not {"tokens", "input_pos"} <= fed <= {"tokens", "input_pos", "mask"}:
+    if fed - {"mask"} not in ({"tokens", "input_pos"}, {"embeddings", "input_pos"}):
         raise Refusal(
-            f"{name} takes {', '.join(sorted(fed)[:6])}, and the litert engine feeds only tokens, input_pos and "
-            f"mask. {_CONVERT}"
+            f"{name} takes {', '.join(sorted(fed)[:6])}, and the litert engine feeds only tokens or embeddings, "
+            f"input_pos and mask. {_CONVERT} For a .litertlm, engine=litertlm compares its log-probabilities."
         )
+    if "embeddings" in fed:
+        row = decode.shape(decode.inputs["embeddings"])[-1]
+        if embedder is None or math.prod(embedder.shape(*embedder.outputs.values())) != row:
+            raise Refusal(
+                f"{name} takes embeddings, and has no embedder that makes them. Give the whole bundle."
+            )
     if any(decode.type(tensor) not in ("FLOAT32", "FLOAT16") for tensor in decode.outputs.values()):
         raise Refusal(
             f"{name} has integer activations. Only dynamic and weight-only quantisation can be compared."

@@ -27,8 +27,38 @@ def compile_model(data: bytes, accelerator: str, precision: str) -> Any:
     return litert.CompiledModel.from_buffer(data, options=options)
 
 
+class Embedder:
+    """A bundle's separate embedder. It runs on the CPU, as in LiteRT-LM, whatever runs the rest."""
+
+    def __init__(self, data: bytes, graph: Graph) -> None:
+        self._data, self._graph = data, graph
+        self._model = compile_model(data, "cpu", "float32")
+        self._inputs = {
+            name: self._model.create_input_buffer_by_name(graph.key, name) for name in graph.inputs
+        }
+        self._outputs = {
+            name: self._model.create_output_buffer_by_name(graph.key, name) for name in graph.outputs
+        }
+
+    def row(self, token: int) -> np.ndarray:
+        graph = self._graph
+        [(given, ids)], [(made, rows)] = graph.inputs.items(), graph.outputs.items()
+        self._inputs[given].write(np.array([token], DTYPES[graph.type(ids)]))
+        self._model.run_by_name(graph.key, self._inputs, self._outputs)
+        return self._outputs[made].read(math.prod(graph.shape(rows)), DTYPES[graph.type(rows)])
+
+
 class Session:
-    def __init__(self, data: bytes, decode: Graph, slots: int, accelerator: str, precision: str) -> None:
+    def __init__(
+        self,
+        data: bytes,
+        decode: Graph,
+        slots: int,
+        accelerator: str,
+        precision: str,
+        embedder: Embedder | None,
+    ) -> None:
+        self._embedder = embedder
         self._data = data  # the compiled model reads its weights from here
         self.model = compile_model(data, accelerator, precision)
         self.partly_on_cpu = accelerator == "gpu" and not self.model.is_fully_accelerated()
@@ -49,7 +79,7 @@ class Session:
     def call(self, graph: Graph, tokens: Sequence[int], start: int) -> None:
         """Run `tokens` from position `start`, padded to the signature's length."""
         inputs, outputs = self._buffers_of(graph)
-        length = graph.shape(graph.inputs["tokens"])[-1]
+        length = graph.shape(graph.inputs["input_pos"])[-1]
         positions = start + np.arange(length)
         visible = np.arange(self._slots) <= positions[:, None]
         values = {
@@ -57,6 +87,8 @@ class Session:
             "input_pos": positions,
             "mask": visible,
         }
+        if self._embedder:
+            values["embeddings"] = np.stack([self._embedder.row(token) for token in values["tokens"]])
         for name, buffer in inputs.items():
             dtype = DTYPES[graph.type(graph.inputs[name])]
             masked = max(self._masked, _MASKED.get(dtype.name, 0))

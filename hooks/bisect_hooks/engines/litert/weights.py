@@ -10,7 +10,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from bisect_hooks.core.types import Weight
-from bisect_hooks.engines.litert.anatomy import Anatomy
+from bisect_hooks.engines.litert.anatomy import Anatomy, Place
 from bisect_hooks.engines.litert.architecture import embedding
 from bisect_hooks.engines.litert.flatbuffer import indices
 from bisect_hooks.engines.litert.graph import DTYPES, Graph, Unfamiliar
@@ -24,7 +24,7 @@ def read_weights(anatomy: Anatomy, layer: int | None, norm_offset: float, on_cpu
     graph, weights = anatomy.graph, {}
     if layer is None:
         with contextlib.suppress(Unfamiliar):
-            weights["embed"] = _read(graph, embedding(anatomy)[0])
+            weights["embed"] = _read(*embedding(anatomy)[:2])
     for (own, name), norm in anatomy.norms.items():
         if own == layer:
             values = np.ones(graph.shape(norm.output)[-1], np.float32)
@@ -34,19 +34,28 @@ def read_weights(anatomy: Anatomy, layer: int | None, norm_offset: float, on_cpu
     for (own, name), linear in anatomy.linears.items():
         if own == layer:
             _, matrix, *bias = linear.inputs
-            # Behind a DEQUANTIZE operator, the same integers go to a float kernel.
-            rounds = on_cpu and graph.type(matrix) in _BITS
             with contextlib.suppress(Unfamiliar):
-                weights[name] = _read(graph, matrix, _XNNPACK_INPUT if rounds else None)
+                weights[name] = _read(graph, matrix, _input_format(graph, matrix, on_cpu))
                 if bias and bias[0] >= 0 and (found := _read(graph, bias[0])).values.any():
                     weights[f"{name}.bias"] = found
     return weights
 
 
+def formats_of(anatomy: Anatomy, on_cpu: bool) -> dict[Place, tuple[str, str | None]]:
+    """Of each matrix, without reading it: its format, and what its kernel rounds its input to."""
+    graph, found = anatomy.graph, dict[Place, tuple[str, str | None]]()
+    with contextlib.suppress(Unfamiliar):
+        found[None, "embed"] = _format(*embedding(anatomy)[:2]), None
+    for place, linear in anatomy.linears.items():
+        with contextlib.suppress(Unfamiliar):
+            found[place] = _format(graph, linear.inputs[1]), _input_format(graph, linear.inputs[1], on_cpu)
+    return found
+
+
 def check_readable(anatomy: Anatomy) -> None:
     """Notes, without reading them, the weights that are stored in a way that we do not know."""
     with anatomy.noting():
-        _stored(anatomy.graph, embedding(anatomy)[0])
+        _stored(*embedding(anatomy)[:2])
     tensors = [tensor for linear in anatomy.linears.values() for tensor in linear.inputs[1:] if tensor >= 0]
     for tensor in tensors + [norm.weight for norm in anatomy.norms.values() if norm.weight is not None]:
         with anatomy.noting():
@@ -70,6 +79,19 @@ def _stored(graph: Graph, tensor: int) -> tuple[int, np.ndarray]:
     return tensor, data
 
 
+def _format(graph: Graph, tensor: int) -> str:
+    tensor, _ = _stored(graph, tensor)
+    if (kind := graph.type(tensor)) not in _BITS:
+        return kind.lower()
+    blocks = graph.tensors[tensor].quantization.details
+    return f"int{_BITS[kind]}/{blocks.blockSize if blocks else 'row'}"
+
+
+def _input_format(graph: Graph, matrix: int, on_cpu: bool) -> str | None:
+    """Behind a DEQUANTIZE operator, the same integers go to a float kernel."""
+    return _XNNPACK_INPUT if on_cpu and graph.type(matrix) in _BITS else None
+
+
 def _has_plain_scales(grid: Any) -> bool:
     if grid is None or not isinstance(grid.details, schema.BlockwiseQuantizationT):
         return grid is not None and grid.details is None and grid.scale is not None
@@ -86,12 +108,12 @@ def _read(graph: Graph, tensor: int, input_format: str | None = None) -> Weight:
     grid = graph.tensors[tensor].quantization
     view: np.ndarray  # of the values, with an axis along which the scales run
     if blocks := grid.details:
-        group, view, axes = blocks.blockSize, values.reshape(-1, blocks.blockSize), (-1, 1)
+        view, axes = values.reshape(-1, blocks.blockSize), (-1, 1)
         zeros, scales = graph.constant(blocks.zeroPoints), graph.constant(blocks.scales)
     else:
-        group, view, axes = "row", np.moveaxis(values, grid.quantizedDimension, -1), (1, -1)
+        view, axes = np.moveaxis(values, grid.quantizedDimension, -1), (1, -1)
         zeros, scales = grid.zeroPoint, grid.scale
     if zeros is not None and np.any(zeros):
         view -= np.reshape(zeros, axes)
     view *= np.reshape(np.asarray(scales, np.float32), axes)
-    return Weight(values, f"int{_BITS[kind]}/{group}", name, input_format)
+    return Weight(values, _format(graph, tensor), name, input_format)

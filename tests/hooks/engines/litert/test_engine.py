@@ -6,13 +6,13 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 from bisect_cli.case.types import Prompt
-from bisect_hooks.core.formats import round_to
+from bisect_hooks.core.formats import round_to, widen
 from bisect_hooks.decoder.checkpoint import Checkpoint
 from bisect_hooks.decoder.rope import frequencies
 from bisect_hooks.engines.litert.engine import load
 from bisect_hooks.engines.litert.model import length_of
 from tests.conformance import check_engine
-from tests.tflites import GEMMA, INT4, INT8, LLAMA, MISTAKES, Copy, mistaken, side, source
+from tests.tflites import GEMMA, GEMMA3, INT4, INT8, LLAMA, MISTAKES, Copy, mistaken, side, source
 
 
 @pytest.mark.parametrize("file", [GEMMA, LLAMA], ids=["gemma", "llama"])
@@ -23,12 +23,19 @@ def test_the_engine_conforms_and_leaves_the_file_alone(pool, file):
     assert file.read_bytes() == before
 
 
-@pytest.mark.parametrize("file", [GEMMA, LLAMA], ids=["gemma", "llama"])
+@pytest.mark.parametrize("file", [GEMMA, LLAMA, GEMMA3], ids=["gemma", "llama", "gemma3"])
 def test_the_spec_read_off_the_graph_is_the_checkpoints(file):
     own, true = load(side(file)).spec(), Checkpoint(Path(source(file)["model"])).spec
     assert own.embed_scale == pytest.approx(true.embed_scale)
     unknowable = {key: getattr(true, key) for key in ("family", "context", "tied", "embed_scale")}
     assert replace(own, **unknowable) == true
+
+
+def test_a_separate_embedder_is_run_and_its_table_is_compared(compare):
+    report = compare(source(GEMMA3), side(GEMMA3), Prompt(token_ids=tuple(range(5, 30))))
+    assert report.verdict == "agree", report.summary
+    table = Checkpoint(Path(source(GEMMA3)["model"])).weights(None)["embed"].values
+    np.testing.assert_array_equal(load(side(GEMMA3)).weights(None)["embed"].values, widen(table))
 
 
 def test_scaled_frequencies_are_reproduced_whatever_made_them(tmp_path):

@@ -6,8 +6,9 @@ import sentencepiece
 
 from bisect_cli.case.types import Prompt
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.engines.litert.bundles import open_bundle
 from bisect_hooks.engines.litert.engine import load
-from tests.tflites import GEMMA, LLAMA, TINY, Copy, side, source
+from tests.tflites import GEMMA, GEMMA3, LLAMA, TINY, Copy, side, source
 
 # LlmParameters, field by field as the bundler of mediapipe 0.10.35 writes them.
 TOKENS = b"*\x05<eos>2\x05<bos>"
@@ -27,12 +28,14 @@ def vocabulary():
     return model.getvalue()
 
 
-def task(folder, vocabulary, metadata=TOKENS):
+def task(folder, vocabulary, metadata=TOKENS, model=GEMMA):
     path = folder / "model.task"
     with path.open("wb") as file:
         file.write(bytes(4))
         with zipfile.ZipFile(file, "w") as archive:
-            archive.write(GEMMA, "TF_LITE_PREFILL_DECODE")
+            archive.writestr("TF_LITE_PREFILL_DECODE", bytes(open_bundle(model).model))
+            if embedder := open_bundle(model).embedder:
+                archive.writestr("TF_LITE_EMBEDDER", bytes(embedder))
             archive.writestr("TOKENIZER_MODEL", vocabulary)
             archive.writestr("METADATA", metadata)
     return path
@@ -96,6 +99,12 @@ def test_a_foreign_file_is_told_by_its_content(tmp_path, content, message):
     (tmp_path / "model.tflite").write_bytes(content)
     with pytest.raises(Refusal, match=message):
         load(side(tmp_path / "model.tflite"))
+
+
+def test_a_task_may_hold_an_embedder_and_a_model_without_its_own_is_refused(tmp_path, vocabulary):
+    assert load(side(task(tmp_path, vocabulary, model=GEMMA3))).spec() == load(side(GEMMA3)).spec()
+    with pytest.raises(Refusal, match="Give the whole bundle"):
+        load(side(Copy(GEMMA3).save(tmp_path / "half.tflite")))
 
 
 def test_a_model_that_is_not_a_language_model_is_refused(tmp_path):
