@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from threadpoolctl import threadpool_limits
 
-from bisect_cli.case.addresses import is_server
+from bisect_cli.case.addresses import shows_tensors
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
 from bisect_cli.explain import confirm, disturbance, witness
@@ -53,7 +53,7 @@ def compare_in(
     inspect: Inspect | None = None,
 ) -> Report:
     """For callers that make many comparisons, and keep the workers alive between them."""
-    if is_server(case.a) or is_server(case.b):
+    if not (shows_tensors(case.a) and shows_tensors(case.b)):
         from bisect_cli.compare_server import compare_server  # late: no other run needs an HTTP client
 
         return compare_server(pool, case, progress)

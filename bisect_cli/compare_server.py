@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
-from bisect_cli.case.addresses import is_server
-from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt
+from bisect_cli.case.addresses import is_server, shows_tensors
+from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.explain import served_tokens
 from bisect_cli.explain.imitation import Imitation
@@ -22,6 +22,7 @@ from bisect_cli.judge.tokens import probe_fault
 from bisect_cli.progress import Progress
 from bisect_cli.record import requests
 from bisect_cli.record.probing import Probing
+from bisect_cli.record.runtime import Runtime
 from bisect_cli.record.served import Model, Sent, logits_of, sent_to
 from bisect_cli.record.sources import Sources
 from bisect_cli.record.texts import PROBE
@@ -40,7 +41,7 @@ _STAGES = ("tokens", "prefill", "decode", "sampling")
 
 
 def compare_server(pool: Pool, case: Case, progress: Progress) -> Report:
-    swapped = not is_server(case.b)
+    swapped = shows_tensors(case.b)
     case = replace(case, a=case.b, b=case.a) if swapped else case
     alone, batches = (
         case.a.settings == case.b.settings,
@@ -49,16 +50,23 @@ def compare_server(pool: Pool, case: Case, progress: Progress) -> Report:
     concurrency = case.options.concurrency or max(
         [CONCURRENCY_ALONE if alone else 1, *map(batches.count, batches)]
     )
+    concurrency = concurrency if is_server(case.b) else 1
+
+    def reach(side: Side, at_once: int) -> Server:
+        if is_server(side):
+            return stack.enter_context(connect(side.settings, case.options.timeout, at_once))
+        same_weights = case.a.settings.get("model") == case.b.settings.get("model")
+        return Runtime(Sources(pool).add(side), same_weights)
+
     try:
         with ExitStack() as stack:
             progress("Asking the server", None)
-            server = stack.enter_context(connect(case.b.settings, case.options.timeout, concurrency))
+            server = reach(case.b, concurrency)
             comparison = _Comparison(case, server, concurrency, swapped, progress)
             if alone:
                 return write_served_report(comparison.with_itself())
-            if is_server(case.a):
-                other = stack.enter_context(connect(case.a.settings, case.options.timeout, 1))
-                return write_served_report(comparison.with_server(other))
+            if not shows_tensors(case.a):
+                return write_served_report(comparison.with_server(reach(case.a, 1)))
             return write_served_report(comparison.with_model(Sources(pool)))
     except Refusal as refusal:
         raise NoVerdict(str(refusal), refused=True) from None
@@ -124,6 +132,11 @@ class _Comparison:
             self._ids_run(model, number, *request) for number, request in enumerate(zip(own, sent, replies))
         ]
         self._progress("Running the model on the server's tokens", None)
+        if isinstance(self._server, Runtime):
+            replies = [
+                self._server.with_rivals(model, number, ids, reply) if ids else reply
+                for number, (ids, reply) in enumerate(zip(ran, replies))
+            ]
         followed = model.follow(
             [(n, ids, reply) for n, (ids, reply) in enumerate(zip(ran, replies)) if ids and reply.choices]
         )

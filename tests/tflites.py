@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.tools import flatbuffer_utils
+from litert_lm_builder.litertlm_builder import LitertLmFileBuilder, TfLiteModelType
+from litert_lm_builder.runtime.proto.llm_metadata_pb2 import LlmMetadata
 
 from bisect_hooks.engines.litert.bundles import open_bundle
 from bisect_hooks.engines.litert.model import Model
@@ -134,3 +136,28 @@ def mistaken(name, folder):
     copy = Copy(file)
     change(copy)
     return copy.save(Path(folder) / f"{name}.tflite")
+
+
+def bundled(folder, model, like=LLAMA, start="<bos>", stops=("<eos>",), vocabulary=None):
+    """A .litertlm of a .tflite, with the embedder, tokenizer and template of `like`, or a sentencepiece file."""
+    checkpoint, folder = Path(source(like)["model"]), Path(folder)
+    metadata = LlmMetadata(
+        max_num_tokens=Copy(like).model.slots,
+        jinja_prompt_template=(checkpoint / "chat_template.jinja").read_text(),
+        start_token={"token_str": start} if start else None,
+        stop_tokens=[{"token_str": stop} for stop in stops],
+        llm_model_type={"generic_model": {}},
+    )
+    (folder / "metadata.pb").write_bytes(metadata.SerializeToString())
+    builder = LitertLmFileBuilder().add_llm_metadata(str(folder / "metadata.pb"))
+    if vocabulary:
+        builder.add_sentencepiece_tokenizer(str(vocabulary))
+    else:
+        builder.add_hf_tokenizer(str(checkpoint / "tokenizer.json"))
+    builder.add_tflite_model(str(model), TfLiteModelType.PREFILL_DECODE)
+    if embedder := open_bundle(like).embedder:
+        (folder / "embedder.tflite").write_bytes(embedder)
+        builder.add_tflite_model(str(folder / "embedder.tflite"), TfLiteModelType.EMBEDDER)
+    with (folder / "model.litertlm").open("wb") as file:
+        builder.build(file)
+    return folder / "model.litertlm"

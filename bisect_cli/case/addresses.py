@@ -14,6 +14,7 @@ from bisect_cli.case.types import Options, Side
 from bisect_cli.case.values import shown
 from bisect_cli.errors import CaseError
 from bisect_hooks.core.settings import COMMON
+from bisect_hooks.engines import engine_info
 from bisect_hooks.engines.server.formats import rounding_of
 
 _ADDRESS = re.compile(r"\s*https?://(?!(www\.)?(huggingface\.co|hf\.co)/)", re.IGNORECASE)
@@ -26,6 +27,10 @@ def is_address(value: object) -> bool:
 
 def is_server(side: Side) -> bool:
     return side.settings.get("engine") == "server"
+
+
+def shows_tensors(side: Side) -> bool:
+    return side.trace is not None or engine_info(side.settings["engine"]).shows_tensors
 
 
 def with_address(entries: list[Entry]) -> list[Entry]:
@@ -54,6 +59,9 @@ def check_server(settings: Mapping[str, Any]) -> None:
             "The server engine needs an address. Give it as the side, as in http://127.0.0.1:8000."
         )
     _check_address(settings["url"])
+
+
+def _check_format(settings: Mapping[str, Any]) -> None:
     if "format" in settings and rounding_of(settings["format"]) is None:
         raise CaseError(
             f"The format {shown(settings['format'])} is not known. Give one such as float16, bfloat16, fp8, int8, "
@@ -76,15 +84,17 @@ def check_key(settings: Mapping[str, Any]) -> None:
 
 
 def check_options(a: Side, b: Side, options: Options) -> None:
-    if is_server(a) or is_server(b):
+    for side in (side for side in (a, b) if not shows_tensors(side)):
+        _check_format(side.settings)
         unused = [
             key
             for key in ("atol", "rtol", "referee", "rows")
             if getattr(options, key) != getattr(Options(), key)
         ]
         if unused:
-            raise CaseError(f"--{unused[0]} is about tensors, and a server shows none. Leave it out.")
-    elif options.repeat is not None or options.concurrency is not None:
+            who = "a server" if is_server(side) else f"the {side.settings['engine']} engine"
+            raise CaseError(f"--{unused[0]} is about tensors, and {who} shows none. Leave it out.")
+    if not (is_server(a) or is_server(b)) and (options.repeat is not None or options.concurrency is not None):
         raise CaseError(
             "--repeat and --concurrency are for a side that is a server's address. Leave them out."
         )

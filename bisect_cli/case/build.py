@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.case.addresses import check_key, check_options, is_server
+from bisect_cli.case.addresses import check_key, check_options, is_server, shows_tensors
 from bisect_cli.case.bodies import Reader
 from bisect_cli.case.case_file import CaseFile
 from bisect_cli.case.entries import Given, entries
@@ -79,9 +79,10 @@ def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ..
         )
     side, risky = build_side(_unshared(draft, None), [])
     prompts, options, _ = _input(arguments, [draft.file] if draft.file else [])
-    if is_server(side):
+    if not shows_tensors(side):
+        who = "A server" if is_server(side) else f"The {side.settings['engine']} engine"
         raise CaseError(
-            "A server shows no tensors, so it cannot be recorded. Compare it with `bisect-cli run`."
+            f"{who} shows no tensors, so it cannot be recorded. Compare it with `bisect-cli run`."
         )
     check_options(side, side, options)
     check_trust(risky, arguments.trust)

@@ -69,6 +69,11 @@ class Runner:
         with self._turn():
             return self._call("exchange", "waiting for the other ranks", {"word": word})
 
+    def question(self, name: str, doing: str, **arguments: object) -> Any:
+        """Calls a method of an engine that shows no tensors. It is the suspect, so the store is not asked."""
+        with self._turn():
+            return self._call("question", doing, {"name": name, "arguments": to_json(arguments)})
+
     def encode(self, prompts: Sequence[str | Messages | Chat]) -> list[Tokens]:
         if not prompts:
             return []

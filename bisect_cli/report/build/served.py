@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bisect_cli.case.addresses import is_server
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Side
 from bisect_cli.explain.served_outcome import Answered, ServedOutcome
@@ -17,6 +18,7 @@ from bisect_cli.judge.served import Followed
 from bisect_cli.record.served import Model
 from bisect_cli.report.build import served_words as words
 from bisect_cli.report.build.report import hardware, side_report
+from bisect_cli.report.build.runtime_words import for_runtime
 from bisect_cli.report.model import (
     Coverage,
     Error,
@@ -50,7 +52,7 @@ def write_served_report(outcome: ServedOutcome) -> Report:
         _server(outcome.case.b, outcome.server),
     ]
     sides = _ordered(outcome, sides)
-    return Report(
+    report = Report(
         verdict=verdict,
         summary=sentence,
         error=Error(message=sentence.removeprefix("NO VERDICT: ")) if verdict == "inconclusive" else None,
@@ -68,6 +70,7 @@ def write_served_report(outcome: ServedOutcome) -> Report:
         requests=requests,
         hardware=hardware(),
     )
+    return report if is_server(outcome.case.b) else for_runtime(report, outcome)
 
 
 def _ordered(outcome: ServedOutcome, pair: Sequence[Any]) -> Sequence[Any]:
@@ -81,8 +84,8 @@ def _generated(one: Followed) -> list[tuple[Choice, Choice]]:
 
 def _server(side: Side, server: ServerDescription) -> SideReport:
     loaded = {
-        "engine": "server",
-        "server": server.kind,
+        "engine": side.settings["engine"],
+        "server": is_server(side) and server.kind,
         "served_model": server.model,
         "dtype": server.rounding and server.rounding.name,
     }

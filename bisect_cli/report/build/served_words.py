@@ -100,23 +100,24 @@ def _diverges(outcome: ServedOutcome, first: Finding) -> str:
 
 
 def _gap(outcome: ServedOutcome) -> str | None:
-    options, measure, url = outcome.case.options, outcome.measure, outcome.case.b.settings["url"]
+    options, measure, url = outcome.case.options, outcome.measure, outcome.case.b.settings.get("url")
+    server = f"the server at {url}" if url else "the server"
     if not has_logprobs(outcome):
-        replies = [server.reply for _, server in outcome.answers]
+        replies = [served.reply for _, served in outcome.answers]
         if any(choice.top for reply in replies if isinstance(reply, Reply) for choice in reply.choices):
-            return f"the server at {url} gives log-probabilities, but none that could be set beside another."
-        return f"the server at {url} gives no log-probabilities, and equal tokens alone do not show it right."
+            return f"{server} gives log-probabilities, but none that could be set beside another."
+        return f"{server} gives no log-probabilities, and equal tokens alone do not show it right."
     if matches(options.ignore, None, "logits"):
         return "--ignore leaves nothing to judge: a server shows only its logits. Name fewer."
     if missing := [pattern for pattern in options.require if not matches([pattern], None, "logits")]:
         return f"--require {missing[0]} asks for tensors, and a server shows none."
     compared = {one.number for one in outcome.followed if any(value is not None for value in one.distances)}
     if outcome.trusted and (left := sorted(set(range(len(outcome.prompts))) - compared)):
-        return f"no log-probability of request {left[0]} from the server at {url} could be compared."
+        return f"no log-probability of request {left[0]} from {server} could be compared."
     if measure.explained_by not in (None, *FINE_FORMATS):
         letter = "a" if outcome.swapped else "b"
         return (
-            f"the server at {url} is {measure.distance:.2g} nats off, and does not say its weights' format. "
+            f"{server} is {measure.distance:.2g} nats off, and does not say its weights' format. "
             f"{measure.explained_by} or a coarser one would explain that, and int8 would not. "
             f"Give it with -{letter} format=NAME."
         )
@@ -214,7 +215,7 @@ def _left_out(outcome: ServedOutcome) -> Iterator[Note]:
             kind="decode",
             message="Decode against prefill: the server could not be made to prefill its own tokens.",
         )
-    elif not outcome.server.controls_cache:
+    elif not outcome.server.controls_cache and "url" in outcome.case.b.settings:
         yield Note(
             kind="decode",
             message="A request cannot go round this server's cache, so a prefill may have come from it.",

@@ -36,6 +36,23 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Step:
+    """A `Choice` as a runtime's worker sends it."""
+
+    token: int | None  # None: the text does not tell, and the answer is not followed further
+    seen: bool = True  # False: this token or one before it is only the likeliest reading of the text
+    stops: bool | None = False
+    logprob: tuple[float | None, ...] = ()  # its own, or none
+
+
+@dataclass(frozen=True)
+class Answer:
+    steps: tuple[Step, ...]
+    text: str
+    notes: tuple[Note, ...] = ()
+
+
+@dataclass(frozen=True)
 class Rounding:
     """How a weight format rounds a model. Each field but the name is a format of `formats`."""
 

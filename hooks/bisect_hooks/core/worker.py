@@ -76,6 +76,10 @@ class Calls:
         tokenizer = self.engine.tokenizer()
         return None if tokenizer is None else list(tokenizer.pieces(ids))
 
+    def question(self, name: str, arguments: dict[str, Any]) -> object:
+        """For an engine that shows no tensors."""
+        return getattr(self.engine, name)(**arguments)
+
     def exchange(self, word: str) -> object:
         return self.engine.exchange(word)
 

@@ -15,4 +15,5 @@ INFO = EngineInfo(
         Setting("format", str, "Its weights' format, if it does not say: bfloat16, fp8, int4, Q4_K_M, ..."),
     ),
     needs_model=False,
+    shows_tensors=False,
 )

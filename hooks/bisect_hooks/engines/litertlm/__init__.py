@@ -1,0 +1,1 @@
+"""LiteRT-LM's own loop: its tokenizer, template, cache, sampler and stops. It shows no tensors."""
