@@ -28,6 +28,7 @@ from bisect_cli.record.sources import Sources
 from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import examine, plain_rule
 from bisect_cli.referee.interface import Referee
+from bisect_cli.referee.match import match
 from bisect_cli.report.build.plan import dry_run
 from bisect_cli.report.build.report import write_report
 from bisect_cli.report.model import Report
@@ -75,6 +76,8 @@ def compare_in(
     traces = passes.record()
     require_common_weights(traces.a.manifest, traces.b.manifest)
     referee = choose_referee(sources, a, b, traces.a, options.referee)
+    a.rename(match(traces.a, referee), traces.a)
+    b.rename(match(traces.b, referee), traces.b)
 
     def look(traces: Traces, passes: Passes = passes) -> tuple[Traces, list[Pair], Evidence]:
         nonlocal referee

@@ -74,6 +74,17 @@ def compare_weight(
     )
 
 
+def has_same_values(reference: Weight, weight: Weight, in_order: bool = False) -> bool:
+    """Up to rounding and an added constant, and unless `in_order`, in any order."""
+    if reference.values.size != weight.values.size:
+        return False
+    expected, actual = (widen(w.values).reshape(1, -1) for w in (reference, weight))
+    honest = storage_error(actual, weight.format)[0] + FLOOR * norms(actual)[0]
+    if not in_order:
+        expected, actual = np.sort(expected), np.sort(actual)
+    return bool(norms((actual - actual.mean()) - (expected - expected.mean()))[0] <= honest)
+
+
 def sketch_distance(expected: np.ndarray | Fingerprint, actual: Fingerprint) -> float:
     first, second = (
         np.array(s.sketch, float) if isinstance(s, Fingerprint) else s for s in (expected, actual)

@@ -51,6 +51,9 @@ def require_common_weights(a: Manifest, b: Manifest) -> None:
     pairs = [(p, b.weights[name]) for name, p in a.weights.items() if name in b.weights and len(p.shape) > 1]
     if len(pairs) < 3 or b.description.unloaded:
         return
+    matrices = min(sum(len(p.shape) > 1 for p in side.weights.values()) for side in (a, b))
+    if (a.description.operations or b.description.operations) and 2 * len(pairs) < matrices:
+        return  # most are yet to be matched
     errors = [compare_fingerprints(*both).error for both in pairs]
     quantized = any(integer_format(p.format) for both in pairs for p in both)
     specs = a.description.spec, b.description.spec

@@ -20,6 +20,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.model_files import read_model_files
 from bisect_hooks.core.names import label
 from bisect_hooks.core.recording import Job
+from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.settings import family
 from bisect_hooks.core.sketch import fingerprint
 from bisect_hooks.core.trace import Trace
@@ -33,6 +34,7 @@ class Sources:
     def __init__(self, pool: Pool, in_turn: bool = False) -> None:
         self.pool, self.in_turn = pool, in_turn
         self._all: list[Source] = []
+        self.renamings: dict[str, Renaming] = {}  # by a trace's path, for a worker that is told to read it
 
     def add(self, side: Side, fresh: bool = False) -> Source:
         self._all.append(Source(side, self, fresh))
@@ -49,6 +51,7 @@ class Source:
         self.side, self._sources, self._fresh = side, sources, fresh
         self.recording = Trace(side.trace) if side.trace else None
         self._fetched: dict[tuple[int, str], Weight | None] = {}
+        self._renaming = Renaming()
 
     @property
     def live(self) -> bool:
@@ -132,9 +135,27 @@ class Source:
         return False
 
     def record(self, job: Job, fresh: bool = False) -> Trace:
-        return self.recording or self.runner.record(job, fresh or self._fresh)
+        if self.recording:
+            return self.recording
+        if job.swap:
+            theirs = self._sources.renamings.get(job.swap, Renaming())
+            job = replace(job, swap_names=theirs, own_names=self._renaming)
+        return self._renamed(self.runner.record(job, fresh or self._fresh))
+
+    def rename(self, renaming: Renaming, trace: Trace) -> None:
+        """From now on its weights and traces go by the referee's names, beginning with `trace`."""
+        self._renaming = renaming
+        self._renamed(trace)
+
+    def _renamed(self, trace: Trace) -> Trace:
+        self._sources.renamings[str(trace.path)] = self._renaming
+        return trace.rename(self._renaming)
 
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
+        own = {self._renaming.own_weight(layer, name): name for name in names}
+        return {own[name]: weight for name, weight in self._own_weights(layer, list(own)).items()}
+
+    def _own_weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
         if not self.live or not names:
             return {}
         if layer is None or not self._sources.in_turn or self.description.spec is None:

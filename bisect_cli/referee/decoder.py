@@ -17,12 +17,12 @@ from bisect_cli.judge.rows import Compared
 from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.related import require_known_tokens
 from bisect_cli.referee.interface import Fingerprints, Referee
-from bisect_cli.referee.module_paths import module_path
+from bisect_cli.referee.module_paths import module_path, operations_of
 from bisect_cli.referee.weights import TrueWeights, stage_of_weight
 from bisect_hooks.core.history import History
-from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.names import CACHES, LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.core.types import Weight
+from bisect_hooks.core.types import Operation, Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
 from bisect_hooks.decoder.referee import DecoderLayer, Given, Grid, Replay
 
@@ -60,6 +60,12 @@ class DecoderReferee(Referee):
 
     def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
         return self.checkpoint.weights(layer) if self.checkpoint else super().weights(layer, names)
+
+    def operations(self, layer: int | None) -> Sequence[Operation]:
+        if layer is not None and layer >= len(self.spec.layers):
+            return ()
+        names = [name + suffix for name in (*NORMS, *LINEARS) for suffix in ("", ".bias")]
+        return list(operations_of(self.spec, self.weights(layer, names), layer))
 
     def module_of(self, layer: int | None, tensor: str) -> str | None:
         known = self.checkpoint and (layer is None or layer < len(self.spec.layers))

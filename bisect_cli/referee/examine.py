@@ -11,12 +11,13 @@ from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import Fault, WeightContext
+from bisect_cli.judge.modules import made_by_weights
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.replayed import Replayed, SideWeights
 from bisect_cli.judge.results import Blame, Cause, Cost, Finding, Letter, Names
 from bisect_cli.judge.sequence import SequenceJudge
 from bisect_cli.judge.stray_logit import replayed_strays
-from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints
+from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints, has_same_values
 from bisect_cli.progress import Progress
 from bisect_cli.record.sources import Source
 from bisect_cli.referee.interface import Fingerprints, Referee
@@ -24,6 +25,7 @@ from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage
 from bisect_hooks.core.distance import distance, median, norms, scales
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.names import matches
+from bisect_hooks.core.types import Weight
 
 GROSS_WEIGHT_ERROR = 0.3  # over the whole tensor; two unrelated weights are 1.4 apart
 
@@ -67,6 +69,11 @@ def examine(
         }
         evidence.weights += len(weights["b"].distances)
         wrong = _wrong_weights(weights, plain, options.ignore, layer)
+        # A weight that is merely stored in another way is no fault, and excuses none.
+        for name, side in list(wrong.items()):
+            if _is_stored_otherwise(name, truth.values.get(name), weights["a" if side == "a" else "b"], ()):
+                evidence.conventions.add(name)
+                del wrong[name]
         differing = [name for name, side in wrong.items() if side is not None]
         wrong_on_both_sides = wrong.keys() - differing
         for one in weights.values():  # such a weight is theirs to compute with
@@ -81,7 +88,9 @@ def examine(
         for name, side in wrong.items():
             blamed: Letter = "a" if side == "a" else "b"
             replays = [each.get(blamed) for each in replayed]
-            if referee.is_foreign(blamed) and _is_laid_out_otherwise(name, weights[blamed], replays):
+            if _is_stored_otherwise(name, truth.values.get(name), weights[blamed], replays) or (
+                referee.is_foreign(blamed) and _is_laid_out_otherwise(name, weights[blamed], replays)
+            ):
                 evidence.conventions.add(name)
             elif not _is_folded(name, replays):
                 _add_weight_fault(evidence, referee, truth, weights, name, side)
@@ -129,6 +138,26 @@ def _is_folded(name: str, replays: Sequence[Replayed | None]) -> bool:
         )
         for r in replays
     )
+
+
+def _is_stored_otherwise(
+    name: str, truth: Weight | None, weights: SideWeights, replays: Sequence[Replayed | None]
+) -> bool:
+    """A matched side has the true values in another shape, or plus a constant, or in an order that works."""
+    own = weights.actual.get(name)
+    if not weights.fingerprints[name].extremes or truth is None or own is None:
+        return False
+    if not has_same_values(truth, own):
+        return False
+    if own.values.shape != truth.values.shape or has_same_values(truth, own, in_order=True):
+        return True
+    made = [
+        replay.contexts[tensor].compared
+        for replay in filter(None, replays)
+        for tensor in made_by_weights([truth.name], replay.modules) or {name.removesuffix(".bias")}
+        if tensor in replay.contexts
+    ]
+    return bool(made) and not any(rows.failing.any() for rows in made)
 
 
 def _is_laid_out_otherwise(name: str, weights: SideWeights, replays: Sequence[Replayed | None]) -> bool:

@@ -11,7 +11,7 @@ from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.sources import Source
 from bisect_cli.referee.weights import TrueWeights, differing_names
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.core.types import Fingerprint, Weight
+from bisect_hooks.core.types import Fingerprint, Operation, Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
 
 Fingerprints = Mapping[Letter, Mapping[str, Fingerprint]]  # one stage's weights on each side
@@ -39,6 +39,10 @@ class Referee:
 
     def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
         return self.owner.weights(layer, names) if self.owner else {}
+
+    def operations(self, layer: int | None) -> Sequence[Operation]:
+        """Its modules, with its names for their tensors and weights, for `match`."""
+        return ()
 
     def module_of(self, layer: int | None, tensor: str) -> str | None:
         """The path in transformers of the module that makes a tensor, where the referee knows it."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.core.types import Weight
+from bisect_hooks.core.types import Operation, Weight
+from bisect_hooks.modules.places import INPUT_OF
 
 # A tensor with no weight is made by the code round the module that has this one.
 _BESIDE = {
@@ -54,6 +56,23 @@ def module_path(spec: Spec, weights: Mapping[str, Weight], layer: int | None, te
         return path.partition(".experts")[0].removesuffix(".down_proj")  # the block is judged whole
     path = "".join(path.partition(".experts")[:2])
     return path.rpartition(".")[0] if tensor in _BESIDE else path
+
+
+def operations_of(spec: Spec, weights: Mapping[str, Weight], layer: int | None) -> Iterator[Operation]:
+    """The decoder's operations that have a weight. A block of experts is one."""
+    for tensor in [name for name in (*NORMS, *LINEARS) if name in weights and name != "logits"]:
+        in_block = "router" in weights and tensor in ("gate", "up", "mlp_out")
+        if in_block and tensor != "mlp_out":
+            continue
+        path = module_path(spec, weights, layer, tensor) or tensor
+        keys = ("gate", "up", "mlp_out") if in_block else (tensor, f"{tensor}.bias")
+        yield Operation(
+            layer,
+            path.split(f".{layer}.", 1)[-1],
+            tensor,
+            None if in_block else INPUT_OF.get(tensor),
+            tuple(key for key in keys if key in weights),
+        )
 
 
 def _as_loaded(key: str, spec: Spec) -> str:

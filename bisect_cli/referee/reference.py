@@ -29,7 +29,7 @@ from bisect_hooks.core.names import BY_POSITION, label
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Site
+from bisect_hooks.core.types import Operation, Site
 from bisect_hooks.core.wire import from_json
 
 
@@ -87,6 +87,9 @@ class ReferenceReferee(Referee):
                         name
                     )
         return TrueWeights(layer, self.weights(layer, sorted(differing)), {}, list(prints.values()), same)
+
+    def operations(self, layer: int | None) -> Sequence[Operation]:
+        return [each for each in self._reference.description.operations if each.layer == layer]
 
     def module_of(self, layer: int | None, tensor: str) -> str | None:
         described = [replay.manifest.description for replay in self._replays.values()]

@@ -14,6 +14,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import rename
 
 Called = Callable[[str, Any, Sequence[Any], Any], None]  # path, module, arguments, result
+INPUT = ".input"  # after a module's path: its first argument
 _PATH = "bisect_hooks_path"
 
 
@@ -25,8 +26,8 @@ def library_of(module: Any) -> str | None:
 
 
 @contextlib.contextmanager
-def watching(module: Any, names: Mapping[str, str]) -> Iterator[Catch]:
-    """Listen to taps, and to all of `module` unless it is None."""
+def watching(module: Any, names: Mapping[str, str], inputs: bool = False) -> Iterator[Catch]:
+    """Listen to taps, and to all of `module` unless it is None. Without `inputs`, only to those that `names` has."""
     if module is None:
         with listening() as catch:
             yield catch
@@ -35,8 +36,8 @@ def watching(module: Any, names: Mapping[str, str]) -> Iterator[Catch]:
     if library is None:
         raise Refusal(f"A {type(module).__name__} is no torch, NNX or Linen module. Use tap() inside it.")
     with (
-        listening((type(module), *names)) as catch,
-        _HOOKS[library](module, functools.partial(_called, names)),
+        listening((type(module), inputs, *names)) as catch,
+        _HOOKS[library](module, functools.partial(_called, names, inputs)),
     ):
         yield catch
 
@@ -48,7 +49,9 @@ def first_array(value: Any) -> Any:
     return value if "float" in str(getattr(value, "dtype", "")) else None
 
 
-def _called(names: Mapping[str, str], path: str, module: Any, arguments: Sequence[Any], result: Any) -> None:
+def _called(
+    names: Mapping[str, str], inputs: bool, path: str, module: Any, arguments: Sequence[Any], result: Any
+) -> None:
     if not path:
         return
     method = getattr(type(module), "forward", type(module).__call__)
@@ -56,17 +59,26 @@ def _called(names: Mapping[str, str], path: str, module: Any, arguments: Sequenc
         method = method.__wrapped__
     code = getattr(method, "__code__", None)
     source = code and f"{code.co_filename}:{code.co_firstlineno}"
-    inputs = [(f"{path}.input", arguments)] if rename(names, f"{path}.input") else []
-    for name, value in (*inputs, (path, result)):
+    given = [(path + INPUT, arguments)] if inputs or rename(names, path + INPUT) else []
+    for name, value in (*given, (path, result)):
         if (array := first_array(value)) is not None:
             send(Point(name, source, asked=False), array)
 
 
 @contextlib.contextmanager
 def _torch(root: Any, called: Called) -> Iterator[None]:
+    """An input is read before the call, which may overwrite it."""
+
+    def before(path: str, module: Any, arguments: Sequence[Any]) -> None:
+        called(path, module, arguments, None)
+
+    def after(path: str, module: Any, arguments: Sequence[Any], result: Any) -> None:
+        called(path, module, (), result)
+
     with contextlib.ExitStack() as stack:
         for path, module in root.named_modules():
-            stack.enter_context(module.register_forward_hook(functools.partial(called, path)))
+            stack.enter_context(module.register_forward_pre_hook(functools.partial(before, path)))
+            stack.enter_context(module.register_forward_hook(functools.partial(after, path)))
         yield
 
 

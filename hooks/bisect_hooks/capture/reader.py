@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.capture import pieces
+from bisect_hooks.capture.modules import INPUT
 from bisect_hooks.capture.pieces import Catch, Piece
 from bisect_hooks.capture.rows import Misfit, Part, rows_of
 from bisect_hooks.core.errors import Refusal
@@ -38,13 +39,24 @@ def spec_of(model: str | Path | None, changes: Mapping[str, Any]) -> Spec | None
 
 
 class Reader:
-    def __init__(self, description: Description, names: Mapping[str, str], dtype: str | None) -> None:
+    def __init__(
+        self,
+        description: Description,
+        names: Mapping[str, str],
+        dtype: str | None,
+        weights: Collection[str] = (),
+    ) -> None:
+        """With the paths of `weights`, modules will be paired by those, which leaves the ends of the layers to name here."""
         if dtype is not None and not is_format(dtype):
             raise Refusal(f"{dtype} is no number format. Use float32, bfloat16 or float16.")
         self.names, self._dtype = dict(names), dtype
         self._description = replace(description, dtype=dtype or "float32")
         self._origins: dict[str, Origin] = {}
         self._skipped: dict[str, str] = {}
+        self._matched, self._stack = bool(weights), _stack_of_layers(weights)
+        self.unnamed: dict[
+            str, str
+        ] = {}  # of each hooked module and input that has none of our names: its own
 
     def describe(self) -> Description:
         notes = tuple(
@@ -54,10 +66,11 @@ class Reader:
 
     def read(self, catch: Catch, lengths: Sequence[int], positions: np.ndarray | None = None) -> Tensors:
         """In the model's order. It refuses before any of the step is recorded."""
-        stack = _stack_of_layers({piece.point.name for piece in catch.pieces})
+        stack = self._stack or _stack_of_layers({piece.point.name for piece in catch.pieces})
+        ends = self._ends(catch)
         groups: dict[Named, list[Piece]] = {}
         for piece in sorted(catch.pieces, key=lambda p: (pieces.order.get(p.point.name, 0), p.layer or 0)):
-            groups.setdefault(self._name(piece, stack), []).append(piece)
+            groups.setdefault(ends.get(piece.point.name) or self._name(piece, stack), []).append(piece)
         stored = {named: STORED[found[0].values.dtype] for named, found in groups.items()}
         usual = Counter(format for named, format in stored.items() if named[1] not in _APART)
         dtype = self._dtype or max(usual, key=usual.__getitem__, default=self._description.dtype)
@@ -70,7 +83,7 @@ class Reader:
             except Misfit as misfit:
                 if point.asked or rename(self.names, point.name):
                     raise Refusal(f"{point.name} {misfit}.") from None
-                if len(self._skipped) < _LISTED:
+                if len(self._skipped) < _LISTED and not point.name.endswith(INPUT):
                     self._skipped.setdefault(named[1], str(misfit))
                 continue
 
@@ -78,11 +91,29 @@ class Reader:
                 raise Refusal(f"{point.name} has the format {point.format}. Use one like float16 or int8/64.")
             tensors[named] = point.format or coarsest((stored[named], dtype)), parts
             self._origins.setdefault(label(*named), Origin(point.name, point.source))
+            if not (point.asked or point.name in ends or rename(self.names, point.name)):
+                self.unnamed[point.name] = named[1]
         if usual:
             self._description = replace(self._description, dtype=dtype)
         if catch.device != "cpu":
             self._description = replace(self._description, device=catch.device, matmul=catch.matmul)
         return tensors
+
+    def place(self, path: str) -> tuple[int | None, str]:
+        """The layer of a module or a weight, and its path within it."""
+        match = _NUMBERED.fullmatch(path)
+        return (int(match[2]), match[3][1:]) if match and match[1] == self._stack else (None, path)
+
+    def _ends(self, catch: Catch) -> dict[str, Named]:
+        """`out` and `embed`, where the numbered modules are as many as the config's layers and the user named neither."""
+        spec, points = self._description.spec, {piece.point for piece in catch.pieces}
+        roots = {place[0]: p.name for p in points if not p.asked and not (place := self.place(p.name))[1]}
+        if not self._matched or spec is None or set(roots) != set(range(len(spec.layers))):
+            return {}
+        ends: dict[str, Named] = {name: (layer, "out") for layer, name in roots.items()}
+        ends[roots[0] + INPUT] = None, "embed"
+        given = {unlabel(name)[1] for name in (*self.names.values(), *(p.name for p in points if p.asked))}
+        return {own: end for own, end in ends.items() if end[1] not in given and not rename(self.names, own)}
 
     def _name(self, piece: Piece, stack: str | None) -> Named:
         own = piece.point.name

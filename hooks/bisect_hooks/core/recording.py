@@ -15,7 +15,8 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.names import label
-from bisect_hooks.core.sketch import fingerprint
+from bisect_hooks.core.renaming import Renaming
+from bisect_hooks.core.sketch import extremes, fingerprint
 from bisect_hooks.core.tap import HOST, Arrays, Recorder, Swap, Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
@@ -28,6 +29,8 @@ class Job:
     watch: Watch = Watch()
     swap: str | None = None  # a trace whose rows take the place of the engine's own
     swap_labels: tuple[str, ...] | None = None  # at these tensors only
+    swap_names: Renaming = field(default_factory=Renaming)  # under which that trace is read
+    own_names: Renaming = field(default_factory=Renaming)  # the same for the engine's own tensors
     replay: Replaying | None = None  # measure that trace at every point, in place of recording
     cache_free: tuple[int, ...] | None = None  # run these steps of forced requests, each as a new prefill
     settings: dict[str, Any] = field(default_factory=dict)  # for the manifest, free of secrets
@@ -38,11 +41,15 @@ class Job:
 def record(engine: Engine, job: Job, folder: Path) -> None:
     _check_fit(engine, job.requests)
     if job.replay and job.swap:
-        engine.replay(Trace(Path(job.swap)), job.requests, job.replay, folder)
+        engine.replay(Trace(Path(job.swap)).rename(job.swap_names), job.requests, job.replay, folder)
         return
     writer = TraceWriter(folder, engine.rank, engine.ranks, job.launch)
     recorder = Recorder(writer, job.requests, job.watch)
-    tap: Tap = recorder if job.swap is None else Swap(recorder, Trace(Path(job.swap)), job.swap_labels)
+    tap: Tap = (
+        recorder
+        if job.swap is None
+        else Swap(recorder, Trace(Path(job.swap)).rename(job.swap_names), job.swap_labels, job.own_names)
+    )
     outputs: dict[int, tuple[Output, ...]] = {}
     for series in _series(job.requests):
         if job.cache_free is None:
@@ -63,10 +70,12 @@ def record(engine: Engine, job: Job, folder: Path) -> None:
 
 @functools.lru_cache(maxsize=1)
 def fingerprints(engine: Engine) -> dict[str, Fingerprint]:
-    spec = engine.spec()
-    layers = [None, *range(len(spec.layers) if spec else 0)]
+    spec, operations = engine.spec(), engine.describe().operations
+    layers = dict.fromkeys([None, *range(len(spec.layers) if spec else 0), *(op.layer for op in operations)])
     return {
-        label(layer, name): fingerprint(weight)
+        label(layer, name): replace(
+            fingerprint(weight), extremes=extremes(weight.values) if operations else ()
+        )
         for layer in layers
         for name, weight in engine.weights(layer).items()
     }

@@ -12,6 +12,7 @@ from bisect_hooks.core.types import Fingerprint, Weight
 
 SKETCH_WIDTH = 16  # estimates a distance to within about 20%
 _BLOCK = 1 << 20  # values widened at a time
+_ENDS = 8  # values at each end
 
 
 @functools.lru_cache(maxsize=64)
@@ -35,6 +36,20 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
         right, block = projection(matrix.shape[1], 4), max(_BLOCK // max(matrix.shape[1], 1), 1)
         rows = [read(matrix[start : start + block]) @ right for start in range(0, len(matrix), block)]
         return (projection(len(matrix), 8).T.astype(np.float64) @ np.concatenate(rows)).reshape(-1)
+
+
+def extremes(values: np.ndarray) -> tuple[float, ...]:
+    """The mean, then both ends of the sorted, centred values. Another order or an added constant keeps the ends."""
+    flat, total, ends = values.reshape(-1), 0.0, np.zeros(0, np.float32)
+    for start in range(0, flat.size, _BLOCK):
+        block = widen(flat[start : start + _BLOCK])
+        total += float(block.sum(dtype=np.float64))
+        if len(ends) == 2 * _ENDS:
+            block = block[(block < ends[_ENDS - 1]) | (block > ends[_ENDS])]
+        ends = np.sort(np.concatenate([ends, block]))
+        ends = np.delete(ends, np.s_[_ENDS:-_ENDS])
+    mean = total / max(flat.size, 1)
+    return (mean, *(float(value) - mean for value in ends)) if np.isfinite(mean) else ()
 
 
 def fingerprint(weight: Weight, rounded_to: str | None = None) -> Fingerprint:

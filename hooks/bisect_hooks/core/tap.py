@@ -10,6 +10,7 @@ import numpy as np
 
 from bisect_hooks.core.formats import STORED, widen
 from bisect_hooks.core.names import BY_POSITION, CACHE_OF, label, unlabel
+from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sketch import projection
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
@@ -159,8 +160,12 @@ class Swap:
 
     replaces = True
 
-    def __init__(self, recorder: Tap, given: Trace, labels: Collection[str] | None = None) -> None:
+    def __init__(
+        self, recorder: Tap, given: Trace, labels: Collection[str] | None = None, own: Renaming | None = None
+    ) -> None:
+        """`own` translates the engine's names into those of `given` and `labels`."""
         self._recorder, self._given, self._labels = recorder, given, labels
+        self._own = own or Renaming()
 
     def __call__(
         self,
@@ -172,6 +177,7 @@ class Swap:
         shard: Shard | None = None,
     ) -> Rows | None:
         self._recorder(site, positions, values, format, arrays, shard)
+        site = self._own.site(site)
         if site.tensor in (*BY_POSITION, "logits") or shard is not None:
             return None
         if self._labels is not None and label(site.layer, site.tensor) not in self._labels:

@@ -14,6 +14,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED, coarsest, is_format, widen
 from bisect_hooks.core.manifest import FORMAT, VERSION, Manifest, array_key, manifest_name, parse_key
 from bisect_hooks.core.names import in_order
+from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sense import MAX_LAYERS, MAX_RANKS, MAX_WIDTH, check_manifest
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.types import Output, Request, Rows, Shard, Site, Tokens
@@ -34,6 +35,7 @@ class _Piece:
     file: TensorFile
     number: int
     rank: int
+    site: Site  # as the file has it
 
 
 class Trace:
@@ -54,6 +56,21 @@ class Trace:
         self._room = FREE_VALUES + VALUES_PER_BYTE * sum(file.size for file in self._files)
         for site, count in self._held.items():
             self.require_room(site.tensor, count)
+
+    def rename(self, renaming: Renaming) -> Trace:
+        """Read it under other names from now on. Its files stay as they are."""
+        if renaming == Renaming():
+            return self
+        self.manifests = [renaming.manifest(manifest) for manifest in self.manifests]
+        self.manifest = self.manifests[0]
+        pieces, self._pieces, self._steps = self._pieces, {}, {}
+        for (own, sketch), found in pieces.items():
+            if (site := renaming.site(own)).tensor:
+                self._pieces[site, sketch] = found
+            if site.tensor and not sketch:
+                tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
+                tensors.setdefault(site.tensor, []).append(site.step)
+        return self
 
     def require_room(self, tensor: str, values: int) -> None:
         """Before making an array whose size the trace only claims."""
@@ -175,14 +192,14 @@ class Trace:
             if role == "held":
                 self._held[site._replace(step=0)] += len(request.sequences[site.sequence]) + request.steps
             if role in ("values", "sketch"):
-                self._pieces.setdefault((site, role == "sketch"), []).append(_Piece(file, number, rank))
+                self._pieces.setdefault((site, role == "sketch"), []).append(_Piece(file, number, rank, site))
             if role == "values":
                 tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
                 tensors.setdefault(site.tensor, []).append(site.step)
 
     def _load(self, site: Site, sketch: bool, piece: _Piece) -> Rows:
-        file, key = piece.file, array_key(site, piece.number, "sketch" if sketch else "values")
-        values, positions = file[key], file[array_key(site, piece.number, "positions")]
+        file, key = piece.file, array_key(piece.site, piece.number, "sketch" if sketch else "values")
+        values, positions = file[key], file[array_key(piece.site, piece.number, "positions")]
         request = self.request(site.request)
         end = len(request.sequences[site.sequence]) + request.steps
         if values.ndim != 2 or positions.shape != values.shape[:1] or positions.dtype.kind != "i":
@@ -202,7 +219,7 @@ class Trace:
         if not is_format(format):
             raise ValueError
         held = None
-        if (held_key := array_key(site, piece.number, "held")) in file.shapes:
+        if (held_key := array_key(piece.site, piece.number, "held")) in file.shapes:
             mask = np.zeros(end, bool)
             runs = file[held_key].tolist()
             if not all(0 <= first <= last for first, last in runs) or sum(b - a for a, b in runs) > 2 * end:

@@ -120,6 +120,7 @@ class Fingerprint:
     input_format: str | None = None
     slab: Slab | None = None
     slab_sketch: tuple[float | None, ...] = ()  # tells which rank holds the wrong part
+    extremes: tuple[float, ...] = ()  # by `sketch.extremes`, where the side declares operations
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,18 @@ class Origin:
     name: str
     source: str | None = None
     module: str | None = None  # the path of the innermost module whose own code or state makes it
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A module or kernel, by which `match` finds the referee's names for a side's tensors and weights."""
+
+    layer: int | None
+    path: str  # dotted, within the layer; the whole path outside the layers
+    output: str | None = None  # the name under which its result is offered
+    input: str | None = None  # the same for its first operand
+    weights: tuple[str, ...] = ()  # those that it uses itself, by their keys in `Engine.weights`
+    spellings: tuple[str, ...] = ()  # other paths that transformers may have for it
 
 
 @dataclass(frozen=True)
@@ -194,6 +207,7 @@ class Description:
     # By a module's path: the numbers, flags and words that it was set up with.
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
     unloaded: tuple[str, ...] = ()  # weights that the engine did not find, and filled by itself
+    operations: tuple[Operation, ...] = ()  # of a side whose names are its own. May grow during a run
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,9 @@ from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.sampling import process
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch
+from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function
+from bisect_hooks.engines.python.weights import operations_of, parameters_of, read_weights
 from bisect_hooks.text import load_tokenizer
 
 _RETURNED = Point("logits")
@@ -69,13 +70,19 @@ class Loop(Engine):
             disturbed="jax" in libraries,
             generation=self._generation,
         )
-        self._reader = Reader(description, settings.get("names", {}), settings.get("dtype"))
+        # With no checkpoint there is nothing to match a module's weights with.
+        self._parameters = parameters_of(self._module) if description.spec else {}
+        self._reader = Reader(description, settings.get("names", {}), settings.get("dtype"), self._parameters)
         self._notes = {} if self._cached else {"decode": "The model has no decode: every step was a prefill."}
 
     def describe(self) -> Description:
         notes = tuple(Note(*note) for note in self._notes.items())
         description = self._reader.describe()
-        return replace(description, notes=description.notes + notes)
+        operations = tuple(operations_of(self._parameters, self._reader)) if self._parameters else ()
+        return replace(description, notes=description.notes + notes, operations=operations)
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        return read_weights(self._parameters, self._reader, layer)
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -93,7 +100,8 @@ class Loop(Engine):
         tokens, chosen, cache = list(request.sequences[sequence]), [], None
         for step in range(request.steps):
             unwatched = contextlib.nullcontext(Catch())
-            with unwatched if watch.blind else watching(self._module, self._reader.names) as catch:
+            watched = watching(self._module, self._reader.names, inputs=bool(self._parameters))
+            with unwatched if watch.blind else watched as catch:
                 result, cache = self._step(tokens, step, cache)
             if (returned := first_array(result)) is None:
                 raise Refusal(

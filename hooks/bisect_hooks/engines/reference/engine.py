@@ -24,6 +24,7 @@ from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Description, Fingerprint, Output, Request, Weight
 from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.loading import load_reference
+from bisect_hooks.engines.reference.operations import operations_of
 from bisect_hooks.engines.reference.replay import Learned, Replay
 from bisect_hooks.engines.reference.side import Stretch, stretches
 from bisect_hooks.engines.reference.weights import StoredWeights
@@ -53,9 +54,11 @@ class ReferenceEngine(TorchEngine):
         for module in {unit.module for unit in self._units}:
             vars(module)["_call_impl"] = partial(self._call_widened, module, module._call_impl)
         self._fresh = Snapshot(model)
+        with weights.as_stored():
+            self._operations = tuple(operations_of(model, self._layout))
 
     def describe(self) -> Description:
-        return replace(super().describe(), engine="reference")
+        return replace(super().describe(), engine="reference", operations=self._operations)
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         with self._stored.as_stored():

@@ -20,7 +20,7 @@ _EXPERT_PARTS = {"gate": ("w1", "gate_proj"), "up": ("w3", "up_proj"), "mlp_out"
 _Found = tuple[str, torch.Tensor, str, list[torch.Tensor]]
 
 
-def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | None) -> dict[str, Weight]:
+def find_weights(model: Any, layout: Layout, layer: int | None) -> list[_Found]:
     found = [each for point in layout.points if point.layer == layer for each in _of_point(point)]
     if layer is None:
         found += _embeddings(model, layout)
@@ -36,6 +36,10 @@ def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | 
         for name, path, p in rest
         if id(p) not in named and not is_other_modality(path)
     ]
+    return found
+
+
+def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | None) -> dict[str, Weight]:
     return {
         name: Weight(
             to_host(values),
@@ -44,7 +48,7 @@ def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | 
             autocast if name in LINEARS else None,
             slab_of(parameters[0]) if parameters[0].shape == values.shape else None,
         )
-        for name, values, path, parameters in found
+        for name, values, path, parameters in find_weights(model, layout, layer)
         if values.dtype in PLAIN and not values.is_meta
     }
 
