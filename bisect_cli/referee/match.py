@@ -14,7 +14,7 @@ import numpy as np
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.weights import fingerprints_by_layer
 from bisect_hooks.core.formats import coarsest, roundoff
-from bisect_hooks.core.names import IN_LAYER, label
+from bisect_hooks.core.names import label
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sketch import extremes
 from bisect_hooks.core.trace import Trace

@@ -46,7 +46,7 @@ class Reader:
         dtype: str | None,
         weights: Collection[str] = (),
     ) -> None:
-        """With the paths of `weights`, modules will be paired by those, which leaves the ends of the layers to name here."""
+        """`weights` are the paths of those by which the modules will be matched."""
         if dtype is not None and not is_format(dtype):
             raise Refusal(f"{dtype} is no number format. Use float32, bfloat16 or float16.")
         self.names, self._dtype = dict(names), dtype
@@ -105,7 +105,7 @@ class Reader:
         return (int(match[2]), match[3][1:]) if match and match[1] == self._stack else (None, path)
 
     def _ends(self, catch: Catch) -> dict[str, Named]:
-        """`out` and `embed`, where the numbered modules are as many as the config's layers and the user named neither."""
+        """`out` and `embed`, if the numbered modules are the layers and the user has not named them."""
         spec, points = self._description.spec, {piece.point for piece in catch.pieces}
         roots = {place[0]: p.name for p in points if not p.asked and not (place := self.place(p.name))[1]}
         if not self._matched or spec is None or set(roots) != set(range(len(spec.layers))):
