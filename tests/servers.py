@@ -139,7 +139,7 @@ def ollama_server(modelfiles):
 
         with serving(lambda port: [program, "serve"], "/api/version", variables) as url:
             for name, text in modelfiles.items():
-                Path(home, "Modelfile").write_text(text, encoding="utf-8")
+                Path(home, "Modelfile").write_text(f"{text}PARAMETER num_thread 1\n", encoding="utf-8")
                 known = {**os.environ, **variables(url.rpartition(":")[2])}
                 subprocess.run(
                     [program, "create", name, "-f", f"{home}/Modelfile"],

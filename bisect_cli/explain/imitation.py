@@ -24,8 +24,10 @@ from bisect_hooks.decoder.imitation import UNROUNDED, last_logits
 
 # How far A may be from the decoder, in float32 and in a narrower format, for the decoder to stand in for it.
 SAME_MODEL, SAME_MODEL_ROUNDED = 0.02, 0.5
-CLOSER = 2.0  # a mistake must bring the model this many times nearer to the server,
-AHEAD = 1.3  # and this many times nearer than any mistake of another kind
+# A mistake must bring the model this many times nearer to the server, or as near as its format's noise lets it,
+CLOSER, CLOSER_IN_NOISE = 2.0, 1.25
+AHEAD = 1.15  # and this many times nearer than any mistake of another kind
+LEAST_ROWS_IN_NOISE = 8  # on fewer, noise may resemble a mistake
 SIZES_TRIED = 12  # in search of a mistake's size
 
 _PATCH = """from bisect_hooks.core.replies import Rounding
@@ -41,6 +43,7 @@ def patch(model):
 class Tested:
     cause: Cause | None = None
     tried: tuple[str, ...] = ()  # the kinds
+    left: float = 0.0  # the distance that the cause does not explain
 
 
 class Imitation:
@@ -85,7 +88,7 @@ class Imitation:
         attempt(mistakes(spec, len(one.tokens), onset) if spec and math.isfinite(before) else ())
         # From the nearest mistake, go on to other sizes of it for as long as they come nearer.
         ratio, tried = 4.0, 0
-        while results and tried < SIZES_TRIED and results[0][0] > 1.2 * limit.noise:
+        while results and tried < SIZES_TRIED and results[0][0] > limit.noise:
             left, best, _ = results[0]
             if not (best.sized and best.value and left < before):
                 break
@@ -97,7 +100,12 @@ class Imitation:
             return Tested()
         left, best, found = results[0]
         rival = min((other for other, mistake, _ in results if mistake.kind != best.kind), default=math.inf)
-        if limit.excess(found) or left * CLOSER > before or left * AHEAD > rival:
+        in_noise = left <= 1.2 * limit.noise and len(found) >= LEAST_ROWS_IN_NOISE
+        if (
+            limit.excess(found)
+            or left * (CLOSER_IN_NOISE if in_noise else CLOSER) > before
+            or left * AHEAD > rival
+        ):
             return Tested(None, kinds)
         evidence = (
             f"The model with {best.words} gives the server's log-probabilities to within {left:.2g} nats; "
@@ -106,7 +114,7 @@ class Imitation:
         advice = (
             "Compare the server's flags, and the config of the file that it loaded, with the model's config."
         )
-        return Tested(Cause(kind=best.kind, evidence=evidence, advice=advice), kinds)
+        return Tested(Cause(kind=best.kind, evidence=evidence, advice=advice), kinds, left)
 
     @functools.cached_property
     def _decoder_fits(self) -> bool:

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from bisect_cli.case.types import Options
-from bisect_cli.explain.imitation import Imitation, Tested
-from bisect_cli.judge.logprobs import Limit, guessed_noise, typical
+from bisect_cli.explain.imitation import CLOSER_IN_NOISE, Imitation, Tested
+from bisect_cli.judge.logprobs import LEAST_NOISE, Excess, Limit, guessed_noise, typical
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed, logprob_finding, penalty_in_logprobs
+from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.replies import Rounding
 from bisect_hooks.engines.server.formats import USUAL
 
+# Times the rounded model's distance, from which a quantised server is tested for mistakes even within its limit.
+SUSPICIOUS, SUSPICIOUS_IN_8_BITS = 1.1, 1.5
 EXAMINED = 8  # of many requests, the limit is measured on the first and the farthest
 
 
@@ -46,7 +49,10 @@ def measure(
     if not followed:
         return Measure()
     if rounding or options.threshold is not None:
-        return _explained(_under(followed, imitation, rounding or USUAL[0], options), followed, imitation)
+        found = _under(followed, imitation, rounding or USUAL[0], options)
+        if found.finding is None and imitation and found.measured and options.threshold is None:
+            return _hidden_in_noise(found, followed, imitation)
+        return _explained(found, followed, imitation)
     found = _under(followed, imitation, USUAL[0], options)
     if found.finding is None:
         return replace(found, explained_by=USUAL[0].name)
@@ -62,6 +68,23 @@ def measure(
         if found.finding is None:
             return replace(found, explained_by=coarser.name, tried=caused.tried)
     return replace(found, tried=caused.tried)
+
+
+def _hidden_in_noise(found: Measure, followed: Sequence[Followed], imitation: Imitation) -> Measure:
+    """Quantisation leaves room for a real fault. It still shows, in that the model with that mistake comes nearer."""
+    integer = integer_format(found.rounding.weights) if found.rounding else None
+    one = max(
+        followed, key=lambda one: typical(one.distances) / max(found.limits[one.number].noise, LEAST_NOISE)
+    )
+    limit, apart = found.limits[one.number], typical(one.distances)
+    if integer is None or apart < (SUSPICIOUS if integer[0] < 8 else SUSPICIOUS_IN_8_BITS) * limit.noise:
+        return found
+    tested = imitation.test_mistakes(one, limit, None)
+    if tested.cause is None:
+        return found
+    row = next(row for row, value in enumerate(one.distances) if value is not None and value > tested.left)
+    finding = logprob_finding(one, Excess(row, apart, CLOSER_IN_NOISE * tested.left), "drift", [tested.cause])
+    return replace(found, finding=finding)
 
 
 def _under(

@@ -112,7 +112,7 @@ def _windows(context: Context, folder: Path) -> Iterator[Trial]:
 
 def _mlx(model: Path, folder: Path) -> Iterator[Trial]:
     """One server loads each folder that a request names. It does not say its format, so it is told one for 4 bits."""
-    windowed = {"sliding_window": 16, "layer_types": ["sliding_attention"] * ggufs.WIDE["num_hidden_layers"]}
+    windowed = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
     mistakes = {
         "RoPE base": ("config.json", {"rope_theta": 5e5}, "rope"),
         "window": ("config.json", windowed, "mask"),

@@ -47,6 +47,13 @@ def test_a_mistake_in_llama_servers_flags_is_named(run, model, q8, flags, prompt
     assert len(report.findings) == 1
 
 
+def test_a_mistake_is_found_inside_the_noise_of_four_bits(run, model, tmp_path):
+    with servers.llama_server(
+        ggufs.make_gguf(model, tmp_path / "model.gguf", "Q4_0"), "--rope-scale", 4
+    ) as url:
+        assert kinds(run(model, url)) == ["rope"]
+
+
 def test_a_penalty_that_the_model_asks_for_is_no_fault(run, model, q8, tmp_path):
     asking = shutil.copytree(model, tmp_path / "asking")
     (asking / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.3}))
