@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from bisect_cli.case.addresses import is_server, shows_tensors
 from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.explain import served_tokens
 from bisect_cli.explain.imitation import Imitation
-from bisect_cli.explain.served import Measure, examined, measure
+from bisect_cli.explain.served import Measure, earliest, examined, measure, probe_limit
 from bisect_cli.explain.served_outcome import Answered, ServedOutcome
 from bisect_cli.judge import served
-from bisect_cli.judge.logprobs import Limit, guessed_noise, shared_steps, typical
-from bisect_cli.judge.probes import LEAST_ROUNDS, Probe, failures, probe_faults
+from bisect_cli.judge.logprobs import shared_steps
+from bisect_cli.judge.probes import LEAST_ROUNDS, failures, probe_faults
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed
 from bisect_cli.judge.tokens import probe_fault
@@ -30,14 +31,13 @@ from bisect_cli.report.build.served import write_served_report
 from bisect_cli.report.model import Report
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.names import matches
+from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.replies import Reply, ServerDescription
 from bisect_hooks.core.types import Tokens
 from bisect_hooks.engines.server.base import Server
 from bisect_hooks.engines.server.engine import connect
 
 CONCURRENCY_ALONE = 4  # the default for a server that has only itself to be compared with
-_STAGES = ("tokens", "prefill", "decode", "sampling")
 
 
 def compare_server(pool: Pool, case: Case, progress: Progress) -> Report:
@@ -107,9 +107,9 @@ class _Comparison:
                 followed.append(Followed(number, one.ids or (), reply.choices[:rows], trusted.choices[:rows]))
                 if not served.choice_fault(number, trusted):
                     self._found.append(served.choice_fault(number, reply))
-        known = [side.description.rounding for side in (other, self._server)]
-        coarser = max(known, key=lambda rounding: guessed_noise(second[0].reply.choices, rounding))  # type: ignore[union-attr]
-        found = measure(examined(followed), None, coarser if all(known) else None, self._case.options)
+        said = [rounding for side in (other, self._server) if (rounding := side.description.rounding)]
+        coarser = max(said, key=lambda rounding: roundoff(rounding.weights)) if len(said) == 2 else None
+        found = measure(examined(followed), None, coarser, self._case.options)
         return self._outcome(
             other.description, first, second, followed, found, all(one.ids for one in first + second)
         )
@@ -143,7 +143,9 @@ class _Comparison:
         chosen = examined(followed)
         imitation = Imitation(sources, model.source, chosen, self._progress)
         found = measure(chosen, imitation, self._server.description.rounding, self._case.options)
-        found = self._blame_template(model, found, followed, sent)
+        for one in chosen:
+            if self._prompts[one.number].messages is not None and sent[one.number].ids is None:
+                found = served_tokens.blame_template(model, self._server, one, found)
         by_number, penalty = {one.number: one for one in followed}, model.default("repetition_penalty", 1.0)
         for number, reply in enumerate(replies):
             self._found.append(served.choice_fault(number, reply, by_number.get(number), penalty))
@@ -200,31 +202,6 @@ class _Comparison:
         sides = [model.source.runner.encode([PROBE])[0], theirs][:: -1 if self._swapped else 1]
         return probe_fault(sides[0], sides[1], model.pieces(sides[0]), model.pieces(sides[1]))
 
-    def _blame_template(
-        self, model: Model, found: Measure, followed: Sequence[Followed], sent: Sequence[Sent]
-    ) -> Measure:
-        """A server that hides its template may still be right on the text that the model's template makes."""
-        for one in followed if found.limits and (found.finding or found.explained_by) else ():
-            hidden = self._prompts[one.number].messages is not None and sent[one.number].ids is None
-            if not hidden or one.number not in found.limits or (found.finding and found.finding.causes):
-                continue
-            if found.finding is None and found.explained_by == "bfloat16":
-                continue
-            with suppress(Refusal):  # it may take nothing but chats
-                if text := model.text_for(one.prompt):
-                    reply = model.in_ids(self._server.complete(text, self._steps, cache=False))
-                    for raw in model.follow([(one.number, one.prompt, reply)] if reply.choices else []):
-                        as_chat, as_text = typical(one.distances), typical(raw.distances)
-                        if 0 < 3 * as_text < as_chat and as_text <= found.limits[one.number].typical(
-                            len(raw.listed)
-                        ):
-                            return replace(
-                                found,
-                                finding=served_tokens.template_fault(one.number, as_chat, as_text),
-                                tried=(),
-                            )
-        return found
-
     def _own_answers(
         self, model: Model, own: Sequence[Tokens], replies: Sequence[Reply], followed: dict[int, Followed]
     ) -> list[Answered]:
@@ -270,22 +247,7 @@ class _Comparison:
         found: Measure,
         tokens_compared: bool,
     ) -> ServedOutcome:
-        def limit_of(probe: Probe) -> Limit:
-            # Both replies come from the same weights, so only a float format's measured noise applies to them.
-            noise, measured = guessed_noise(probe.expected.choices), found.limits.get(probe.request)
-            if (
-                measured
-                and found.measured
-                and found.rounding
-                and not found.rounding.weights.startswith("int")
-            ):
-                noise = 2 * measured.noise
-            return Limit(
-                noise,
-                jumps=probe.retokenized or bool(measured and measured.jumps),
-                given=self._case.options.threshold,
-            )
-
+        limit_of = partial(probe_limit, found=found, threshold=self._case.options.threshold)
         if failures(self._probing.probes(), limit_of):  # then: every time, or now and then?
             self._probing.ask(LEAST_ROUNDS + 1 - (self._case.options.repeat or 1))
         probes = self._probing.probes()
@@ -307,23 +269,6 @@ class _Comparison:
             followed,
             found,
             probes,
-            self._earliest(findings),
+            earliest(findings, self._case.options.ignore),
             tokens_compared,
         )
-
-    def _earliest(self, findings: Sequence[Finding | None]) -> list[Finding]:
-        """One of each kind. Where two are at one place, that with a cause goes first."""
-        kept = [one for one in findings if one and not matches(self._case.options.ignore, None, one.tensor)]
-        kept.sort(
-            key=lambda one: (
-                one.request,
-                one.stage != "tokens",
-                one.step,
-                not one.causes,
-                _STAGES.index(one.stage),
-            )
-        )
-        kinds: dict[object, Finding] = {}
-        for one in kept:
-            kinds.setdefault((one.stage, *(cause.kind for cause in one.causes)), one)
-        return list(kinds.values())

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from bisect_cli.case.types import Options
 from bisect_cli.explain.imitation import CLOSER_IN_NOISE, Imitation, Tested
 from bisect_cli.judge.logprobs import LEAST_NOISE, Excess, Limit, guessed_noise, typical
+from bisect_cli.judge.probes import Probe
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed, logprob_finding, penalty_in_logprobs
 from bisect_hooks.core.formats import integer_format
+from bisect_hooks.core.names import matches
 from bisect_hooks.core.replies import Rounding
 from bisect_hooks.engines.server.formats import USUAL
 
@@ -120,3 +122,31 @@ def _explained(found: Measure, followed: Sequence[Followed], imitation: Imitatio
         update={"causes": [tested.cause] if tested.cause else [], "stage": stage}
     )
     return replace(found, finding=finding, tried=() if tested.cause else tested.tried)
+
+
+def probe_limit(probe: Probe, found: Measure, threshold: float | None) -> Limit:
+    """Both replies come from the same weights, so a quantised format's measured noise would be far too wide."""
+    measured = found.limits.get(probe.request) if found.measured else None
+    if measured and found.rounding and integer_format(found.rounding.weights) is None:
+        noise = 2 * measured.noise
+    else:
+        noise = guessed_noise(probe.expected.choices)
+    return Limit(noise, jumps=probe.retokenized or bool(measured and measured.jumps), given=threshold)
+
+
+def earliest(findings: Sequence[Finding | None], ignore: Sequence[str]) -> list[Finding]:
+    """The first of each kind, in order. Of two at one step, one that has a cause goes first."""
+    kept = [one for one in findings if one and not matches(ignore, None, one.tensor)]
+    kept.sort(
+        key=lambda one: (
+            one.request,
+            one.stage != "tokens",
+            one.step,
+            not one.causes,
+            one.stage == "sampling",
+        )
+    )
+    kinds: dict[object, Finding] = {}
+    for one in kept:
+        kinds.setdefault((one.stage, *(cause.kind for cause in one.causes)), one)
+    return list(kinds.values())

@@ -5,14 +5,20 @@ from __future__ import annotations
 import json
 from dataclasses import replace
 
+from bisect_cli.explain.served import Measure
 from bisect_cli.judge.logprobs import typical
 from bisect_cli.judge.results import Cause, Finding
+from bisect_cli.judge.served import Followed
 from bisect_cli.judge.tokens import first_difference, token_fault
 from bisect_cli.record.served import Model
 from bisect_hooks.core.replies import Reply
 from bisect_hooks.core.types import Tokens
+from bisect_hooks.engines.server.base import Server
+from bisect_hooks.engines.server.connection import Rejected
+from bisect_hooks.engines.server.formats import USUAL
 
 CLOSER = 2.0  # other ids must bring the model this many times nearer to the server
+TEXT_CLOSER = 3.0  # and the text of a chat this many times, since it also has another answer
 SHOWN = 12  # tokens of each side, from where they part
 _ADVICE = "Compare the server's {} with the model's. To judge the rest alone, add --ignore tokens."
 
@@ -40,13 +46,32 @@ def count_fault(number: int, own: int, served: int, chat: bool) -> Finding:
     return Finding(stage="tokens", request=number, tensor="tokens", method="exact", causes=[cause])
 
 
-def template_fault(number: int, distance: float, raw: float) -> Finding:
+def blame_template(model: Model, server: Server, chat: Followed, found: Measure) -> Measure:
+    """A server that hides its template may be right on the text that the model's template makes of a chat."""
+    unexplained = (
+        not found.finding.causes if found.finding else found.explained_by not in (None, USUAL[0].name)
+    )
+    if not unexplained or (text := model.text_for(chat.prompt)) is None:
+        return found
+    try:
+        reply = model.in_ids(server.complete(text, len(chat.listed), cache=False))
+    except Rejected:  # it takes nothing but chats
+        return found
+    if not reply.choices:
+        return found
+    [plain] = model.follow([(chat.number, chat.prompt, reply)])
+    as_chat, as_text = typical(chat.distances), typical(plain.distances)
+    if not 0 < TEXT_CLOSER * as_text < as_chat or as_text > found.limits[chat.number].typical(
+        len(plain.listed)
+    ):
+        return found
     evidence = (
-        f"As a chat, the server is {distance:.2g} nats from the model. Given the text that the model's template "
-        f"makes of that chat, it is within {raw:.2g}: its own template gives other tokens."
+        f"As a chat, the server is {as_chat:.2g} nats from the model. Given the text that the model's template "
+        f"makes of that chat, it is within {as_text:.2g}: its own template gives other tokens."
     )
     cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(True))
-    return Finding(stage="tokens", request=number, tensor="tokens", method="drift", causes=[cause])
+    finding = Finding(stage="tokens", request=chat.number, tensor="tokens", method="drift", causes=[cause])
+    return replace(found, finding=finding, tried=())
 
 
 def likely_ids(model: Model, number: int, own: Tokens, reply: Reply, start_id: int | None) -> Tokens | None:

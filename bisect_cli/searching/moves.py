@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any, Final
 
+from bisect_cli.case.addresses import is_server
 from bisect_cli.case.secrets import is_secret
 from bisect_cli.case.settings import declared
 from bisect_cli.case.types import Case, Prompt, Side
@@ -20,6 +21,8 @@ UNSET: Final = None  # the engine's default, as a report shows it
 
 def differences(case: Case) -> dict[str, Any]:
     """What turns A's settings into B's. The engine comes first, since other keys depend on it."""
+    if is_server(case.a) or is_server(case.b):  # a running server has no setting that could be moved
+        return {}
     a, b = case.a.settings, case.b.settings
     keys = sorted({*a, *b}, key=lambda key: (key != "engine", key))
     return {

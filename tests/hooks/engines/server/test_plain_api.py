@@ -53,6 +53,12 @@ def test_a_window_is_named_with_its_size_and_first_position(run, model):
     assert (report.first.stage, report.first.position) == ("decode", 11)
 
 
+def test_search_narrows_the_input_of_a_fault_and_moves_no_setting(model):
+    with answering(Plain(model, lambda logits, ids, step: logits + NOISE * (step > 0))) as server:
+        report = bisect_cli.search(server.url, prompts="Hi", steps=3, concurrency=1)
+    assert report.verdict == "diverge" and report.search.runs > 1 and "url" not in report.search.settings
+
+
 def test_an_unknown_fault_gets_no_cause_and_without_a_format_perhaps_no_verdict(run, model):
     with answering(Plain(model, lambda logits, ids, step: logits + 0.3 * NOISE)) as server:
         told, untold = (run(model, server.url, steps=4, only_b=b) for b in (["format=bf16"], []))
