@@ -138,12 +138,12 @@ def mistaken(name, folder):
     return copy.save(Path(folder) / f"{name}.tflite")
 
 
-def bundled(folder, model, like=LLAMA, start="<bos>", stops=("<eos>",), vocabulary=None):
+def bundled(folder, model, like=LLAMA, start="<bos>", stops=("<eos>",), vocabulary=None, template=None):
     """A .litertlm of a .tflite, with the embedder, tokenizer and template of `like`, or a sentencepiece file."""
     checkpoint, folder = Path(source(like)["model"]), Path(folder)
     metadata = LlmMetadata(
         max_num_tokens=Copy(like).model.slots,
-        jinja_prompt_template=(checkpoint / "chat_template.jinja").read_text(),
+        jinja_prompt_template=template or (checkpoint / "chat_template.jinja").read_text(),
         start_token={"token_str": start} if start else None,
         stop_tokens=[{"token_str": stop} for stop in stops],
         llm_model_type={"generic_model": {}},

@@ -133,7 +133,10 @@ class LiteRTLM(Engine):
         ) as conversation:
             text = conversation.render_message_to_string(messages[-1])
         if not text:
-            raise Refusal("LiteRT-LM cannot fill the bundle's chat template. Give the prompt as text.")
+            raise Refusal(
+                "LiteRT-LM cannot fill the bundle's chat template; its log says why. It gives each content as a "
+                "list of parts, which a template must take. To judge the rest, give the prompt as text."
+            )
         return text
 
     def _disclose(self) -> Iterator[Note]:

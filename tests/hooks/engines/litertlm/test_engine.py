@@ -92,6 +92,12 @@ def test_a_chat_has_the_ids_that_a_conversation_runs_on():
     assert engine.answer(engine.encode(chat), 8).text.startswith(said["text"])
 
 
+def test_a_template_that_fails_on_parts_is_refused(tmp_path):
+    engine = load(bundled(tmp_path, INT4, template="{{ 'user: ' + messages[0]['content'] }}"))
+    with pytest.raises(Refusal, match="list of parts"):
+        engine.encode([{"role": "user", "content": "hi"}])
+
+
 def test_the_limit_is_measured_in_the_graphs_own_format(tmp_path):
     rounding = load(bundled(tmp_path, INT4)).as_server().rounding
     assert (rounding.weights, rounding.inputs) == ("int4/32", "uint8/row")

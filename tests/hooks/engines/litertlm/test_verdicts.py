@@ -7,7 +7,7 @@ import pytest
 from benchmarks.accuracy.local import LocalPool
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
-from tests.tflites import GEMMA3, INT4, INT8, LLAMA, Copy, bundled, mistaken, side, source
+from tests.tflites import GEMMA3, INT4, INT8, LLAMA, Copy, bundled, mistaken, on_gpu, side, source
 
 TEXT = Prompt(text="Hello there, world")
 CHAT = Prompt(messages=({"role": "user", "content": "h"},))
@@ -49,6 +49,14 @@ def test_a_healthy_bundle_agrees_on_log_probabilities_and_says_so(compare, promp
 def test_quantised_weights_are_no_fault(compare, tmp_path, file):
     report = compare(source(LLAMA), runtime(bundled(tmp_path, file)))
     assert report.verdict == "agree", report.summary
+
+
+@pytest.mark.environment
+def test_float16_on_the_gpu_agrees_and_is_handed_over_with_its_settings(compare):
+    driver = {key: value for key, value in on_gpu().items() if key.startswith("env.")}
+    report = compare(source(GEMMA3), runtime(GEMMA3, backend="gpu", **driver))
+    assert report.verdict == "agree", report.summary
+    assert {"accelerator=gpu", "precision=float16"} <= set(handed_over(report))
 
 
 def test_a_template_that_cannot_take_parts_is_a_fault_of_the_tokens(compare):
