@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import difflib
 import inspect
 import os
-from pathlib import Path
 from typing import Any
 
 import vllm
-from transformers import CONFIG_MAPPING
 from vllm.platforms import current_platform
 
 from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.settings import COMMON, Settings, family, nested
+from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
-from bisect_hooks.decoder.config import override, read_dequantized_spec, text_config
+from bisect_hooks.engines.batched.arguments import own_arguments, tokenizer_path
 from bisect_hooks.text.auto import has_vocabulary
 
 _EXTENSION = "bisect_hooks.engines.vllm.extension.Extension"
+_IN_STEP = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _SMALLEST_CACHE_BYTES = 256 << 20
 # Arguments that we cannot follow, each with the value that switches it off.
 _UNSUPPORTED = {
@@ -31,53 +27,13 @@ _UNSUPPORTED = {
     "decode_context_parallel_size": 1,
     "prefill_context_parallel_size": 1,
     "worker_extension_cls": "",
-    "watermark_config": None,  # it forces the second model runner
 }
 
 
-def read_config(settings: Settings) -> tuple[Spec, dict[str, Any]]:
-    """The Spec as the config means it, and the `hf_overrides` that carry out `config.KEY`."""
-    folder = Path(settings["model"])
-    if not (folder / "config.json").is_file():
-        raise Refusal(f"{folder} has no config.json. Give the vllm engine a checkpoint folder or a hub id.")
-    require_no_bom(folder)
-    written = read_json(folder / "config.json")
-    edited = override(written, family(settings, "config."))
-    spec, plain = read_dequantized_spec(edited), text_config(written)
-    if edited == plain:
-        return spec, {}
-    before = _as_parsed(plain)
-    changed = {key: value for key, value in _as_parsed(edited).items() if before.get(key) != value}
-    return spec, {"text_config": changed} if "text_config" in written else changed
-
-
-def _as_parsed(config: dict[str, Any]) -> dict[str, Any]:
-    """vLLM overrides a config after transformers has parsed it, when `rope_theta` and its like no longer count."""
-    kind = config.get("model_type")
-    if kind not in CONFIG_MAPPING:
-        return config
-    try:
-        return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(config)).to_dict()
-    except Exception as error:  # its validators raise kinds of their own
-        raise Refusal(
-            f"transformers cannot read the config: {first_line(error)}. Check this side's config settings."
-        ) from error
-
-
-def own_arguments(settings: Settings) -> dict[str, Any]:
-    """The keys that are vLLM's own, with `a.b=1` as a table."""
-    ours = {setting.key.rstrip(".") for setting in COMMON} - {"model", "dtype"}
-    flat = {key: value for key, value in settings.items() if key.split(".")[0] not in ours}
-    arguments = nested(flat | family(settings, "engine_args."))
+def read_arguments(settings: Settings) -> dict[str, Any]:
     known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
     known |= set(inspect.signature(vllm.LLM.__init__).parameters) - {"self", "kwargs"}
-    for key in arguments.keys() - known:
-        nearest = difflib.get_close_matches(key, known, 1, 0)[0]
-        raise Refusal(f"vLLM {vllm.__version__} has no argument {key}. Did you mean {nearest}?")
-    for key, off in _UNSUPPORTED.items():
-        if arguments.get(key, off) != off:
-            raise Refusal(f"The vllm engine cannot follow a run with {key}. Leave it out.")
-    return arguments
+    return own_arguments(settings, f"vLLM {vllm.__version__}", known, _UNSUPPORTED)
 
 
 def cpu_defaults(arguments: dict[str, Any], spec: Spec) -> dict[str, Any]:
@@ -92,11 +48,10 @@ def cpu_defaults(arguments: dict[str, Any], spec: Spec) -> dict[str, Any]:
 
 
 def start(arguments: dict[str, Any], settings: Settings, changed_config: dict[str, Any]) -> Any:
-    for name in ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_USE_V2_MODEL_RUNNER"):
-        if os.environ.get(name) != "0":
-            raise Refusal(f"The vllm engine needs {name}=0. Leave env.{name} out.")
-    tokenizer = Path(settings.get("tokenizer", settings["model"]))
-    ours: dict[str, Any] = {"worker_extension_cls": _EXTENSION}
+    if os.environ.get(_IN_STEP) != "0":
+        raise Refusal(f"The vllm engine needs {_IN_STEP}=0. Leave env.{_IN_STEP} out.")
+    tokenizer = tokenizer_path(settings)
+    ours: dict[str, Any] = {"model": settings["model"], "worker_extension_cls": _EXTENSION}
     ours |= {"tokenizer": str(tokenizer)} if has_vocabulary(tokenizer) else {"skip_tokenizer_init": True}
     if changed_config:
         ours["hf_overrides"] = {**arguments.get("hf_overrides", {}), **changed_config}

@@ -19,7 +19,6 @@ def _environment(settings: Settings) -> dict[str, str]:
         "NCCL_SOCKET_IFNAME": loopback,
         # The scheduler runs in step with us, so that a batch is the same batch every time.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_USE_V2_MODEL_RUNNER": "0",
         "VLLM_CPU_OMP_THREADS_BIND": os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind"),
     }
 

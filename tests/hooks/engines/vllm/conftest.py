@@ -1,13 +1,16 @@
-import os
 from pathlib import Path
+
+import pytest
+
+from bisect_cli.workers.pool import Pool
+from tests.batched_engines import wait_for_switch
 
 
 def pytest_collection_modifyitems(config, items):
-    """vLLM's only CPU build is a community one, 2 GB and slow to start, so its tests wait for BISECT_TEST_VLLM=1."""
-    if os.environ.get("BISECT_TEST_VLLM") != "1":
-        here = Path(__file__).parent
-        waiting = [
-            item for item in items if item.path.parent == here and item.get_closest_marker("environment")
-        ]
-        config.hook.pytest_deselected(items=waiting)
-        items[:] = [item for item in items if item not in waiting]
+    wait_for_switch("BISECT_TEST_VLLM", Path(__file__).parent, config, items)
+
+
+@pytest.fixture(scope="class")
+def pool():
+    with Pool(cache=False) as pool:
+        yield pool

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bisect_hooks.engines.vllm.paged import Pages
+from bisect_hooks.engines.batched.paged import Pages
 
 BLOCKS, POSITIONS = np.array([3, 1]), np.arange(20)
 KEYS, VALUES = torch.randn(2, 4, 16, 2, 8, generator=torch.Generator().manual_seed(0))  # block, slot, head

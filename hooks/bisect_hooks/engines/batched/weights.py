@@ -11,8 +11,8 @@ import torch
 
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.types import Weight
+from bisect_hooks.engines.batched.structure import Structure
 from bisect_hooks.engines.torch.arrays import format_of, to_host
-from bisect_hooks.engines.vllm.structure import Structure
 from bisect_hooks.modules.places import INPUT_OF, Place
 
 _PROBE_ROWS = 1024
@@ -48,13 +48,13 @@ def join(pieces: Iterable[Piece]) -> dict[str, Weight]:
 
 def _of_module(structure: Structure, place: Place) -> Iterator[Piece]:
     module = structure.modules[place.path]
-    if not set(place.tensors) <= {*LINEARS, *NORMS, "embed", "embed.positions"}:
+    if not structure.by_weights and not set(place.tensors) <= {*LINEARS, *NORMS, "embed", "embed.positions"}:
         return
     for kind, suffix in (("weight", ""), ("bias", ".bias")):
         values = _weight(module) if kind == "weight" else getattr(module, "bias", None)
         if not isinstance(values, torch.Tensor):
             continue
-        for name, part in zip(place.tensors, structure.split(place, values, 0)):
+        for name, part in structure.split(place, values, 0).items():
             axis, start = int(kind == "weight" and place.input is not None), 0
             if vocabulary := getattr(module, "shard_indices", None):  # split by token, and padded
                 start, part = vocabulary.org_vocab_start_index, part[: vocabulary.num_org_elements]
@@ -67,7 +67,7 @@ def _of_module(structure: Structure, place: Place) -> Iterator[Piece]:
                 yield Piece(name + suffix, weight, axis, start)
 
 
-def _is_readable(module: Any) -> bool:
+def is_readable(module: Any) -> bool:
     method = getattr(module, "quant_method", None)
     return method is None or type(method).__name__.startswith("Unquantized") or bool(_integer_format(module))
 
@@ -80,15 +80,21 @@ def _integer_format(module: Any) -> str | None:
 
 
 def _weight(module: Any) -> torch.Tensor | None:
-    weight, method = getattr(module, "weight", None), getattr(module, "quant_method", None)
-    if not _is_readable(module):
+    weight = getattr(module, "weight", None)
+    if not is_readable(module):
         return None
-    if method is None or (weight is not None and weight.numel() and not _integer_format(module)):
+    if not hasattr(module, "input_size") or (
+        weight is not None and weight.numel() and not _integer_format(module)
+    ):
         return weight
     # The kernel keeps the weight packed in a way of its own. Its product with the identity is the weight.
     width = getattr(module, "input_size_per_partition", module.input_size)  # a router is not split
     device, rows = next(module.parameters()).device, []
     for start in range(0, width, _PROBE_ROWS):
         ones = torch.arange(start, min(start + _PROBE_ROWS, width), device=device)
-        rows.append(method.apply(module, torch.nn.functional.one_hot(ones, width).to(module.params_dtype)))
+        rows.append(
+            module.quant_method.apply(
+                module, torch.nn.functional.one_hot(ones, width).to(module.params_dtype)
+            )
+        )
     return torch.cat(rows).T.contiguous()
