@@ -73,6 +73,23 @@ def narrow(options: argparse.Namespace) -> Lines:
         )
 
 
+def reference(options: argparse.Namespace) -> Lines:
+    """An architecture that the built-in decoder lacks."""
+    model = resolve("EleutherAI/pythia-70m")
+    for length in (32, 2000):
+        yield (
+            f"cold run over plain, pythia-70m, {length:,} tokens",
+            against_plain(*sides("torch", model), length),
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
+        held = json.loads(
+            measure([sys.executable, "-m", "benchmarks.speed.reference", folder, json.dumps(sizes)]).stdout
+        )
+    words = f"{held['peak'] >> 20} MB; a layer in float32 is {held['layer'] >> 20} MB, and the model {held['model'] >> 20}"
+    yield "memory that the reference allocates for a bfloat16 checkpoint", words
+
+
 def forward(options: argparse.Namespace) -> Lines:
     for engine in options.engines:
         ratios = json.loads(
@@ -158,7 +175,8 @@ def large(options: argparse.Namespace) -> Lines:
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], Lines]] = {
-    part.__name__: part for part in (cold, narrow, forward, second, memory, growth, requests, bundle, large)
+    part.__name__: part
+    for part in (cold, narrow, reference, forward, second, memory, growth, requests, bundle, large)
 }
 
 if __name__ == "__main__":
