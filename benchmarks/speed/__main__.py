@@ -86,7 +86,8 @@ def reference(options: argparse.Namespace) -> Lines:
         held = json.loads(
             measure([sys.executable, "-m", "benchmarks.speed.reference", folder, json.dumps(sizes)]).stdout
         )
-    words = f"{held['peak'] >> 20} MB; a layer in float32 is {held['layer'] >> 20} MB, and the model {held['model'] >> 20}"
+    peak, layer, whole = (held[key] >> 20 for key in ("peak", "layer", "model"))
+    words = f"{peak} MB; in float32 a layer is {layer} MB, and the model {whole} MB"
     yield "memory that the reference allocates for a bfloat16 checkpoint", words
 
 

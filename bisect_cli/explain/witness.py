@@ -43,7 +43,7 @@ def _doubt(a: Source, b: Source, referee: Referee, evidence: Evidence) -> str | 
     elif referee.owner is None or referee.owner is a:
         return None
     else:  # an engine of its own, on A's folder if that is here
-        from_a = a.folder is not None
+        from_a = a.folder is not None and str(a.folder) == referee.owner.side.settings["model"]
         releases = [side.description.versions.get("transformers") for side in (a, b, referee.owner)]
         if releases[0] and releases[0] != releases[1] == releases[2]:
             return "The referee ran B's release of transformers, and A ran another"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,9 @@ _LEAVE_NO_MARK = (
     "autocast",
     "names",
 )
+_SETS_A_SIZE = re.compile(
+    r"^config\..*(layers?|experts|heads|_dim|quantization_config|(hidden|intermediate|vocab)_size)(\.|$)"
+)
 
 
 def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named: str | None) -> Referee:
@@ -43,7 +47,7 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
         except Refusal as error:
             if known:
                 raise NoVerdict(f"The referee cannot be used. {error}", refused=True) from None
-            return _reference(sources, resolve(named), {}, a)
+            return _reference(sources, resolve(named), {}, a, b)
     if a.checkpoint:
         return DecoderReferee.on_checkpoint(a.checkpoint)
     if spec and known and a.live and trace_a.manifest.weights:
@@ -59,7 +63,7 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
         )
         return Referee(spec, a, why)
     try:
-        return _reference(sources, owner.folder, owner.settings, owner)
+        return _reference(sources, owner.folder, owner.settings, owner, b)
     except NoVerdict as error:
         return _nobody(a, error)
 
@@ -81,10 +85,20 @@ def _nobody(a: Source, error: NoVerdict) -> Referee:
     )
 
 
-def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source) -> Referee:
+def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source, b: Source) -> Referee:
     """A trace's settings are a stranger's, so only a live side lends its release."""
-    settings = {"engine": "reference", "model": str(folder)}
+    settings: dict[str, Any] = {"engine": "reference", "model": str(folder)}
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
+    if not side.live and any(_SETS_A_SIZE.search(key) for key in settings):
+        raise NoVerdict(
+            "the trace overrides a size of its model; name its checkpoint with --referee", refused=True
+        )
+    if (
+        b.live
+        and b.folder == folder
+        and any(key.endswith("trust_remote_code") and on for key, on in b.side.settings.items())
+    ):
+        settings["engine_args.trust_remote_code"] = True  # the user lets this very code run
     if side.live and side.side.settings["engine"] in ("torch", "reference"):
         settings |= {key: value for key, value in side.side.settings.items() if key in _RELEASE}
     host = side.side.settings if folder == side.folder and not sources.in_turn and _is_stock(side) else None

@@ -164,8 +164,11 @@ def _is_laid_out_otherwise(name: str, weights: SideWeights, replays: Sequence[Re
     """The weight is nothing like the reference's, yet its layer computes what it should."""
     tensors = [context.compared for replay in replays if replay for context in replay.contexts.values()]
     passes = bool(tensors) and not any(rows.failing.any() for rows in tensors)
+    # A run uses only some experts and some embeddings, so it cannot vouch for the others.
+    partly_used = len(weights.fingerprints[name].shape) > 2 or name.startswith("embed")
     return (
         passes
+        and (not partly_used or weights.distances[name].error == float("inf"))
         and weights.distances[name].error > GROSS_WEIGHT_ERROR
         and weights.fingerprints[name].name not in weights.unloaded
     )

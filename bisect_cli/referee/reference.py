@@ -57,7 +57,8 @@ class ReferenceReferee(Referee):
 
         if self._replayed.get("a") is not traces.a:
             self._replays["a"] = replay("a", None)
-        a, b = self._replays["a"], replay("b", None)
+        a = self._replays["a"]
+        b = replay("b", True if _facts(a).stepwise else None)
         uses_cache = not passes.alone and passes.a.settings.get("cache") != "none"
         if _facts(a).failed and not _facts(a).stepwise and uses_cache:
             # Some models honestly decode in another way than they prefill.

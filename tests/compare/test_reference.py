@@ -238,3 +238,48 @@ def test_the_hybrid_example_finds_the_real_bug_of_its_release():
     report = bisect_cli.run(Path(__file__).parents[2] / "examples" / "hybrid.toml", trust=True)
     assert answer(report) == ("model.layers.0.linear_attn", "conv_state", "b", ["state"])
     assert report.first.position == 8
+
+
+def test_a_norm_that_runs_head_by_head_is_a_point(run, lab):
+    hook = "model.model.layers[0].linear_attn.norm.register_forward_hook(lambda m, i, out: out * 1.01)"
+    report = run("qwen3_5_text", {"patch": lab.patch(hook)}, steps=2)
+    assert answer(report) == ("model.layers.0.linear_attn.norm", "linear_attn.norm", "b", ["scale"])
+
+
+def test_a_state_that_is_kept_in_a_narrower_type_is_a_fault(run, lab):
+    narrow = """
+        def hook(module, args, kwargs, out):
+            states = kwargs["cache"].layers[1].recurrent_states
+            states[0] = states[0].bfloat16()
+        model.backbone.layers[1].mixer.register_forward_hook(hook, with_kwargs=True)
+    """
+    report = run("mamba2", {"patch": lab.patch(narrow)})
+    assert answer(report) == ("backbone.layers.1.mixer", "recurrent_state", "b", ["state"])
+
+
+def test_a_cause_that_holds_in_one_row_only_says_so(run, lab):
+    one_row = """
+        def hook(module, args, out):
+            out[:, 5:6] = 0
+        model.gpt_neox.layers[1].mlp.act.register_forward_hook(hook)
+    """
+    report = run("gpt_neox", {"patch": lab.patch(one_row)})
+    assert report.first.position == 5 and "not in every row" in report.causes[0].evidence
+
+
+def test_a_model_with_code_of_its_own_is_refereed_by_that_code(lab, context, tmp_path):
+    copy = shutil.copytree(context.architecture("gpt_neox"), tmp_path / "own_code")
+    (copy / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.GPTNeoXConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.GPTNeoXForCausalLM):\n    config_class = Config\n"
+    )
+    config = json.loads((copy / "config.json").read_text()) | {"model_type": "own"}
+    config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    (copy / "config.json").write_text(json.dumps(config))
+    both = {"engine": "torch", "model": str(copy)}
+    b = {"patch": lab.patch("model.gpt_neox.layers[1].attention.scaling *= 1.1")}
+    with pytest.raises(NoVerdict, match="trust_remote_code"):
+        lab.run(b=b, both=both)
+    report = lab.run(b=b, both=both | {"engine_args.trust_remote_code": True})
+    assert (report.first.module, report.first.side) == ("gpt_neox.layers.1.attention", "b")

@@ -144,7 +144,9 @@ def _survey(folder: str) -> list[_Module]:
     def note(module: Any, args: Any, output: Any) -> None:
         first = output[0] if isinstance(output, tuple) else output
         outputs[module] = (
-            module not in outputs and getattr(first, "ndim", 0) > 1 and LENGTH in first.shape[:-1]
+            module not in outputs
+            and getattr(first, "ndim", 0) > 1
+            and any(size % LENGTH == 0 for size in first.shape[:-1])
         )
 
     for module in paths:

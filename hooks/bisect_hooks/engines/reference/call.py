@@ -116,12 +116,17 @@ class Call:
 
     def _add_twin(self, run: Run, seed: int, earlier: Twin | None) -> Twin:
         twin = self._around.new_twin(seed, earlier)
-        drawn = self._run(Run(run.left_out, twin), nullcontext())
+        try:
+            drawn = self._run(Run(run.left_out, twin), nullcontext())
+        except (RuntimeError, TypeError):  # the CPU lacks an operator in the side's format
+            twin = twin.in_float32()
+            drawn = self._run(Run(run.left_out, twin), nullcontext())
         self.twins.append(drawn)
         for key, point in run.points.items():
             if key in drawn.values and drawn.values[key].shape == point.expected.shape:
                 after_choice = key in drawn.after_choice and key[1] not in STATES
                 point.add_twin(drawn.values[key], after_choice, contrary=earlier is not None)
+        _settle_choices(run)
         return twin
 
     def _run(self, run: Run, change: AbstractContextManager[Any]) -> Run:
@@ -132,7 +137,8 @@ class Call:
             stack.enter_context(change)
             args, kwargs = self._args, self._kwargs
             if run.twin is not None:
-                dtype = stack.enter_context(self._around.in_side_format(self.unit))
+                wide = nullcontext(torch.float32) if run.twin.stays_wide else None
+                dtype = stack.enter_context(wide or self._around.in_side_format(self.unit))
                 args, kwargs = (
                     [_cast(arg, dtype) for arg in args],
                     {k: _cast(v, dtype) for k, v in kwargs.items()},
@@ -147,6 +153,19 @@ class Call:
     def _snapshot(self) -> CallSnapshot:
         arguments = [*self._args, *self._kwargs.values(), self._around.offered]
         return CallSnapshot(self.unit.module, arguments, self.unit.layer)
+
+
+def _settle_choices(run: Run) -> None:
+    """A near-tie can excuse what a module puts out beside its choice only where that choice really differs."""
+    for key, choice in run.points.items():
+        if choice.whole_numbers:
+            for other, point in run.points.items():
+                if (
+                    run.modules[other] == run.modules[key]
+                    and ":output" in other[1]
+                    and not point.whole_numbers
+                ):
+                    point.decide(choice.given.positions[choice.errors == 0])
 
 
 def _is_doubtful(run: Run) -> bool:

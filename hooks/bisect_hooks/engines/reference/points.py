@@ -44,19 +44,37 @@ class Point:
     def failing(self) -> np.ndarray:
         return self.errors > self.allowances
 
+    def decide(self, positions: np.ndarray) -> None:
+        """At these positions the side made the reference's own choice, so a near-tie excuses nothing."""
+        self._undecided &= ~np.isin(self.given.positions, positions)
+
     def add_twin(self, values: np.ndarray, after_choice: bool, contrary: bool) -> None:
         """A twin that overflows says nothing. One that chooses otherwise shows a row in which either way is honest."""
         errors = np.nan_to_num(self.errors_of(values), nan=0.0, posinf=0.0)
         if self.whole_numbers:
-            self._undecided |= errors > 0
+            # With three scores level, the side may have gone one step further than this twin.
+            changed = _count_of_others(values, self.expected)
+            self._undecided |= (changed > 0) & (
+                _count_of_others(self.given.values, self.expected) <= 2 * changed + 1
+            )
             return
         if after_choice:
-            typical = self.usual if contrary or len(errors) < 3 else max(self.usual, median(errors))
-            flipped = (
-                errors > np.maximum(FLIP * typical, self.floor) if typical or contrary else errors > CEILING
+            typical = np.maximum(self.usual, self._twin_errors if contrary else 0.0)
+            if not contrary and len(errors) > 2:
+                typical = np.maximum(typical, median(errors))
+            flipped = errors > np.where(
+                contrary | (typical > 0), np.maximum(FLIP * typical, self.floor), CEILING
             )
             self._undecided |= flipped
             errors = np.where(flipped, 0.0, errors)
         self._twin_errors = np.maximum(self._twin_errors, errors)
         if not contrary and len(errors) > 1:
             self.usual = max(self.usual, median(self._twin_errors))
+
+
+def _count_of_others(choices: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """[row]: how many of a row's choices are not among the expected."""
+    counts = np.zeros(len(choices), np.int64)
+    for row in np.flatnonzero((choices != expected).any(axis=1)):
+        counts[row] = max(len(np.setdiff1d(choices[row], expected[row])), 1)
+    return counts

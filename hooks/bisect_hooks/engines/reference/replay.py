@@ -110,7 +110,7 @@ class Replay:
                 run.after_choice.add(key)
             if run.twin.overflow:
                 run.overflows[key] = run.twin.overflow
-        if site.tensor in STATES:
+        if site.tensor in STATES and given.format == self._arithmetic.narrow:
             self._state_formats[key] = given.format
         return Rows(site, given.positions, given.values)
 
@@ -177,7 +177,9 @@ class Replay:
         if len(lengths) > 1:
             learned.usual_norms[key] = median(lengths)
         scale = np.maximum(lengths, max(learned.usual_norms.get(key, 0.0), 1e-30))
-        u = roundoff(coarsest([self._side.dtype, self._side.matmul, given.format]))
+        # A state that is kept narrower than the model is a fault, and must not set its own allowance.
+        made_in = self._side.dtype if key[1] in STATES else given.format
+        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in]))
         floor = np.full(
             len(scale), max(u * (LEAST_ROUNDINGS if self._is_inside(key) else OUTER_ROUNDINGS), FLOOR)
         )
@@ -238,7 +240,12 @@ class Replay:
     def _attend(self, kernel: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """The twin of a fused kernel keeps its scores in float32."""
         twin = self._run and self._run.twin
-        if not twin or not self._arithmetic.exact_scores or self._arithmetic.dtype == "float32":
+        if (
+            not twin
+            or twin.stays_wide
+            or not self._arithmetic.exact_scores
+            or self._arithmetic.dtype == "float32"
+        ):
             return in_blocks(kernel, module, *args, **kwargs)
         with _disable_current_modes():
             output, *rest = in_blocks(

@@ -79,6 +79,12 @@ class Twin(TorchDispatchMode):
         self._offset = 7919 * seed
         self.scores: list[torch.Tensor] = []  # of each choice that was made, such as a router's
         self.overflow: Overflow | None = None
+        self.stays_wide = False
+
+    def in_float32(self) -> Twin:
+        """The same noise on every float32 operator. It is looser, since none stays exact as it does on the side."""
+        self._narrow, self._wide, self.stays_wide, self.scores = torch.float32, torch.float64, True, []
+        return self
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = _kind_of(operator), kwargs or {}

@@ -83,9 +83,17 @@ class Generation:
             return tensor
         return self._offer(layer, name, tensor, partial(self._by_token, heads_first=heads_first))
 
-    def offer_any(self, layer: int | None, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The same for a tensor of unknown layout. One that was offered before is only noted as an alias."""
-        by_key = tensor.ndim == 4 and tensor.shape[3] == self.end  # such as a bias on attention scores
+    def offer_any(
+        self, layer: int | None, name: str, tensor: torch.Tensor, by_head: bool = False
+    ) -> torch.Tensor:
+        """The same for a tensor of unknown layout. One that was offered before is only noted as an alias.
+
+        With `by_head`, a matrix may have several rows for each token, one after another.
+        """
+        by_key = tensor.ndim == 4 and tensor.shape[2:] == (
+            self.end - self.start,
+            self.end,
+        )  # such as a bias on attention scores
         if tensor.is_complex() or tensor.dtype is torch.bool or by_key:
             return tensor
         reference, version, earlier = self._seen.get(id(tensor), (None, 0, ""))
@@ -93,7 +101,7 @@ class Generation:
         if same and (layer, name) not in self.offered and self.is_alias(label(layer, name), earlier):
             self.offered.add((layer, name))
             return tensor
-        return self._offer(layer, name, tensor, self._by_any_token_axis)
+        return self._offer(layer, name, tensor, partial(self._by_any_token_axis, by_head=by_head))
 
     def remember(self, layer: int | None, name: str, tensor: torch.Tensor) -> None:
         """If `tensor` turns up again unchanged, it is an alias of this name."""
@@ -188,23 +196,21 @@ class Generation:
             return tensor.transpose(1, 2)
         return tensor if shape[1] == length else None
 
-    def _by_any_token_axis(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The same where the axes may come in any order. None too where their sizes leave it in doubt."""
+    def _by_any_token_axis(self, tensor: torch.Tensor, by_head: bool = False) -> torch.Tensor | None:
+        """The same where the axes may come in any order."""
         shape, batch, length = tensor.shape, len(self._padding), self.end - self.start
         if not tensor.numel() or len(shape) < 2:
             return None
         if len(shape) == 2:
-            return tensor.unflatten(0, (batch, length)) if shape[0] == batch * length else None
-        sizes = shape[:-1]
-        found = [
-            (b, t)
-            for b, t in itertools.permutations(range(len(sizes)), 2)
-            if (sizes[b], sizes[t]) == (batch, length)
-        ]
+            heads, left = divmod(shape[0], batch * length)
+            return (
+                tensor.unflatten(0, (batch, length, heads)) if not left and (by_head or heads == 1) else None
+            )
+        axes = itertools.permutations(range(len(shape) - 1), 2)
+        found = [(b, t) for b, t in axes if (shape[b], shape[t]) == (batch, length)]
         found = [(b, t) for b, t in found if b < t] or found
-        if len({t for _, t in found}) > 1 and length > 1:
-            return None
-        return tensor.movedim(found[0], (0, 1)) if found else None
+        # With as many heads as tokens, the tokens are those that lie further apart in memory.
+        return tensor.movedim(max(found, key=lambda pair: tensor.stride(pair[1])), (0, 1)) if found else None
 
 
 def _version(tensor: torch.Tensor) -> int:

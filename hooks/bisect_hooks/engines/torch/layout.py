@@ -156,8 +156,7 @@ def _members(
         # Each expert of a list gets its own few tokens, and a RoPE table is judged where attention uses it.
         if _is_rotary(module) or (isinstance(module, CONTAINERS) and path.endswith("experts")):
             left_out.append(f"{path}.")
-            continue
-        if isinstance(module, CONTAINERS):
+        if _is_rotary(module) or (isinstance(module, CONTAINERS) and "forward" not in vars(type(module))):
             continue
         root = ".".join(path.split(".")[: stack.count(".") + 2])
         layer = numbers.get(root)

@@ -105,8 +105,10 @@ class MemberWatcher:
             offered = {n: tensor.transpose(1, 2) for n, tensor in tensors.items() if tensor.ndim == 3}
         else:
             offered = _in_order_of_choice(tensors)
+        is_norm = "norm" in type(member.module).__name__.lower() and "expert" not in member.name
         results = {
-            n: self._generation.offer_any(member.layer, names[n], tensor) for n, tensor in offered.items()
+            n: self._generation.offer_any(member.layer, names[n], tensor, is_norm)
+            for n, tensor in offered.items()
         }
         if all(results[n] is offered[n] for n in offered):
             for n in offered:

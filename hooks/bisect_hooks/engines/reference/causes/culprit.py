@@ -82,7 +82,10 @@ class Culprit:
 
     def test(self, change: Change, kind: str, claim: str, advice: str) -> Iterator[Reproduction]:
         """`claim` is a sentence without its subject, the side, and without its full stop."""
-        if (left := self.left_by(self.values_with(change))) is not None:
+        values, point = self.values_with(change), self.point
+        if values is not None and (left := self.left_by(values)) is not None:
+            if (distance(values, point.given.values, point.scale) > point.allowances)[~point.failing].any():
+                claim += f" (not in every row: first at position {point.given.positions[point.failing][0]:,})"
             yield Reproduction(kind, claim, advice, left)
 
     def fit(self, change_to: Callable[[float], Change], start: float) -> float | None:
