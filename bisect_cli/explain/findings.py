@@ -146,11 +146,11 @@ def _with_module(found: Finding, sides: Pair | None, referee: Referee) -> Findin
     if found.stage in ("tokens", "sampling"):
         return found
     module = found.module or referee.module_of(found.layer, found.tensor)
-    for side in (sides.a, sides.b) if sides else ():
-        origin = side.description.origins.get(label(found.layer, found.tensor))
-        is_blamed = side is (sides and (sides.a if found.side == "a" else sides.b))
-        if origin and origin.module and (module is None or is_blamed and not side.description.every_module):
-            module = module if found.stage == "weights" and module else origin.module
+    if sides is not None and (module is None or found.stage != "weights"):
+        blamed = (sides.a if found.side == "a" else sides.b).description
+        origin = blamed.origins.get(label(found.layer, found.tensor))
+        if origin and origin.module and (module is None or not blamed.every_module):
+            module = origin.module
     return found.model_copy(update={"module": module})
 
 

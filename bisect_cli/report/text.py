@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bisect_hooks.core.names import shown
+
 if TYPE_CHECKING:
     from bisect_cli.judge.results import Finding
 
@@ -89,7 +91,8 @@ def joined(pieces: Iterable[str]) -> str:
 
 
 def place_of(finding: Finding) -> str:
-    return finding.tensor if finding.layer is None else f"layer {finding.layer}, {finding.tensor}"
+    tensor = shown(finding.tensor)
+    return tensor if finding.layer is None else f"layer {finding.layer}, {tensor}"
 
 
 def at_tensor(finding: Finding, several_requests: bool) -> str:

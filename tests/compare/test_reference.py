@@ -268,18 +268,18 @@ def test_a_cause_that_holds_in_one_row_only_says_so(run, lab):
 
 
 def test_a_model_with_code_of_its_own_is_refereed_by_that_code(lab, context, tmp_path):
-    copy = shutil.copytree(context.architecture("gpt_neox"), tmp_path / "own_code")
+    copy = shutil.copytree(context.architecture("olmo2"), tmp_path / "own_code")
     (copy / "own.py").write_text(
         "import transformers\n"
-        "class Config(transformers.GPTNeoXConfig):\n    model_type = 'own'\n"
-        "class Model(transformers.GPTNeoXForCausalLM):\n    config_class = Config\n"
+        "class Config(transformers.Olmo2Config):\n    model_type = 'own'\n"
+        "class Model(transformers.Olmo2ForCausalLM):\n    config_class = Config\n"
     )
     config = json.loads((copy / "config.json").read_text()) | {"model_type": "own"}
     config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (copy / "config.json").write_text(json.dumps(config))
     both = {"engine": "torch", "model": str(copy)}
-    b = {"patch": lab.patch("model.gpt_neox.layers[1].attention.scaling *= 1.1")}
+    b = {"patch": lab.patch("model.model.layers[1].self_attn.scaling *= 1.1")}
     with pytest.raises(NoVerdict, match="trust_remote_code"):
         lab.run(b=b, both=both)
     report = lab.run(b=b, both=both | {"engine_args.trust_remote_code": True})
-    assert (report.first.module, report.first.side) == ("gpt_neox.layers.1.attention", "b")
+    assert (report.first.module, report.first.side) == ("model.layers.1.self_attn", "b")

@@ -44,6 +44,8 @@ def explain(fault: Fault, differences: Sequence[Difference] = ()) -> Finding:
         reproduced = [with_flag(_reproduced(each, who), found, differences) for each in context.reproductions]
         if state := next((each.state for each in context.reproductions), None):
             found = found.model_copy(update={"tensor": state})
+        if module := next((each.module for each in context.reproductions), None):
+            found = found.model_copy(update={"module": module})
         # What the side's own attributes, its state or its router explain needs no fitting to arrays.
         if found.tensor in STATES or any(cause.kind in _FROM_THE_MODULE for cause in reproduced):
             return _with_causes_or_shape(found, reproduced, context, sample)

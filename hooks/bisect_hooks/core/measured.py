@@ -31,6 +31,7 @@ class Reproduction:
     advice: str
     left: float | None  # the error that remains; None where the side's values are not finite
     state: str | None = None  # the state that was changed, which is then the culprit
+    module: str | None = None  # likewise, a child of the blamed module
 
 
 @dataclass(frozen=True)

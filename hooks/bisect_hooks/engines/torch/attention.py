@@ -102,6 +102,7 @@ class AttentionWatcher:
     def _update_indexer(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Entries that pool several tokens have no position, and are judged by the module that reads them."""
         layer, by_token = self._generation.layer, kwargs.get("group_size", args[4] if args[4:] else 1) == 1
+        by_token = by_token and not self._generation.padded  # a padded batch's are packed to the left
         if layer is not None and args and by_token and kwargs.get("name", "indexer") == "indexer":
             args = (self._offer(f"{INDEXER_CACHE}:input", args[0]), *args[1:])
             self._members.note_origin(layer, INDEXER_CACHE, self._members.running[-1], INDEXER_CACHE)

@@ -63,7 +63,7 @@ class Generation:
         if input_ids.shape[1] != self._width + self.step or not self.ends_step:
             raise Refusal(
                 "generate does not choose one token at a time, as with prompt lookup or a draft model, "
-                "and such a loop cannot be followed. Take it out of the patch."
+                "and such a loop cannot be followed. If a patch asks for it, take that out."
             )
         for chosen, token in zip(self.chosen, scores.argmax(-1).tolist()):
             chosen.append(token)

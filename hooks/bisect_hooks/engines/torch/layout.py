@@ -153,8 +153,8 @@ def _members(
     for path, module in modules.items():
         if not path or f"{stack}.".startswith(f"{path}.") or path.startswith(tuple(left_out)):
             continue
-        # Each expert of a list gets its own few tokens, and a RoPE table is judged where attention uses it.
-        if _is_rotary(module) or (isinstance(module, CONTAINERS) and path.endswith("experts")):
+        # Each expert gets its own few tokens, and a RoPE table is judged where attention uses it.
+        if _is_rotary(module) or path.endswith(".experts"):
             left_out.append(f"{path}.")
         if _is_rotary(module) or (isinstance(module, CONTAINERS) and "forward" not in vars(type(module))):
             continue

@@ -16,11 +16,11 @@ from bisect_hooks.engines.torch.attributes import CONFIG, plain_attributes
 
 # The kind of cause, by a word in the attribute's name.
 _KINDS = {
+    r"window|causal|index_": "mask",
     r"top_?k|route|expert": "routing",
     r"cap": "softcap",
     r"eps": "norm",
     r"scal|multipl|factor": "scale",
-    r"window|causal": "mask",
     r"rope|rotary": "rope",
     r"^act|_act": "activation",
 }
@@ -40,6 +40,9 @@ def differing(culprit: Culprit) -> list[Reproduction]:
             f"{name} as {_shown(theirs)}, not {_shown(own)}" for name, _, own, theirs in group[:3]
         )
         for cause in culprit.test(_all_of(group), "config", f"was set up with {words}", _ADVICE):
+            owners = {name.rpartition(".")[0] for name, *_ in group} - {CONFIG}
+            if len(owners) == 1 and "" not in owners:  # a child that could not be judged by its own output
+                cause = replace(cause, module=f"{culprit.path}.{owners.pop()}")
             kind = _kind_of(group[0][0], culprit) if len(group) == 1 else "config"
             if kind == "config":
                 return [cause]
