@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from bisect_cli.case.addresses import shows_tensors
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
-from bisect_cli.explain import confirm, disturbance, witness
+from bisect_cli.explain import confirm, disturbance, line, overflow, rounding, witness
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
@@ -120,6 +120,13 @@ def compare_in(
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
     survey.take_own(own, passes.work.lines)
     faults, warnings = disturbance.check(passes, own, pairs, faults)
+    # A search's trials need no headroom, but are told apart by their causes.
+    peaks = (
+        overflow.operator_peaks(passes, traces, faults)
+        if confirming or overflow.is_unexplained(faults)
+        else {}
+    )
+    faults = overflow.with_overflow(faults, peaks)
     demands = replace(_demands(options, passes, traces, referee, more), failed=survey.failing)
     decision = decide(faults, evidence, pairs, survey.answers.values(), demands)
     outcome = Outcome(
@@ -135,9 +142,13 @@ def compare_in(
         warnings + doubts,
         more,
         shared,
+        headroom=overflow.headroom_of(peaks),
     )
+    if confirming and decision.rounding:
+        outcome = replace(outcome, costliest=rounding.costliest(passes, traces, survey.answers))
     if confirming and faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
+        outcome = replace(outcome, faults=line.with_lines(sources, passes, traces, referee, faults))
     if inspect:
         inspect(outcome)
     return write_report(outcome)

@@ -23,12 +23,15 @@ def main() -> None:
     parser.add_argument(
         "--cases", type=Path, help="a folder of real bugs, each a checkpoint with a case.json"
     )
+    parser.add_argument("--lines", type=Path, help="the right lines of those cases, by name")
     parser.add_argument("--json", type=Path, help="write every trial's result here")
     options = parser.parse_args()
     if options.cases and not any(options.cases.glob("*/case.json")):
         parser.error(f"{options.cases} has no folder with a case.json")
     if not options.cases and "real_bugs" in (options.only or ()):
         parser.error("real_bugs needs --cases")
+    if options.lines and not options.lines.is_file():
+        parser.error(f"there is no file {options.lines}")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent}")
     os.environ.setdefault(
@@ -51,7 +54,9 @@ def _run(options: argparse.Namespace) -> None:
     results = []
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, LocalPool() as pool:
-            context = Context(Path(folder), options.seed, options.size, not options.tiny, options.cases)
+            context = Context(
+                Path(folder), options.seed, options.size, not options.tiny, options.cases, options.lines
+            )
             for name in options.only or suites.names():
                 print(f"Running {name}", file=sys.stderr)
                 for result in run_suite(name, context, pool, options.match):

@@ -30,6 +30,7 @@ class Context:
     size: float = 1.0  # scales the number of trials
     hub: bool = True  # whether to use SmolLM2 and GPT-2 beside the tiny models
     cases: Path | None = None
+    lines: Path | None = None  # the right line of source for each of the cases
 
     def random(self, *purpose: object) -> random.Random:
         """A stream of its own for each purpose, so that a new trial does not change the others."""

@@ -41,7 +41,7 @@ def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
             result, right=True, kl=_kl_by_prompt(trial.case, pool), seconds=time.monotonic() - started
         )
     try:
-        report = compare_in(pool, trial.case, confirming=False)
+        report = compare_in(pool, trial.case, confirming=trial.confirming)
     except Exception as error:  # whatever goes wrong, the user gets no verdict, and that is a miss
         report = Report(verdict="inconclusive", summary=f"{type(error).__name__}: {error}")
     truth = trial.truth() if callable(trial.truth) else trial.truth

@@ -62,6 +62,7 @@ class Trial:
     baselines: bool = True  # they need A's model to be a checkpoint that transformers loads
     judged: bool = True  # False: only the KL of each prompt is measured
     scorer: Callable[[Result, Report], Result] | None = None  # for an answer that `truth` cannot express
+    confirming: bool = False  # also do what a search's trials leave out, such as finding the line
     healthy: Case | None = None  # the same without the fault, to measure its size by
 
 

@@ -134,6 +134,10 @@ class _Gap:
         )
 
 
+def kl_between(first: Trace, second: Trace, line: Line) -> float:
+    return _gap(first, second, line).kl
+
+
 def _gap(first: Trace, second: Trace, line: Line) -> _Gap:
     steps = min(trace.request(line.request).steps for trace in (first, second))
     vocab = shared_vocabulary(first, second)

@@ -10,7 +10,7 @@ from bisect_cli.explain.survey import Survey
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.recorded import Pair
-from bisect_cli.judge.results import Finding, Note, Trial
+from bisect_cli.judge.results import Finding, Headroom, Note, Trial, Widening
 from bisect_cli.judge.verdict import Decision
 from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.referee.interface import Referee
@@ -31,3 +31,5 @@ class Outcome:
     unseen_rows: Collection[int] = ()  # that a zoom wanted, and could not get
     shared: Finding | None = None  # off from the referee, but no difference between the sides
     confirmation: Sequence[Trial] = ()
+    costliest: Widening | None = None
+    headroom: Sequence[Headroom] = ()  # of single operators

@@ -149,14 +149,29 @@ class Cost(Model):
     error: Number
 
 
+class Widening(Model):
+    """A trial in which one module of a half-precision side ran in float32."""
+
+    side: Letter
+    module: str
+    """Its path, with `*` for every layer, as `keep_float32` takes it."""
+    request: int
+    kl_before: Number
+    kl: Number
+    """What remains, in that request."""
+
+
 class Headroom(Model):
     """How near an operation of a float16 side comes to overflow."""
 
     side: Literal["a", "b"]
     layer: int | None
     tensor: str
-    what: Literal["value", "square"]
-    """Its output, or the square of a norm's input, which overflows only in a kernel that keeps it in float16."""
+    what: Literal["value", "square", "scores"]
+    """Its output; the square of a norm's input; or q·k inside a fused attention kernel.
+
+    The last two overflow only in a kernel that keeps them in float16.
+    """
     peak: Number
     headroom: Number
     """65,504 over the peak."""

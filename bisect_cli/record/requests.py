@@ -43,6 +43,11 @@ class Work:
         kept = {request.index for request in requests}
         return Work(requests, tuple(line for line in self.lines if line.request in kept))
 
+    def cut(self, request: int, steps: int) -> Work:
+        """With at most `steps` in one request."""
+        shorter = (replace(r, steps=min(r.steps, steps)) if r.index == request else r for r in self.requests)
+        return Work(tuple(shorter), self.lines)
+
     def split(self, most_lines: int, most_rows: float) -> Iterator[Work]:
         """Into parts that keep each batch and series whole, and so may be larger."""
         groups: dict[object, list[Line]] = {}

@@ -86,6 +86,12 @@ def _nobody(a: Source, error: NoVerdict) -> Referee:
 
 
 def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source, b: Source) -> Referee:
+    return ReferenceReferee(reference_source(sources, folder, shown, side, b))
+
+
+def reference_source(
+    sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source, b: Source
+) -> Source:
     """A trace's settings are a stranger's, so only a live side lends its release."""
     settings: dict[str, Any] = {"engine": "reference", "model": str(folder)}
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
@@ -102,7 +108,7 @@ def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: S
     if side.live and side.side.settings["engine"] in ("torch", "reference"):
         settings |= {key: value for key, value in side.side.settings.items() if key in _RELEASE}
     host = side.side.settings if folder == side.folder and not sources.in_turn and _is_stock(side) else None
-    return ReferenceReferee(sources.add(Side("referee", settings, host=host)))
+    return sources.add(Side("referee", settings, host=host))
 
 
 def _is_stock(side: Source) -> bool:

@@ -20,6 +20,7 @@ from bisect_cli.judge.results import (
     TensorSummary,
     Trial,
     Verdict,
+    Widening,
 )
 from bisect_cli.version import __version__
 
@@ -37,6 +38,8 @@ class Impact(Model):
     max_kl: Number = None
     """The limit that `kl` was held to."""
     costs: list[Cost] = []
+    costliest: Widening | None = None
+    """Of a divergence with no faulty operation: the module whose rounding costs most."""
 
 
 class Coverage(Model):
@@ -179,6 +182,8 @@ class Search(Model):
     versions: dict[str, Boundary] = {}
     keep_float32: list[str] = []
     """The fewest operations found that must stay in float32, as the setting of that name takes them."""
+    kl_in_float32: Number = None
+    """The KL that remains with them."""
     runs: int = 0
     summary: list[str] = []
     """What brings the fault on, in sentences."""

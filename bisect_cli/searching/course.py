@@ -13,7 +13,7 @@ from bisect_cli.judge.results import Note
 from bisect_cli.record.requests import DEFAULT_PROMPT
 from bisect_cli.report.model import Boundary, Report, Search
 from bisect_cli.report.text import counted, listed
-from bisect_cli.searching import lines, moves, precision, sentences
+from bisect_cli.searching import lines, modules, moves, precision, sentences
 from bisect_cli.searching.axes import LENGTH, STEPS, Axis
 from bisect_cli.searching.inputs import Input, shrink
 from bisect_cli.searching.lines import Edge, Line, is_number
@@ -38,6 +38,7 @@ class Course:
         self._summary: list[str] = []
         self._notes: list[Note] = []
         self._kept: list[str] = []
+        self._kl_kept: float | None = None
 
     def run(self, axes: Sequence[Axis]) -> Report:
         trials, given = self._trials, self.case
@@ -65,6 +66,7 @@ class Course:
             settings=self._settings,
             versions=self._versions,
             keep_float32=self._kept,
+            kl_in_float32=self._kl_kept,
             runs=len(trials.log),
             summary=self._summary,
             trials=trials.log,
@@ -149,9 +151,31 @@ class Course:
     def _find_precision(self, case: Case) -> None:
         """On the user's own input, since that is what the answer has to heal."""
         report, settings = self._trials.report(case), case.b.settings
-        if settings["engine"] != "jax" or not {"overflow", "precision"} & {c.kind for c in report.causes}:
+        if not {"overflow", "precision"} & {cause.kind for cause in report.causes}:
             return
-        layers, before = report.coverage.layers, settings.get("keep_float32", "").replace(",", " ").split()
+        before = settings.get("keep_float32", "").replace(",", " ").split()
+        if settings.get("engine") == "jax":
+            self._find_operations(case, report, before)
+        elif settings.get("engine") == "torch":
+            self._find_modules(case, report, before)
+
+    def _find_modules(self, case: Case, report: Report, before: Sequence[str]) -> None:
+        def ask(kept: Sequence[str], whole: bool) -> Report | None:
+            value = ",".join([*before, *kept])
+            trial = moves.with_setting(case, "keep_float32", value) if kept else case
+            if self._trials.ask(trial, {"keep_float32": value}) == SKIPPED:
+                return None
+            return self._trials.again(trial) if whole else self._trials.report(trial)
+
+        kept = modules.modules_in_float32(report, ask)
+        if kept is None:
+            self._summary.append("No modules were found that heal B when they are kept in float32.")
+            return
+        self._kept, self._kl_kept = [*before, *kept.modules], kept.report.impact.kl
+        self._summary.append(sentences.kept_modules(kept, self._kept))
+
+    def _find_operations(self, case: Case, report: Report, before: Sequence[str]) -> None:
+        layers = report.coverage.layers
         skipped = False
 
         def ask(operations: Sequence[precision.Operation]) -> Report | None:
@@ -172,6 +196,8 @@ class Course:
             )
             return
         self._kept = [*before, *precision.patterns(kept.operations, layers)]
+        healed = ask(kept.operations)
+        self._kl_kept = healed.impact.kl if healed else None
         self._summary.append(
             f"The sides agree with {counted(len(kept.operations), 'operation')} in float32"
             f"{', and none can be spared' if kept.fewest and not skipped else ' (not each was shown to be needed)'}: "

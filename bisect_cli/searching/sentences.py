@@ -13,6 +13,7 @@ from bisect_cli.report.model import Report, SearchTrial
 from bisect_cli.report.text import clip, counted, listed, setting
 from bisect_cli.report.views.findings import where
 from bisect_cli.searching.lines import Edge, Line
+from bisect_cli.searching.modules import KeptModules
 from bisect_cli.searching.results import OTHER, SAME, SKIPPED
 from bisect_cli.searching.settings import Trigger
 
@@ -124,3 +125,11 @@ def symptom(report: Report) -> list[str]:
 
 def _figure(value: float) -> str:
     return f"{value:,}" if isinstance(value, int) else setting(value)
+
+
+def kept_modules(kept: KeptModules, patterns: Sequence[str]) -> str:
+    result = "agree" if kept.report.verdict == "agree" else "come closer, but still diverge,"
+    needed = ", and none can be spared" if kept.fewest else " (not each was shown to be needed)"
+    kl = kept.report.impact.kl
+    remains = "" if kl is None else f" A KL of {kl:.2g} remains."
+    return f"The sides {result} with keep_float32={','.join(patterns)}{needed}.{remains}"

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from benchmarks.accuracy.context import Context, case
-from benchmarks.accuracy.trial import HEALTHY, Place, Trial, Truth, fault_at
+from benchmarks.accuracy.tables import grouped, scores
+from benchmarks.accuracy.trial import HEALTHY, Place, Result, Trial, Truth, fault_at
 from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.types import Prompt
+from bisect_cli.report.model import Report
 from bisect_hooks.core.names import CACHES
 from tests.environments import environment
 
@@ -32,8 +36,32 @@ ANY_CAUSE = (
 
 
 def trials(context: Context) -> Iterator[Trial]:
+    lines = json.loads(context.lines.read_bytes()) if context.lines else {}
     for file in sorted(context.cases.glob("*/case.json")) if context.cases else ():
-        yield trial(file.parent.resolve(), json.loads(file.read_bytes()))
+        known = json.loads(file.read_bytes())
+        made = trial(file.parent.resolve(), known)
+        right = known["truth"].get("line") or lines.get(file.parent.name)
+        yield replace(made, confirming=True, scorer=partial(score_line, right)) if right else made
+
+
+def score_line(right: Mapping[str, Any], result: Result, report: Report) -> Result:
+    """`right` has the end of a `file`'s path, and its `number`, or a list of those that are right."""
+    numbers = right["number"] if isinstance(right["number"], list) else [right["number"]]
+    line = report.first.line if report.first else None
+    hits = [
+        Path(each.file).as_posix().endswith(right["file"]) and each.number in numbers
+        for each in ((line, *line.candidates) if line else ())
+    ]
+    outcome = "no line" if not hits else "right" if hits[0] else "a candidate" if any(hits) else "wrong"
+    return replace(result, outcome=outcome)
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = grouped([result for result in results if result.outcome], lambda result: result.outcome)
+    counts = "; ".join(
+        f"{name}: {len(own)} ({', '.join(r.name for r in own)})" for name, own in lines.items()
+    )
+    return scores(results) + (f"\n\nThe line. {counts}." if lines else "")
 
 
 def trial(model: Path, known: Mapping[str, Any]) -> Trial:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator
 
 from bisect_cli.case.values import suggestion
@@ -46,7 +47,18 @@ def rounding_cause(outcome: Outcome) -> Cause | None:
             f"No tensor is past its limit, yet the KL between the sides is {kl:.3g} nats. "
             "No operation was recomputed, so a small fault is not ruled out."
         )
-    advice = "Use a wider format, first where it costs most; or raise --max-kl."
+    advice = "Use a wider format, or raise --max-kl."
+    if found := outcome.costliest:
+        several = len(outcome.passes.all.lines) > 1
+        whose = f"request {found.request}'s KL" if several else "the KL"
+        before = "infinity" if found.kl_before is None else f"{found.kl_before:.3g}"
+        evidence += (
+            f" Rounding costs most in {found.side.upper()}'s {found.module}: "
+            f"with that alone in float32, {whose} goes from {before} to {found.kl:.2g}."
+        )
+        kept = outcome.passes.source(found.side).settings.get("keep_float32")
+        value = f"{kept},{found.module}" if kept else found.module
+        advice = f"Keep it in float32, with -{found.side} {shlex.quote(f'keep_float32={value}')}; or raise --max-kl."
     return Cause(kind=kind, evidence=evidence, advice=advice)
 
 

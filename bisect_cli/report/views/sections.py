@@ -100,14 +100,14 @@ def costs(report: Report) -> Section:
 
 def _headroom(report: Report) -> list[str]:
     lines = []
-    for what in ("value", "square"):
+    for what in ("value", "square", "scores"):
         entries = [entry for entry in report.headroom if entry.what == what]
         if entries:
             # A peak that is not finite has no headroom at all; a finite one with none given is zero.
             least = min(entries, key=lambda e: 0 if e.peak is None else e.headroom or math.inf)
             subject = f"{least.side.upper()}'s {tables.place(least.layer, least.tensor)}"
             peak = number(least.peak, missing="infinity")
-            verb = f"reaches {peak}" if what == "value" else f"squares its input to {peak}"
+            verb = f"squares its input to {peak}" if what == "square" else f"reaches {peak}"
             room = least.headroom or (0 if least.peak is None else math.inf)
             fits = f"{number(room)}x room in float16" if room >= 1 else "more than float16 can hold"
             lines.append(f"{subject} {verb}: {fits}")

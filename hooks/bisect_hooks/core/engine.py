@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypedDict
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
@@ -85,6 +87,10 @@ class Engine(ABC):
 
     def replay(self, side: Trace, requests: Sequence[Request], how: Replaying, folder: Path) -> None:
         """Only the reference does this: see `core.measured` for the trace that it writes."""
+        raise NotImplementedError
+
+    def probing(self, probe: Probe, folder: Path) -> AbstractContextManager[None]:
+        """Only engines on torch do this: the runs inside obey `probe`, and what it finds goes into `folder`."""
         raise NotImplementedError
 
     def tokenizer(self) -> Tokenizer | None:

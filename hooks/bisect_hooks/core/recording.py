@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.names import label
+from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sketch import extremes, fingerprint
 from bisect_hooks.core.tap import HOST, Arrays, Recorder, Swap, Tap
@@ -36,6 +38,7 @@ class Job:
     settings: dict[str, Any] = field(default_factory=dict)  # for the manifest, free of secrets
     redacted: dict[str, Any] = field(default_factory=dict)  # in place of these of `Description.settings`
     launch: str = ""  # for the manifest
+    probe: Probe | None = None
 
 
 def record(engine: Engine, job: Job, folder: Path) -> None:
@@ -43,6 +46,11 @@ def record(engine: Engine, job: Job, folder: Path) -> None:
     if job.replay and job.swap:
         engine.replay(Trace(Path(job.swap)).rename(job.swap_names), job.requests, job.replay, folder)
         return
+    with engine.probing(job.probe, folder) if job.probe else nullcontext():
+        _record_run(engine, job, folder)
+
+
+def _record_run(engine: Engine, job: Job, folder: Path) -> None:
     writer = TraceWriter(folder, engine.rank, engine.ranks, job.launch)
     recorder = Recorder(writer, job.requests, job.watch)
     tap: Tap = (

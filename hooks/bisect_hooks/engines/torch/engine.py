@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from bisect_hooks.core.audit import named
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
@@ -26,16 +27,20 @@ from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
 from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
+from bisect_hooks.engines.torch.dispatch import OperatorWatcher
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.greedy import generation_of, make_greedy, stop_ids, unseen_settings
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
+from bisect_hooks.engines.torch.operators import OperatorLog
 from bisect_hooks.engines.torch.origins import find_origins
+from bisect_hooks.engines.torch.peaks import PeakWatcher
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
 from bisect_hooks.engines.torch.weights import PLAIN, read_weights
+from bisect_hooks.engines.torch.widen import keep_in_float32
 
 
 def load(settings: Settings) -> Engine:
@@ -73,6 +78,11 @@ class TorchEngine(Engine):
         if "prefill_chunk" in settings:
             prefill_in_chunks(model, settings["prefill_chunk"])
         self._description = self._describe(unloaded)
+        self._probe = Probe()
+        self._watchers: list[OperatorWatcher] = []
+        if patterns := settings.get("keep_float32", "").replace(",", " ").split():
+            self._kept = ExitStack()  # never closed
+            keep_in_float32(self._kept, model, self._layout, patterns)
         self._fresh = Snapshot(model)
 
     def describe(self) -> Description:
@@ -91,6 +101,18 @@ class TorchEngine(Engine):
             return {}
         with torch.no_grad():
             return read_weights(self._model, self._layout, layer, self._autocast)
+
+    @contextmanager
+    def probing(self, probe: Probe, folder: Path) -> Iterator[None]:
+        self._probe = probe
+        self._watchers = [OperatorLog(self._model, self._layout, probe.log)] if probe.log else []
+        self._watchers += [PeakWatcher(self._model, self._layout)] if probe.peaks else []
+        try:
+            yield
+            for watcher in self._watchers:
+                watcher.write(folder)
+        finally:
+            self._probe, self._watchers = Probe(), []
 
     def exchange(self, word: str) -> Sequence[str]:
         return exchange(word) if self.ranks > 1 else [word]
@@ -113,6 +135,10 @@ class TorchEngine(Engine):
                 watcher = hooks.install(stack, self._layout, self._description, generation, wants)
             end = partial(self._end, generation, watch, watcher)
             stack.enter_context(self._model.register_forward_hook(end, with_kwargs=True))
+            if self._probe.keep_float32:
+                keep_in_float32(stack, self._model, self._layout, self._probe.keep_float32)
+            for operators in self._watchers:
+                operators.install(stack, generation)
             self._drive(generation)
         return [tuple(tokens) for tokens in generation.chosen]
 

@@ -21,6 +21,7 @@ INFO = EngineInfo(
         Setting(
             "autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16"), lossy=True
         ),
+        Setting("keep_float32", str, "Modules to run in float32 whatever dtype is: lm_head,*.self_attn"),
         Setting(
             "patch",
             str,

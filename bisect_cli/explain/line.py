@@ -1,0 +1,139 @@
+"""The line of source at which a fault enters: the wrong side and a witness run again, and log their operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.entry import entry_lines
+from bisect_cli.judge.faults import Fault
+from bisect_cli.judge.results import CulpritLine, Excerpt, Finding, Letter, SourceLine
+from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.record.sources import Source, Sources
+from bisect_cli.referee.choice import reference_source
+from bisect_cli.referee.interface import Referee
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.names import label
+from bisect_hooks.core.operators import Frame, Log, Probe, Scope
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.types import UNWATCHED
+
+MOST_SOUGHT = 3  # findings; each costs two short runs
+STEPS_BEFORE = 2  # are logged too, since they wrote the cache that the faulty step reads
+CONTEXT = 4  # lines before and after, in an excerpt
+
+
+def with_lines(
+    sources: Sources, passes: Passes, traces: Traces, referee: Referee, faults: Sequence[Fault]
+) -> list[Fault]:
+    found = list(faults)
+    for index, fault in enumerate(faults[:MOST_SOUGHT]):
+        try:
+            line = _line(sources, passes, traces, referee, fault.finding)
+        except (NoVerdict, Refusal, OSError, ValueError):
+            break  # the verdict stands without it
+        found[index] = replace(fault, finding=fault.finding.model_copy(update={"line": line}))
+    return found
+
+
+def runs_torch(source: Source) -> bool:
+    return source.live and source.description.engine == "torch" and source.description.patchable
+
+
+def _line(
+    sources: Sources, passes: Passes, traces: Traces, referee: Referee, found: Finding
+) -> CulpritLine | None:
+    bad: Letter = "a" if found.side == "a" else "b"
+    good: Letter = "b" if bad == "a" else "a"
+    wrong, other = passes.source(bad), passes.source(good)
+    is_steady = all(cause.kind != "flaky" for cause in found.causes)
+    if found.stage not in ("prefill", "decode") or not (found.module and is_steady and runs_torch(wrong)):
+        return None
+    witness = other if _can_witness(other, passes, found) else _reference(sources, referee, wrong, other)
+    if witness is None:
+        return None
+
+    passes.progress("Looking for the line", None)
+    line = next(line for line in passes.work.lines if line.number == found.request)
+    steps = tuple(
+        range(max(found.step - STEPS_BEFORE, 0), found.step + 2)
+    )  # a wrong state shows a step later
+    asked = passes.work.around([line]).cut(line.request, steps[-1] + 1).following(traces.of(bad))
+    chunk = wrong.description.borders.get("chunk")
+    job = Job(
+        asked,
+        UNWATCHED,
+        probe=Probe(Scope(line.request, steps, found.layer, found.tensor, found.module, chunk)),
+    )
+    own = Log.read(wrong.record(job, fresh=True).path)
+    # The witness goes on from the wrong side's input to the layer, so that it inherits the same rounding.
+    last = max(traces.of(bad).layers(), default=0) if found.layer is None else found.layer - 1
+    given = () if found.tensor == "embed" else (label(last, "out") if last >= 0 else "embed",)
+    theirs = Log.read(witness.record(replace(job, swap=str(traces.of(bad).path), swap_labels=given)).path)
+
+    descriptions = wrong.description, witness.description
+    formats = [format for description in descriptions for format in (description.dtype, description.matmul)]
+    frames = entry_lines(own, theirs, formats, any(cause.kind == "precision" for cause in found.causes))
+    if not frames:
+        return None
+    first, *others = frames
+    releases = {}
+    if witness is other and len({each.versions.get("transformers") for each in descriptions}) > 1:
+        releases = dict(zip((bad, good), excerpts(first, own.contents.package, theirs.contents.package)))
+    candidates = [SourceLine(**vars(frame)) for frame in others]
+    return CulpritLine(**vars(first), candidates=candidates, releases=releases)
+
+
+def _can_witness(other: Source, passes: Passes, found: Finding) -> bool:
+    """The other side is loaded already. Without a cache, its decode steps have other shapes."""
+    is_loaded = runs_torch(other) or (other.live and other.description.engine == "reference")
+    has_like_steps = found.step == 0 or other.settings.get("cache") != "none"
+    return is_loaded and has_like_steps and not passes.alone and found.side != "both"
+
+
+def _reference(sources: Sources, referee: Referee, wrong: Source, other: Source) -> Source | None:
+    if referee.owner and referee.owner.side.settings.get("engine") == "reference":
+        return referee.owner
+    owner = next((side for side in (other, wrong) if side.checkpoint), None)
+    if owner is None or owner.folder is None:
+        return None
+    lender = other if runs_torch(other) or "requires" in wrong.side.settings else wrong
+    return reference_source(sources, owner.folder, owner.settings, lender, wrong)
+
+
+def excerpts(frame: Frame, package: str, other_package: str) -> list[Excerpt]:
+    """The lines round `frame`, and their place in the same file of the other release."""
+    file = Path(frame.file)
+    if not file.is_relative_to(package):
+        return []
+    other = Path(other_package) / file.relative_to(package)
+    if not other.is_file():
+        return []
+    own, theirs = (path.read_text(encoding="utf-8").split("\n") for path in (file, other))
+    return [
+        _around(file, own, frame.number - 1),
+        _around(other, theirs, _counterpart(own, theirs, frame.number - 1)),
+    ]
+
+
+def _counterpart(own: Sequence[str], theirs: Sequence[str], index: int) -> int:
+    own, theirs = [text.strip() for text in own], [text.strip() for text in theirs]
+    changes = SequenceMatcher(None, own, theirs).get_opcodes()
+    kind, start, _, first, end = next(change for change in changes if change[1] <= index < change[2])
+    if kind == "equal":
+        return first + index - start
+
+    def likeness(place: int) -> float:
+        return SequenceMatcher(None, own[index], theirs[place]).ratio()
+
+    # Code that was rewritten has often moved too.
+    alike = [place for place in range(len(theirs)) if theirs[place][:12] == own[index][:12]]
+    return max([*range(first, end), *alike], key=likeness, default=min(first, len(theirs) - 1))
+
+
+def _around(file: Path, lines: Sequence[str], index: int) -> Excerpt:
+    start = max(index - CONTEXT, 0)
+    return Excerpt(file=str(file), first=start + 1, lines=list(lines[start : index + CONTEXT + 1]))
