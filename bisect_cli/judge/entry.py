@@ -20,6 +20,7 @@ FLOOR = 2e-5  # what float32 may lose within one layer
 ROUNDINGS = 3  # in u: the same for half precision
 JUMP = 3  # times the error of its inputs, for an operator to have added one of its own
 MOST_LINES = 4
+_MASKINGS = ("add", "masked_fill", "where")
 _AMPLIFIERS = ("_softmax", "_safe_softmax", "_log_softmax", "exp", "cos", "sin", "polar")
 
 
@@ -27,8 +28,9 @@ def entry_lines(wrong: Log, witness: Log, formats: Iterable[str], rounding: bool
     """The likeliest first; none if the logs do not show it. `rounding` says that the fault is a loss of precision."""
     walk = _Walk(wrong, witness, max(FLOOR, ROUNDINGS * roundoff(coarsest(formats))))
     entries = walk.entries()
-    if rounding and entries:
-        entries = [*walk.product_before(entries[0]), *entries]
+    if entries:
+        before = walk.product_before if rounding else walk.idle_mask_before
+        entries = [*before(entries[0]), *entries]
     frames = [frame for place in entries for frame in walk.results[place].frames]
     return list(dict.fromkeys(frames))[:MOST_LINES]
 
@@ -108,6 +110,8 @@ class _Walk:
         likely = sorted(
             (place for place in ranks if best and ranks[place][:2] == best[:2]), key=ranks.__getitem__
         )
+        spoiled = self._made_from(likely[:1])  # these seem to be entries only by chance
+        likely = [place for place in likely if place not in spoiled]
         # What was made out of sight enters where it is first used.
         entries = [place if self.results[place].frames else users[place] for place in likely]
         before = [n for place in entries[:1] for n in self._unchecked_before(place)]
@@ -128,6 +132,17 @@ class _Walk:
                 return [place] if self.results[place].format != "float32" else []
         return []
 
+    def idle_mask_before(self, place: int) -> list[int]:
+        """A softmax has nothing to get wrong. If its mask changed no score, the witness's did."""
+        if "softmax" not in self.results[place].operator:
+            return []
+        adds = [n for n in self.results[place].inputs if self.results[n].operator in _MASKINGS]
+        return [
+            n
+            for n in adds
+            if any(self.results[m].norm == self.results[n].norm for m in self.results[n].inputs)
+        ]
+
     def _wrong_output(self) -> int | None:
         """An output that is right somewhere else in the witness is wrong all the same: a step was left out."""
         for place in self._wrong.outputs:
@@ -145,9 +160,16 @@ class _Walk:
         return max((self._errors[n] for n in self.results[place].inputs), default=0.0)
 
     def _is_contradicted(self, result: Result) -> bool:
-        """The witness has a result of this size that the wrong side lacks."""
-        theirs = self._forth.by_size.get(_size(result), [])
+        """The witness has a result of this size that the wrong side lacks. Of single numbers, there are always some."""
+        theirs = self._forth.by_size.get(_size(result), []) if result.shape else []
         return any(self._their_error(n) > self._tolerance for n in theirs)
+
+    def _made_from(self, places: Iterable[int]) -> set[int]:
+        sources, found = set(places), set[int]()
+        for place, result in enumerate(self.results):
+            if any(n in sources or n in found for n in result.inputs):
+                found.add(place)
+        return found
 
     def _lead_to_right_results(self) -> set[int]:
         """Two releases may take different ways to the same values."""
