@@ -13,7 +13,7 @@ _SCORES = 1 << 20  # at a time
 def in_blocks(kernel: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     """`args` are the query, keys and values, each [1, head, position, channel], and then the mask."""
     query, keys, values, *rest = args
-    mask = rest[0] if rest else kwargs.get("attention_mask")
+    mask: Any = rest[0] if rest else kwargs.get("attention_mask")
     count, length = query.shape[2], keys.shape[2]
     others = [
         value for value in (*rest, *kwargs.values()) if isinstance(value, torch.Tensor) and value is not mask
