@@ -31,7 +31,7 @@ def smollm2_trials(context: Context, b: dict[str, Any]) -> Iterator[Trial]:
     if not context.hub:
         return
     model, prompts = context.hub_models()["SmolLM2"], [Prompt(text=TEXTS["prose"])]
-    rope = fault_at(Place(("prefill",), 0, ("q_rope", "k_rope"), (1,), ("rope",)))
+    rope = fault_at(Place(("prefill",), 0, ("q_rope", "k_rope"), (1,), ("rope", "config")))
     for name, truth, more in (
         ("healthy: SmolLM2", HEALTHY, {}),
         ("SmolLM2 with a wrong RoPE base", rope, {"config.rope_theta": 1e4}),
