@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,11 @@ WIDE = {
 
 def prefix() -> Path:
     return environment("llamacpp") / "prefix"
+
+
+def newest() -> Path:
+    """The build inside the newest llama-cpp-python, with its sources."""
+    return environment("llamacpp-newest")
 
 
 def side(model, **settings):
@@ -74,8 +80,16 @@ def make_gguf(source, path, type="F32", change=None):
         change(conversion)
     if type.startswith("F") or type == "BF16":
         return write(conversion, path, type)
-    program = prefix() / ("Library/bin" if os.name == "nt" else "bin") / "llama-quantize"
-    return quantize(conversion, path, type, program)
+    return quantize(conversion, path, type, _quantizer())
+
+
+def quantize_file(source, path, type):
+    subprocess.run([_quantizer(), source, path, type, "1"], check=True, capture_output=True)
+    return path
+
+
+def _quantizer():
+    return prefix() / ("Library/bin" if os.name == "nt" else "bin") / "llama-quantize"
 
 
 @dataclass(frozen=True)

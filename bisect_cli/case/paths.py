@@ -11,6 +11,7 @@ from bisect_cli.case.documents import SUFFIXES
 from bisect_cli.case.files import STDIN, note_input
 from bisect_cli.case.values import as_text, shown, suggestion
 from bisect_cli.errors import CaseError
+from bisect_hooks.engines.llamacpp.ollama import PREFIX as OLLAMA_PREFIX
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^@\\]+\.\w+))?(@(?P<revision>[\w./-]+))?")
 FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
@@ -62,6 +63,8 @@ def existing(what: str, text: str | os.PathLike[str], base: Path) -> Path:
 
 
 def model_or_hub_id(what: str, text: str, base: Path) -> str:
+    if text.startswith(OLLAMA_PREFIX):
+        return text
     if "://" in text or ((file := _HUB_FILE.fullmatch(text)) and not os.path.exists(base / file[1])):
         return text
     if (

@@ -16,6 +16,7 @@ from bisect_cli.case.values import as_choice, as_it_looks, shown, suggestion, ty
 from bisect_cli.errors import CaseError
 from bisect_hooks.core.settings import COMMON, EngineInfo, Setting
 from bisect_hooks.engines import engine_info, engine_names
+from bisect_hooks.engines.llamacpp.ollama import PREFIX as OLLAMA_PREFIX
 
 DEFAULT_ENGINE = "jax"
 _ENGINE_SPELLINGS = {"pytorch": "torch", "transformers": "torch", "llama.cpp": "llamacpp", "tflite": "litert"}
@@ -32,6 +33,8 @@ def named_engine(name: object) -> EngineInfo:
 
 def default_engine(model: object) -> str:
     name = str(model or "").strip().lower()
+    if name.startswith(OLLAMA_PREFIX):
+        return "llamacpp"
     for info in all_engines():
         if name.endswith(info.suffixes + info.own_files):
             return info.name

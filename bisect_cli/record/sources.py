@@ -151,6 +151,9 @@ class Source:
         self._sources.renamings[str(trace.path)] = self._renaming
         return trace.rename(self._renaming)
 
+    def scratch(self) -> Path:
+        return self._sources.pool.scratch()
+
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
         own = {self._renaming.own_weight(layer, name): name for name in names}
         return {own[name]: weight for name, weight in self._own_weights(layer, list(own)).items()}

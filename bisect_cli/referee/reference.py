@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_cli.errors import NoVerdict
-from bisect_cli.judge.allowance import ROUNDINGS
 from bisect_cli.judge.faults import FaultContext
 from bisect_cli.judge.recorded import Pair, Recorded, stage_of
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
@@ -18,11 +17,11 @@ from bisect_cli.judge.rows import Compared, align
 from bisect_cli.judge.weights import SAME_SKETCH, compare_fingerprints
 from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.sources import Source
+from bisect_cli.referee.dequantised import dequantised
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.weights import TrueWeights
 from bisect_hooks.core.distance import distance
 from bisect_hooks.core.engine import Replaying
-from bisect_hooks.core.formats import integer_format, roundoff
 from bisect_hooks.core.history import History
 from bisect_hooks.core.measured import ReplayFacts, from_rows
 from bisect_hooks.core.names import BY_POSITION, label
@@ -52,8 +51,11 @@ class ReferenceReferee(Referee):
         def replay(side: Letter, stepwise: bool | None) -> Trace:
             passes.progress(f"Replaying {side.upper()}", None)
             trace = traces.of(side)
-            job = Job(passes.work.following(trace), swap=str(trace.path), replay=Replaying(stepwise))
-            return self._reference.record(job)
+            with dequantised(passes.source(side), trace) as weights:
+                how = Replaying(stepwise, weights)
+                return self._reference.record(
+                    Job(passes.work.following(trace), swap=str(trace.path), replay=how)
+                )
 
         if self._replayed.get("a") is not traces.a:
             self._replays["a"] = replay("a", None)
@@ -121,13 +123,9 @@ class _Reader:
     def stage(
         self, layer: int | None, last: str, weights: SideWeights, caches: Sequence[History]
     ) -> Replayed:
-        names, slack = self._replay.tensors(*self._place, layer), self._slack(weights, caches)
+        names = self._replay.tensors(*self._place, layer)
         names = [name for name in names if layer is not None or stage_of(name, names) == last]
-        compared = {
-            name: rows.allowing(rows.allowances + slack)
-            for name in names
-            if (rows := self._compared(layer, name))
-        }
+        compared = {name: rows for name in names if (rows := self._compared(layer, name))}
         origins = self._replay.manifest.description.origins
         found = {
             name: origins.get(label(layer, name.partition(":call")[0])) for name in (*compared, *BY_POSITION)
@@ -183,15 +181,6 @@ class _Reader:
         )
         # The sides may have been fed different tokens from some step on.
         return replace(rows, errors=np.where(rows.steps < self._side.steps, rows.errors, np.nan))
-
-    def _slack(self, weights: SideWeights, caches: Sequence[History]) -> float:
-        """The reference has the checkpoint's own weights and an exact cache, whatever the side has."""
-        quantised = [name for name, held in weights.fingerprints.items() if integer_format(held.format)]
-        errors = [weights.distances[name].error for name in quantised if name in weights.distances]
-        for history in caches:
-            stored, written = ({rows.format for rows in part} for part in (history.cached, history.written))
-            errors += [roundoff(format) for format in stored - written - {self._side.description.dtype}]
-        return ROUNDINGS * max(errors, default=0.0)
 
 
 def _has_plain_heads(spec: Spec | None, caches: Sequence[History]) -> bool:

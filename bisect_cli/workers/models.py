@@ -13,6 +13,8 @@ from bisect_cli.case.paths import HUB_ID
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.cache import is_full
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.engines.llamacpp import ollama
 from bisect_hooks.engines.llamacpp.splits import split_parts
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "tekken.json")
@@ -36,7 +38,15 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def resolve(reference: str, download: bool = True, progress: Progress = silent) -> Path:
-    """A path, `org/repo`, or one file as `org/repo/model.gguf`; `@revision` may follow a hub id."""
+    """A path, `org/repo`, or one file as `org/repo/model.gguf`; `@revision` may follow a hub id.
+
+    `ollama:NAME` gives that model's manifest.
+    """
+    if reference.startswith(ollama.PREFIX):
+        try:
+            return ollama.find_manifest(reference)
+        except Refusal as refusal:
+            raise _refuse(str(refusal)) from None
     return _resolve(reference, True, download, progress)
 
 

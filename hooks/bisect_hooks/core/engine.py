@@ -33,6 +33,8 @@ class Replaying:
 
     # Through its own cache, else in one prefill of all tokens. None lets it choose.
     stepwise: bool | None = None
+    # A folder with the side's quantised weights, dequantised: `LAYER.safetensors`, whose metadata has their formats.
+    weights: str | None = None
 
 
 class Tokenizer(Protocol):

@@ -196,6 +196,7 @@ class Description:
     exact_scores: bool = False  # attention is known to keep its scores in float32, as fused kernels do
     disturbed: bool = False  # watching recompiles the model or switches its mode
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
+    attention_inputs: str = "float32"  # what attention's products round their operands to, if narrower
     narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
     max_prompt: int | None = None  # the longest prompt, where prompts are padded to a fixed length
     # What it does with the logits when left to itself, by `sampling.in_effect`. None: it does not say.

@@ -49,7 +49,8 @@ def read_spec(file: GgufFile, metadata: Mapping[str, Any], vocab: int) -> Spec:
             unsupported.append(f"{key} by layer")
         return int(max(values, default=0) if isinstance(values, list) else values)
 
-    hidden, heads, count = size("embedding_length"), size("attention.head_count") or 1, size("block_count")
+    hidden, heads = size("embedding_length"), size("attention.head_count") or 1
+    count = size("block_count") - size("nextn_predict_layers")  # those only draft further tokens
     head_dim = size("attention.key_length", hidden // heads)
     rope = None if name == "gpt2" else _rope(file, own, head_dim)
     local = rope

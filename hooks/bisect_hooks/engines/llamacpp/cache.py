@@ -23,6 +23,7 @@ class Entry:
     positions: np.ndarray
     values: np.ndarray  # [position, channel]
     type: str
+    rotation: int  # the size of the Hadamard matrix that the values were turned by, if the state says so
 
 
 class _Misread(Exception):
@@ -53,12 +54,17 @@ def read_cache(
     """`types` are those of the keys and the values. None if the state has a form that is not known."""
     data = np.empty(library.llama_state_seq_get_size(context, sequence), np.uint8)
     data = data[: library.llama_state_seq_get_data(context, data.ctypes.data, data.size, sequence)]
-    # Later builds put a count of streams before each cache, and then a two-word header before all.
+    # Later builds put a count of streams before each cache, then a two-word header before all, and then
+    # the sizes of each cache's rotations.
     # Only the right guess agrees with every size on the way and ends at the last byte.
-    for header, streams in itertools.product((8, 0), (True, False)):
+    for header, streams, rotations in itertools.product((8, 0), (True, False), (True, False)):
         cursor = _Cursor(data[header:])
         try:
-            entries = [e for layers in _caches(spec) for e in _entries(cursor, streams, layers, spec, types)]
+            entries = [
+                e
+                for layers in _caches(spec)
+                for e in _entries(cursor, streams, rotations, layers, spec, types)
+            ]
         except _Misread:
             continue
         if not len(cursor.rest):
@@ -73,7 +79,7 @@ def _caches(spec: Spec) -> list[list[int]]:
 
 
 def _entries(
-    cursor: _Cursor, streams: bool, layers: Sequence[int], spec: Spec, types: Sequence[str]
+    cursor: _Cursor, streams: bool, rotations: bool, layers: Sequence[int], spec: Spec, types: Sequence[str]
 ) -> Iterator[Entry]:
     _expect(not streams or cursor.numbers("I") == (1,))
     (cells,) = cursor.numbers("I")
@@ -84,6 +90,7 @@ def _entries(
         cursor.take(4 * owners)
     transposed, count = cursor.numbers("II")
     _expect(count == len(layers) and transposed in (0, 1))
+    sizes = dict(zip(("k_cache", "v_cache"), cursor.numbers("II") if rotations else (0, 0)))
     order, width = np.argsort(positions), spec.kv_heads * spec.head_dim
     for (tensor, type), layer in itertools.product(zip(("k_cache", "v_cache"), types), layers):
         _expect(cursor.numbers("i") == (type_number(type),))
@@ -94,7 +101,7 @@ def _entries(
         else:
             values = decode(cursor.take(cursor.numbers("Q")[0] * cells), type, (cells, -1))
             _expect(values.shape[1] == width)
-        yield Entry(layer, tensor, positions[order], values[order], type)
+        yield Entry(layer, tensor, positions[order], values[order], type, sizes[tensor])
 
 
 def unrotate(values: np.ndarray, size: int) -> np.ndarray:

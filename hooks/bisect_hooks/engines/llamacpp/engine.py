@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.releases import newer_than_tested
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
@@ -19,12 +20,18 @@ from bisect_hooks.engines.llamacpp.locate import locate
 from bisect_hooks.engines.llamacpp.model import Model
 from bisect_hooks.engines.llamacpp.numbers import format_of, input_format_of
 from bisect_hooks.engines.llamacpp.tokenizer import LlamaTokenizer
-from bisect_hooks.engines.llamacpp.weights import read_weights
+from bisect_hooks.engines.llamacpp.weights import operations_of, read_weights
 from bisect_hooks.text import load_tokenizer
 
 _UNREAD_CACHE = Note(
     "cache", "This build of llama.cpp saves its KV cache in an unknown form, so it was not read."
 )
+_PENALTY = Note(
+    "sampling",
+    "Ollama's repeat_penalty was applied to all earlier tokens, not to the last repeat_last_n alone.",
+)
+_NEWEST_GGML = "1.0.0"  # in llama-cpp-python 0.3.38
+_CHECKED = "its parameters, batches and tensors have the layouts that are used here"
 
 
 def load(settings: Settings) -> Engine:
@@ -44,11 +51,14 @@ class LlamaCpp(Engine):
         self._library, self._settings = library, settings
         self._model = model = Model(library, settings)
         self._graph = Graph(library, model.file, model.spec, settings.get("names", {}))
-        self._notes: set[Note] = set()
+        self._notes = list(self._first_notes())
+        self._operations = operations_of(model.file, model.spec)
         self._tokenizer: Tokenizer | None = None
         self._stop_ids: Tokens | None = None
         if library.llama_vocab_type(model.vocab):
-            self._tokenizer = LlamaTokenizer(library, model.handle, settings.get("keep_template_bos", False))
+            self._tokenizer = LlamaTokenizer(
+                library, model.handle, settings.get("keep_template_bos", False), model.ollama
+            )
             ids = range(model.spec.vocab)
             self._stop_ids = tuple(id for id in ids if library.llama_vocab_is_eog(model.vocab, id)) or None
         if "tokenizer" in settings:
@@ -56,25 +66,26 @@ class LlamaCpp(Engine):
 
     def describe(self) -> Description:
         model, settings = self._model, self._settings
-        limits = [settings.get("n_ctx"), model.spec.context if model.spec.learned_positions else None]
+        limits = [model.setting("n_ctx", None), model.spec.context if model.spec.learned_positions else None]
         # A GPU's kernels may multiply and sum in float16, whatever the types of their tensors.
         inside = "float16" if model.gpu else "float32"
         unseen = [self._formats()["attn"], *map(format_of, model.cache_types)]
-        if model.spec.unsupported:
-            unseen += [format_of(stored.type) for stored in model.file.tensors.values()]
         return Description(
             engine="llamacpp",
             spec=model.spec,
             matmul=inside,
             accumulate=inside,
             attention_accumulate="float32" if settings.get("flash_attn") is False else "float16",
+            attention_inputs=coarsest(unseen),
             narrowest=coarsest(unseen),
+            generation=model.generation,
+            operations=self._operations,
             device=model.gpu or "cpu",
             versions={"ggml": self._library.version()},
             origins=self._graph.origins,
             stop_ids=self._stop_ids,
             max_length=min(filter(None, limits), default=None),
-            borders={"chunk": min(settings.get("n_ubatch", 512), settings.get("n_batch", 2048))},
+            borders={"chunk": min(settings.get("n_ubatch", 512), model.setting("n_batch", 2048))},
             notes=tuple(self._notes),
             disturbed=bool(model.gpu),  # reading a node stops a GPU backend from fusing it with the next
         )
@@ -84,7 +95,7 @@ class LlamaCpp(Engine):
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         model = self._model
-        return {} if model.spec.unsupported else read_weights(model.file, model.spec, layer, bool(model.gpu))
+        return read_weights(model.file, model.spec, layer, bool(model.gpu))
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         model = self._model
@@ -95,9 +106,18 @@ class LlamaCpp(Engine):
         with model.context(cells, sequences, None if watch.blind else self._graph.callback) as context:
             generation = Generation(model, context, self._graph, self._formats(), watch, tap)
             chosen = [generation.run(request) for request in requests]
-        if generation.cache_unreadable:
-            self._notes.add(_UNREAD_CACHE)
+        if generation.cache_unreadable and _UNREAD_CACHE not in self._notes:
+            self._notes.append(_UNREAD_CACHE)
         return chosen
+
+    def _first_notes(self) -> Iterator[Note]:
+        library, model = self._library, self._model
+        if library.version() != "unknown":  # only old builds do not tell
+            yield from newer_than_tested("ggml", library.version(), _NEWEST_GGML, _CHECKED)
+        if model.ollama and (unapplied := model.ollama.unapplied()):
+            yield Note("settings", f"These parameters of Ollama's were not applied: {', '.join(unapplied)}.")
+        if "repetition_penalty" in (model.generation or {}):
+            yield _PENALTY
 
     def _formats(self) -> dict[str, str]:
         """Nodes are float32, but these are made in something narrower."""

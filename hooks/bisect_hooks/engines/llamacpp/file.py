@@ -13,6 +13,7 @@ import numpy as np
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.engines.llamacpp.layouts import GgufInit
 from bisect_hooks.engines.llamacpp.library import Library
+from bisect_hooks.engines.llamacpp.naming import name_tensors
 from bisect_hooks.engines.llamacpp.splits import split_parts
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
@@ -38,6 +39,7 @@ class GgufFile:
         for other in others:
             self._read(other)
         self.architecture = str(self.metadata.get("general.architecture"))
+        self.names = name_tensors(self.architecture, self.tensors)
 
     def _read(self, path: Path) -> dict[str, Any]:
         _check_start(path)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.names import CACHES, STATES
+from bisect_hooks.core.sampling import process
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site, Tokens, Watch
 from bisect_hooks.engines.llamacpp.cache import SMALLEST_ROTATION, read_cache, unrotate
-from bisect_hooks.engines.llamacpp.graph import Graph
+from bisect_hooks.engines.llamacpp.graph import Graph, Reading
 from bisect_hooks.engines.llamacpp.model import Model
 from bisect_hooks.engines.llamacpp.numbers import format_of
 from bisect_hooks.engines.llamacpp.weights import Conventions
@@ -46,16 +47,17 @@ class Generation:
             for sequence, prompt in enumerate(request.sequences)
             for position, token in enumerate(prompt)
         ]
-        size = library.llama_n_batch(self._context)
+        size, fed = library.llama_n_batch(self._context), request.forced or chosen
         for step in range(request.steps):
             site = Site(request.index, 0, step, None, "logits")
             for start in range(0, len(slots), size):
                 for slot, logits in self._decode(site, slots[start : start + size]):
                     self._tap(site._replace(sequence=slot.sequence), np.array([slot.position]), logits[None])
-                    chosen[slot.sequence].append(int(logits.argmax()))
+                    before = [*request.sequences[slot.sequence], *fed[slot.sequence][:step]]
+                    scores = process(logits, before, step, self._model.generation or {})
+                    chosen[slot.sequence].append(int(scores.argmax()))
             for sequence in range(len(chosen)):
                 self._offer_cache(site._replace(sequence=sequence))
-            fed = request.forced or chosen
             slots = [Slot(n, len(p) + step, fed[n][step], True) for n, p in enumerate(request.sequences)]
         return [tuple(tokens) for tokens in chosen]
 
@@ -85,17 +87,19 @@ class Generation:
         return np.ctypeslib.as_array(row, (self._model.spec.vocab,)).copy()
 
     def _offer(
-        self, site: Site, slots: np.ndarray, layer: int | None, tensor: str, values: np.ndarray, tokens: range
+        self, site: Site, slots: np.ndarray, reading: Reading, values: np.ndarray, tokens: range
     ) -> None:
         slots = slots[tokens.start : tokens.stop]
+        if reading.tensor in STATES:  # only what the step leaves behind
+            slots = slots[-1:][slots[-1:, 3] == 1]
         if len(values) != len(slots):  # after its attention, the last layer keeps only the rows with logits
             slots = slots[slots[:, 3] == 1]
         if len(values) != len(slots):
             return
         for sequence in np.unique(slots[:, 0]).tolist():
             rows = slots[:, 0] == sequence
-            at = site._replace(sequence=sequence, layer=layer, tensor=tensor)
-            self._tap(at, slots[rows, 1], values[rows], self._formats.get(tensor))
+            at = site._replace(sequence=sequence, layer=reading.layer, tensor=reading.tensor)
+            self._tap(at, slots[rows, 1], values[rows], self._formats.get(reading.tensor, reading.format))
 
     def _offer_cache(self, site: Site) -> None:
         model, spec = self._model, self._model.spec
@@ -108,7 +112,9 @@ class Generation:
             if not self._watch.wants(entry.layer, entry.tensor):
                 continue
             values = entry.values
-            if entry.tensor in model.rotated:  # keys by the largest power of two that divides a head
+            if entry.rotation:
+                values = unrotate(values, entry.rotation)
+            elif entry.tensor in model.rotated:  # keys by the largest power of two that divides a head
                 size = spec.head_dim & -spec.head_dim if entry.tensor == "k_cache" else SMALLEST_ROTATION
                 values = unrotate(values, size)
             for tensor, part in self._conventions.undo(entry.tensor, values, 1):

@@ -1,7 +1,8 @@
 """The C structs that we share with llama.cpp. They change between builds, and the library tells no version.
 
-So a layout is trusted only when, laid over the library's own default parameters, every field holds its known
-default. The runs of 4, -1 and 1 among the zeros make a field that was added or dropped show as a mismatch.
+A layout comes from the build's own header, else from the lists here. It is trusted only when, laid over the
+library's own default parameters, every field holds its known default. The runs of 4, -1 and 1 among the zeros
+make a field that was added or dropped show as a mismatch.
 """
 
 from __future__ import annotations
@@ -100,6 +101,15 @@ MODEL_LAYOUTS: tuple[Layout, ...] = (
 )
 
 
+def with_defaults(fields: Sequence[tuple[str, Any]], known: Sequence[Layout]) -> Layout:
+    """A header's fields, each with the defaults that it has in `known`. Empty if it lacks one that all builds have."""
+    defaults = {name: values for layout in known for name, _, values in layout}
+    always = set.intersection(*({name for name, _, _ in layout} for layout in known))
+    if not always <= {name for name, _ in fields}:
+        return ()
+    return tuple((name, type, defaults.get(name, ())) for name, type in fields)
+
+
 class Params(ctypes.Structure):
     """Room for either struct of any build. A struct this large travels through memory, so spare room is harmless."""
 
@@ -108,7 +118,7 @@ class Params(ctypes.Structure):
 
 def overlay(params: Params, layouts: Sequence[Layout]) -> Any:
     """A view of the default `params` through the one layout that fits them, or None."""
-    for layout in layouts:
+    for layout in filter(None, layouts):
         struct: Any = type("Fields", (ctypes.Structure,), {"_fields_": [field[:2] for field in layout]})
         view = struct.from_buffer(params)
         if all(not defaults or (getattr(view, name) or 0) in defaults for name, _, defaults in layout):

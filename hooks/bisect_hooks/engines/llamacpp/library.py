@@ -15,12 +15,13 @@ from typing import Any
 
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.engines.llamacpp import layouts
+from bisect_hooks.engines.llamacpp.header import find_header, read_struct
 from bisect_hooks.engines.llamacpp.layouts import Batch, GgmlInit, GgufInit, Layout, Params, Tensor
 
 _TENSOR = POINTER(Tensor)
 _LOG = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
 _ERROR_LEVEL = 4
-_KNOWN = "Builds from b5649 to b9222 are known: name one with library=, or upgrade bisect-cli."
+_KNOWN = "Builds from b5649 to that of llama-cpp-python 0.3.38 are known: name one with library=."
 
 # Each function's result, then its arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -36,6 +37,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_init_from_model": (c_void_p, c_void_p, Params),
     "llama_free": (None, c_void_p),
     "llama_n_batch": (c_int32, c_void_p),
+    "llama_batch_get_one": (Batch, c_void_p, c_int32),
     "llama_get_memory": (c_void_p, c_void_p),
     "llama_memory_clear": (None, c_void_p, c_bool),
     "llama_batch_init": (Batch, c_int32, c_int32, c_int32),
@@ -61,6 +63,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "ggml_get_name": (c_void_p, _TENSOR),
     "ggml_get_tensor": (_TENSOR, c_void_p, c_char_p),
     "ggml_op_name": (c_char_p, c_int32),
+    "ggml_op_desc": (c_char_p, _TENSOR),
     "ggml_type_name": (c_char_p, c_int32),
     "ggml_nbytes": (c_size_t, _TENSOR),
     "ggml_backend_tensor_get": (None, _TENSOR, c_void_p, c_size_t, c_size_t),
@@ -90,9 +93,10 @@ class Library:
         self.path = path
         self.log: deque[str] = deque(maxlen=2000)
         self._errors: deque[str] = deque(maxlen=8)
-        self._functions = _bind(path)
+        self._functions, self._header = _bind(path), find_header(Path(path))
         if_it_crashes(f"{path} crashed while its structs were being checked. {_KNOWN}")
         self._check_tensor()
+        self._check_batch()
         self.model_params()
         self.context_params()
         if_it_crashes(None)
@@ -152,10 +156,21 @@ class Library:
             sys.stderr.write(text)
 
     def _viewed(self, params: Params, known: Sequence[Layout], struct: str) -> tuple[Params, Any]:
-        view = layouts.overlay(params, known)
+        declared = read_struct(self._header, struct) if self._header else []
+        view = layouts.overlay(params, [layouts.with_defaults(declared, known), *known])
         if view is None:
-            raise self._unknown(struct)
+            advice = f"{self._header} does not fit it. " if self._header else ""
+            raise self._unknown(struct, f"{advice}Put this build's own llama.h beside the library. ")
         return params, view
+
+    def _check_batch(self) -> None:
+        """A batch that the library makes of our tokens has them, and nothing else, where our struct says."""
+        tokens = (c_int32 * 3)()
+        batch = self.llama_batch_get_one(tokens, len(tokens))
+        declared = [name for name, _ in read_struct(self._header, "llama_batch")] if self._header else None
+        fits = (batch.n_tokens, _address(batch.token), _address(batch.logits)) == (3, _address(tokens), None)
+        if not fits or (declared and declared != [field[0] for field in Batch._fields_]):
+            raise self._unknown("llama_batch")
 
     def _check_tensor(self) -> None:
         """Make a small graph with ggml's own functions, and see that our struct reads it back."""
@@ -173,9 +188,10 @@ class Library:
         if not fits:
             raise self._unknown("ggml_tensor")
 
-    def _unknown(self, struct: str) -> Refusal:
+    def _unknown(self, struct: str, advice: str = "") -> Refusal:
         return Refusal(
             f"{self.path} (ggml {self.version()}) has a layout of {struct} that is not known, so it is not run. "
+            + advice
             + _KNOWN
         )
 

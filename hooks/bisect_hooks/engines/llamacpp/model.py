@@ -21,6 +21,7 @@ from bisect_hooks.engines.llamacpp.file import GgufFile
 from bisect_hooks.engines.llamacpp.layouts import Override
 from bisect_hooks.engines.llamacpp.library import Library
 from bisect_hooks.engines.llamacpp.numbers import type_number
+from bisect_hooks.engines.llamacpp.ollama import read_manifest
 from bisect_hooks.engines.llamacpp.weights import unknown_tensors
 
 CELL_PADDING = 256  # llama.cpp rounds a cache up to this itself
@@ -37,7 +38,9 @@ _OVERRIDE_TYPES = (int, float, bool, str)  # in the order of their tags
 class Model:
     def __init__(self, library: Library, settings: Settings) -> None:
         self.library, self._settings = library, settings
-        self.file = GgufFile(library, Path(settings["model"]))
+        self.ollama = read_manifest(Path(settings["model"]))
+        self.generation = self.ollama.generation() if self.ollama else None
+        self.file = GgufFile(library, self.ollama.gguf if self.ollama else Path(settings["model"]))
         self.cache_types = [settings.get(f"cache_type_{part}", "f16").upper() for part in "kv"]
         changes = _changes(self.file, family(settings, "config."))
         params, fields = library.model_params()
@@ -66,7 +69,11 @@ class Model:
             asks and asks(self.handle)
             for asks in (library.llama_model_is_recurrent, library.llama_model_is_hybrid)
         )
-        self.rotated: set[str] = set()  # the caches that llama.cpp rotates before it quantises them
+        self.rotated: set[str] = set()  # the caches that, by its log, llama.cpp rotates before it quantises
+
+    def setting(self, key: str, default: Any) -> Any:
+        """The user's, else Ollama's."""
+        return self._settings.get(key, self.ollama.settings().get(key, default) if self.ollama else default)
 
     @contextmanager
     def context(self, cells: int, sequences: int, callback: Any) -> Iterator[int]:
@@ -97,7 +104,7 @@ class Model:
         )
         fields.n_threads = min(max((os.cpu_count() or 1) // 2, 1), _MAX_THREADS)
         for key in ("n_ctx", "n_batch", "n_ubatch", "n_threads", "swa_full"):
-            setattr(fields, key, min(settings.get(key, getattr(fields, key)), _LARGEST))
+            setattr(fields, key, min(self.setting(key, getattr(fields, key)), _LARGEST))
         fields.n_threads_batch = fields.n_threads
         fields.type_k, fields.type_v = map(type_number, self.cache_types)
         if "flash_attn" in settings:

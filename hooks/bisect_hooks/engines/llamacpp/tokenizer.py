@@ -9,16 +9,19 @@ from typing import Any
 from bisect_hooks.core.engine import Messages
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.engines.llamacpp.library import Library
+from bisect_hooks.engines.llamacpp.ollama import OllamaModel
 from bisect_hooks.text.chat import render_chat
 
 
 class LlamaTokenizer:
-    def __init__(self, library: Library, model: int, keep_template_bos: bool) -> None:
+    def __init__(
+        self, library: Library, model: int, keep_template_bos: bool, ollama: OllamaModel | None
+    ) -> None:
         self._library, self._vocab = library, library.llama_model_get_vocab(model)
         self._size = library.llama_vocab_n_tokens(self._vocab)
         self._template = library.llama_model_chat_template(model, None)
         self._tool_template = library.llama_model_chat_template(model, b"tool_use")
-        self._keep_template_bos = keep_template_bos
+        self._keep_template_bos, self._ollama = keep_template_bos, ollama
 
     def encode(self, text: str) -> list[int]:
         data = text.encode(errors="replace")
@@ -32,6 +35,8 @@ class LlamaTokenizer:
         return list(ids)
 
     def encode_chat(self, messages: Messages, **template_args: Any) -> list[int]:
+        if self._ollama:
+            return self.encode(self._ollama.render(messages, **template_args))
         if not self._template:
             raise Refusal(
                 "The GGUF has no chat template. Leave out --chat and give plain text, or name a tokenizer "

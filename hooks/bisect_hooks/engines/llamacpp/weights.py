@@ -2,42 +2,53 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from dataclasses import replace
 
+import gguf
 import numpy as np
 
 from bisect_hooks.core.formats import widen
-from bisect_hooks.core.names import LINEARS, NORMS
+from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.core.types import Weight
+from bisect_hooks.core.types import Operation, Weight
 from bisect_hooks.engines.llamacpp.architecture import ARCHITECTURES
 from bisect_hooks.engines.llamacpp.file import GgufFile
+from bisect_hooks.engines.llamacpp.naming import Name
 from bisect_hooks.engines.llamacpp.numbers import decode, format_of, input_format_of
 
-_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
-_OURS = {
-    **{"token_embd": "embed", "position_embd": "embed.positions", "output_norm": "final_norm"},
-    **{"output": "logits", "attn_norm": "attn_norm", "attn_q": "q", "attn_k": "k", "attn_v": "v"},
-    **{"attn_qkv": "qkv", "attn_q_norm": "q_norm", "attn_k_norm": "k_norm", "attn_output": "attn_out"},
-    **{"post_attention_norm": "post_attn_norm", "ffn_norm": "mlp_norm", "post_ffw_norm": "post_mlp_norm"},
-    **{"ffn_gate": "gate", "ffn_up": "up", "ffn_down": "mlp_out", "ffn_gate_inp": "router"},
-    **{"ffn_gate_exps": "gate", "ffn_up_exps": "up", "ffn_down_exps": "mlp_out"},
-}
+EXPERTS = "ffn_moe_out"  # the node with their weighted sum
+_DECAY = gguf.TENSOR_NAMES[gguf.MODEL_TENSOR.SSM_A].rpartition(".")[2]
 
 
-def parse(name: str) -> tuple[int | None, str, bool] | None:
-    """The layer of a weight, the tensor that it makes, and whether it is a bias."""
-    match = _NAME.fullmatch(name)
-    if match is None or match[2] not in _OURS:
-        return None
-    return None if match[1] is None else int(match[1]), _OURS[match[2]], match[3] == "bias"
+def tensor_of(name: Name, spec: Spec) -> str:
+    """What we call the result of the operation that uses a weight."""
+    return name.role if name.role and (name.layer is None or not spec.unsupported) else name.stem
+
+
+def key_of(name: Name, spec: Spec) -> str:
+    return tensor_of(name, spec) + (".bias" if name.bias else "")
 
 
 def unknown_tensors(file: GgufFile) -> tuple[str, ...]:
     """The graph uses every tensor that loads, so with one more (a scale, fused experts) it is not our model."""
-    names = (name for name in file.tensors if parse(name) is None and not name.startswith("rope_"))
-    return tuple(dict.fromkeys("GGUF tensor " + re.sub(r"^blk\.\d+\.", "", name) for name in names))
+    return tuple(dict.fromkeys(f"GGUF tensor {name.stem}" for name in file.names.values() if not name.role))
+
+
+def operations_of(file: GgufFile, spec: Spec) -> tuple[Operation, ...]:
+    """One for each weight but the vocabulary's tables, with its bias; and one for all of a layer's experts."""
+    found: dict[tuple[int | None, str], Operation] = {}
+    for name in sorted(file.names.values(), key=lambda name: name.bias) if spec.unsupported else ():
+        tensor = tensor_of(name, spec)
+        if tensor in ("embed", "logits"):
+            continue
+        new = Operation(name.layer, name.stem, tensor, f"{tensor}:input", (), name.spellings)
+        if name.stem.endswith("_exps"):
+            holders = tuple(path.rpartition(".")[0] for path in name.spellings if "experts." in path)
+            new = Operation(name.layer, EXPERTS, EXPERTS, None, (), holders)
+        known = found.get((name.layer, new.path), new)
+        found[name.layer, new.path] = replace(known, weights=(*known.weights, key_of(name, spec)))
+    return tuple(found.values())
 
 
 class Conventions:
@@ -68,15 +79,17 @@ class Conventions:
 
 def read_weights(file: GgufFile, spec: Spec, layer: int | None, on_gpu: bool) -> dict[str, Weight]:
     conventions, weights = Conventions(file, spec), {}
-    for own, stored in file.tensors.items():
-        parsed = parse(own)
-        if parsed is None or parsed[0] != layer:
+    for own, parsed in file.names.items():
+        if parsed.layer != layer:
             continue
-        _, tensor, bias = parsed
+        stored, tensor, bias = file.tensors[own], tensor_of(parsed, spec), parsed.bias
         for name, values in conventions.undo(tensor, decode(stored.data, stored.type, stored.shape), 0):
             if name in NORMS and spec.norm_offset and not bias:
                 values = widen(values) - np.float32(spec.norm_offset)
-            rounded = input_format_of(stored.type, on_gpu) if name in LINEARS and not bias else None
+            if name == _DECAY and (widen(values) < 0).all():  # the converter stores -exp(A_log)
+                values = np.log(-widen(values))
+            multiplies = values.ndim > 1 and not name.startswith("embed")
+            rounded = input_format_of(stored.type, on_gpu) if multiplies else None
             weight = Weight(values, format_of(stored.type), f"{own} ({stored.type})", rounded)
             weights[f"{name}.bias" if bias else name] = weight
     if "embed" in weights and "logits" not in weights:

@@ -25,6 +25,7 @@ from bisect_hooks.core.types import Description, Fingerprint, Output, Request, W
 from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.loading import load_reference
 from bisect_hooks.engines.reference.operations import operations_of
+from bisect_hooks.engines.reference.quantized import HeldWeights
 from bisect_hooks.engines.reference.replay import Learned, Replay
 from bisect_hooks.engines.reference.side import Stretch, stretches
 from bisect_hooks.engines.reference.weights import StoredWeights
@@ -32,6 +33,7 @@ from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.engine import TorchEngine
 from bisect_hooks.engines.torch.generation import Generation
+from bisect_hooks.engines.torch.layout import Member
 from bisect_hooks.engines.torch.state import Snapshot, substituted
 
 
@@ -72,15 +74,16 @@ class ReferenceEngine(TorchEngine):
         )
         stepwise = self._needs_steps(side) if how.stepwise is None else how.stepwise
         writer, failed = TraceWriter(folder), False
+        held = HeldWeights(side, how.weights, self._stored)
         sequences: list[Learned] = []
         for request in requests:
             for sequence in range(len(request.sequences)):
                 sequences.append(learned := Learned())
                 for stretch in stretches(side, request, sequence):
                     replay = Replay(
-                        stretch, self._stored, self._description.origins, learned, writer, foreign
+                        stretch, self._stored, held, self._description.origins, learned, writer, foreign
                     )
-                    self._follow(stretch, stepwise, replay)
+                    self._follow(stretch, stepwise, replay, held)
                     failed |= replay.failed
         conventions = tuple(sorted({name for learned in sequences for name in learned.conventions}))
         explanations = tuple(found for learned in sequences for found in learned.explanations)
@@ -99,7 +102,7 @@ class ReferenceEngine(TorchEngine):
         has_state = any(site.tensor.endswith("_state") for site in side.sites())
         return has_state or "dynamic" in kinds or "longrope" in kinds
 
-    def _follow(self, stretch: Stretch, stepwise: bool, replay: Replay) -> None:
+    def _follow(self, stretch: Stretch, stepwise: bool, replay: Replay, held: HeldWeights) -> None:
         generation = _Following(stretch.as_request(stepwise), replay, _aliases_without_rows(stretch.trace))
         steps_at_once = 1 if stepwise else len(stretch.steps)
         with ExitStack() as stack:
@@ -115,9 +118,8 @@ class ReferenceEngine(TorchEngine):
                     stack.enter_context(unit.module.register_forward_hook(offer))
             for module, unit in {unit.module: unit for unit in reversed(self._units)}.items():
                 call = partial(replay.call, unit, partial(type(module)._call_impl, module))
-                stack.enter_context(
-                    substituted(vars(module), "_call_impl", partial(self._call_widened, module, call))
-                )
+                call = partial(_call_holding, held, unit, partial(self._call_widened, module, call))
+                stack.enter_context(substituted(vars(module), "_call_impl", call))
             stack.enter_context(
                 self._model.register_forward_pre_hook(partial(_keep_logits, steps_at_once), with_kwargs=True)
             )
@@ -152,6 +154,13 @@ class _Following(Generation):
 
     def is_alias(self, own: str, earlier: str) -> bool:
         return self._aliases is not None and self._aliases.get(own) == earlier
+
+
+def _call_holding(
+    held: HeldWeights, unit: Member, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with held.in_place(unit.layer, unit.module):
+        return call(*args, **kwargs)
 
 
 def _aliases_without_rows(side: Trace) -> dict[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,13 +23,16 @@ from bisect_hooks.engines.reference.call import Call, Reached, Run, Surroundings
 from bisect_hooks.engines.reference.causes import explain
 from bisect_hooks.engines.reference.causes.culprit import Culprit
 from bisect_hooks.engines.reference.conventions import without_conventions
+from bisect_hooks.engines.reference.pairs import PAIRED, in_reference_order
 from bisect_hooks.engines.reference.points import Key, Point
+from bisect_hooks.engines.reference.quantized import HeldWeights
 from bisect_hooks.engines.reference.side import Given, Stretch
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Member
+from bisect_hooks.engines.torch.state import substituted
 from bisect_hooks.modules.state import carried_state
 
 LEAST_ROUNDINGS = 1.5  # in u: a point that is nearer than this needs no twin
@@ -57,13 +60,14 @@ class Replay:
         self,
         stretch: Stretch,
         weights: StoredWeights,
+        held: HeldWeights,
         origins: Mapping[str, Origin],
         learned: Learned,
         writer: TraceWriter,
         foreign: bool,
     ) -> None:
         self._stretch, self._weights, self._origins, self._learned = stretch, weights, origins, learned
-        self._writer, self._foreign = writer, foreign
+        self._writer, self._foreign, self._held = writer, foreign, held
         self._side = stretch.trace.manifest.description
         self._arithmetic = Arithmetic.of(self._side)
         self._kept_wide = {w.name for w in stretch.trace.manifest.weights.values() if w.format == "float32"}
@@ -97,6 +101,8 @@ class Replay:
         if given is None or given.values.shape[1] != values.shape[1]:
             return None
         own = widen(arrays.take(values, given.positions - positions[0]))
+        if site.tensor in PAIRED and self._side.operations and self._side.spec:
+            given = self._given[key] = in_reference_order(given, own, self._side.spec.head_dim)
         if run is None:
             self._write(self._point(key, given, own, whole_numbers=False))
         elif run.twin is None:
@@ -179,7 +185,8 @@ class Replay:
         scale = np.maximum(lengths, max(learned.usual_norms.get(key, 0.0), 1e-30))
         # A state that is kept narrower than the model is a fault, and must not set its own allowance.
         made_in = self._side.dtype if key[1] in STATES else given.format
-        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in]))
+        by_weight = self._held.rounding_of(key[1]) if key[0] is None else "float32"
+        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in, by_weight]))
         floor = np.full(
             len(scale), max(u * (LEAST_ROUNDINGS if self._is_inside(key) else OUTER_ROUNDINGS), FLOOR)
         )
@@ -215,7 +222,20 @@ class Replay:
         self._run = run
 
     def _new_twin(self, seed: int, earlier: Twin | None) -> Twin:
-        return Twin(self._arithmetic, seed + 1000 * self._generation.end, earlier)
+        assert self._unit is not None
+        layer = self._unit.layer
+        arithmetic = replace(
+            self._arithmetic,
+            attention_inputs=coarsest(
+                [self._arithmetic.attention_inputs, *self._stretch.cache_formats(layer)]
+            ),
+            inputs=self._held.input_format(layer),
+            weights=self._held.unknown_format(layer),
+        )
+        twin = Twin(arithmetic, seed + 1000 * self._generation.end, earlier)
+        # Older attention modules call no kernel that could be watched.
+        twin.attending = label(layer, "attn") in self._origins
+        return twin
 
     @contextmanager
     def _in_side_format(self, unit: Member) -> Iterator[torch.dtype]:
@@ -240,13 +260,12 @@ class Replay:
     def _attend(self, kernel: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         """The twin of a fused kernel keeps its scores in float32."""
         twin = self._run and self._run.twin
-        if (
-            not twin
-            or twin.stays_wide
-            or not self._arithmetic.exact_scores
-            or self._arithmetic.dtype == "float32"
-        ):
+        if not twin:
             return in_blocks(kernel, module, *args, **kwargs)
+        is_wide = twin.stays_wide or self._arithmetic.dtype == "float32"
+        if is_wide or not self._arithmetic.exact_scores or twin.has_narrow_cache:
+            with substituted(vars(twin), "attending", True):
+                return in_blocks(kernel, module, *args, **kwargs)
         with _disable_current_modes():
             output, *rest = in_blocks(
                 kernel, module, *map(_widened, args), **{k: _widened(v) for k, v in kwargs.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.names import BY_POSITION
 from bisect_hooks.core.tap import read_through_alias
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Request, Site
@@ -45,6 +46,10 @@ class Stretch:
 
     def step_of(self, position: int) -> int:
         return max(position - self.prompt_length + 1, self.steps.start)
+
+    def cache_formats(self, layer: int | None) -> set[str]:
+        sites = (Site(self.request, self.sequence, self.steps.start, layer, cache) for cache in BY_POSITION)
+        return {piece.format for site in sites for piece in self.trace.pieces(site)}
 
     def given(self, layer: int | None, tensor: str, positions: np.ndarray, width: int) -> Given | None:
         """The side's rows at those of the consecutive `positions` that it recorded."""

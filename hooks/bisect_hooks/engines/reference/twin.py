@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bisect_hooks.core.formats import roundoff
+from bisect_hooks.core.formats import integer_format, roundoff
 from bisect_hooks.core.types import Description
 
 FLOAT32_ROUNDINGS = 4  # in u: a float32 sum rounds more than once
@@ -20,7 +20,9 @@ TIE_MARGIN = 4  # scores are level within this many times their noise
 _LARGE = 1 << 17  # values
 _NOISE_VALUES = 1 << 18
 _HALF = ("bfloat16", "float16")
-_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"}
+_BATCHED = {"bmm", "baddbmm"}
+_MATRIX_PRODUCTS = {"mm", "addmm", *_BATCHED}
+_PRODUCTS = {*_MATRIX_PRODUCTS, "mv", "dot", "convolution"}
 _SUMS = {"sum", "mean", "cumsum", "var", "linalg_vector_norm", "_softmax", "_log_softmax", "logsumexp"}
 _EXACT = {
     "clone",
@@ -46,10 +48,24 @@ class Arithmetic:
     matmul: str  # what products round their inputs to
     accumulate: str  # what they keep their sums in
     exact_scores: bool  # attention keeps its scores in float32
+    attention_accumulate: str = "float32"
+    # These may differ from layer to layer, and count only where they are coarser than `dtype`.
+    attention_inputs: str = (
+        "float32"  # what attention's products round their operands to, as in a narrow cache
+    )
+    inputs: str = "float32"  # what products with a weight round their other operand to
+    weights: str = "float32"  # what the weights are rounded to, where the reference lacks the side's own
 
     @classmethod
     def of(cls, description: Description) -> Arithmetic:
-        return cls(description.dtype, description.matmul, description.accumulate, description.exact_scores)
+        return cls(
+            description.dtype,
+            description.matmul,
+            description.accumulate,
+            description.exact_scores,
+            description.attention_accumulate,
+            description.attention_inputs,
+        )
 
     @property
     def autocast(self) -> bool:
@@ -80,11 +96,16 @@ class Twin(TorchDispatchMode):
         self.scores: list[torch.Tensor] = []  # of each choice that was made, such as a router's
         self.overflow: Overflow | None = None
         self.stays_wide = False
+        self.attending = False  # its batched products are now those of attention
 
     def in_float32(self) -> Twin:
         """The same noise on every float32 operator. It is looser, since none stays exact as it does on the side."""
         self._narrow, self._wide, self.stays_wide, self.scores = torch.float32, torch.float64, True, []
         return self
+
+    @property
+    def has_narrow_cache(self) -> bool:
+        return roundoff(self._arithmetic.attention_inputs) > roundoff(self._arithmetic.narrow)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = _kind_of(operator), kwargs or {}
@@ -110,7 +131,7 @@ class Twin(TorchDispatchMode):
             self._operand(arg, kind, self._wide) if any(arg is each for each in floats) else arg
             for arg in args
         ]
-        result = operator(*wide, **kwargs)
+        result = self._product(operator, wide, kwargs) if kind == "product" else operator(*wide, **kwargs)
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return result
         roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
@@ -124,12 +145,35 @@ class Twin(TorchDispatchMode):
             self._operand(arg, kind, torch.float32) if any(arg is each for each in floats) else arg
             for arg in args
         ]
-        result = operator(*operands, **kwargs)
+        result = self._product(operator, operands, kwargs)
         roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
         noise = self._noise(result if result.numel() <= _LARGE else result[(0,) * (result.ndim - 1)])
         rounded = result.mul_(1 + self._u * roundings * noise).to(self._narrow)
         self._note_overflow(operator, result, rounded)
         return rounded
+
+    def _product(self, operator: Any, args: list[Any], kwargs: Any) -> Any:
+        """A product of matrices, after the roundings that the side's kernel makes of its own."""
+        name, arithmetic = operator.overloadpacket.__name__, self._arithmetic
+        if name not in _MATRIX_PRODUCTS:
+            return operator(*args, **kwargs)
+        *bias, left, right = args
+        if not self.attending or name not in _BATCHED:
+            left, right = self._rounded(left, arithmetic.inputs), self._rounded(right, arithmetic.weights)
+            return operator(*bias, left, right, **kwargs)
+        rounded = [self._rounded(operand, arithmetic.attention_inputs) for operand in (left, right)]
+        result = operator(*bias, *rounded, **kwargs)
+        return self._rounded(result, arithmetic.attention_accumulate, right.shape[-2] ** 0.5)
+
+    def _rounded(self, tensor: Any, format: str, roundings: float = 1.0) -> Any:
+        """Moved as far as rounding to a format that is coarser than the twin's own may move it."""
+        if roundoff(format) <= roundoff(self._arithmetic.narrow):
+            return tensor
+        size = tensor.abs()
+        if grid := integer_format(format):  # a step is a share of the largest value in its group
+            group = grid[1] if grid[1] and tensor.shape[-1] % grid[1] == 0 else tensor.shape[-1]
+            size = size.unflatten(-1, (-1, group)).amax(-1).repeat_interleave(group, -1)
+        return tensor + roundings * roundoff(format) * size * self._noise(tensor)
 
     def _sums_in_float16(self, kind: str, operands: list[torch.Tensor]) -> bool:
         return kind == "product" and self._arithmetic.accumulate == "float16" and operands[-1].ndim > 1

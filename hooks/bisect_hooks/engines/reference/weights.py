@@ -30,6 +30,21 @@ class StoredWeights:
                 parameter.data = values.float()
             else:
                 parameter.data = torch.full((), torch.nan).expand(values.shape)
+        self.formats = {str(values.dtype).removeprefix("torch.") for values in self._stored.values()}
+
+    def of(self, module: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
+        return {p: self._stored[p] for p in module.parameters() if p in self._stored}
+
+    @contextmanager
+    def holding(self, values: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
+        """As if the checkpoint had these float32 values."""
+        before = {parameter: self._stored[parameter] for parameter in values}
+        self._stored.update(values)
+        try:
+            with self._replaced([p for p in values if not self._is_resting(p)], values.__getitem__):
+                yield
+        finally:
+            self._stored.update(before)
 
     @contextmanager
     def widened(self, module: nn.Module) -> Iterator[None]:

@@ -73,7 +73,9 @@ def test_each_architecture_agrees_with_its_checkpoint(compare, tmp_path, family,
     assert [d.key for d in report.differences if d.kind == "config"] == []
 
 
-def test_an_architecture_that_the_decoder_lacks_is_compared_by_its_layers_outputs(compare, llama, tmp_path):
+def test_an_architecture_that_the_decoder_lacks_is_compared_by_its_weights_and_by_drift(
+    compare, llama, tmp_path
+):
     def as_xverse(conversion):
         conversion.architecture = "xverse"
         conversion.metadata = {key.replace("llama.", "xverse."): v for key, v in conversion.metadata.items()}
@@ -85,7 +87,9 @@ def test_an_architecture_that_the_decoder_lacks_is_compared_by_its_layers_output
     a, b = (ggufs.make_gguf(llama, tmp_path / f"{f.__name__}.gguf", change=f) for f in (as_xverse, spoiled))
     assert compare(a, a, flash_attn=False).verdict == "agree"
     first = compare(a, b).first
-    assert (first.layer, first.tensor, first.method) == (2, "out", "drift")
+    assert (first.stage, first.layer, first.tensor) == ("weights", 2, "ffn_down")
+    first = compare(a, a, **{"config.rope.freq_base": 5e5}).first
+    assert (first.layer, first.tensor, first.method) == (0, "q_rope", "drift")
 
 
 def test_a_file_with_a_scale_that_the_decoder_lacks_is_not_replayed(compare, llama, tmp_path):
@@ -95,7 +99,7 @@ def test_a_file_with_a_scale_that_the_decoder_lacks_is_not_replayed(compare, lla
     file = ggufs.make_gguf(llama, tmp_path / "scaled.gguf", change=scaled)
     report = compare(file, file, flash_attn=False)
     assert (report.verdict, report.coverage.referee) == ("agree", None), report.summary
-    assert any("ffn_down.scale" in note.message for note in report.not_checked)
+    assert "ffn_down" in report.coverage.tensors
 
 
 def test_a_split_file_is_read_whole(compare, llama, healthy, tmp_path):

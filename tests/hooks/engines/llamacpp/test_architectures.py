@@ -1,0 +1,89 @@
+"""Architectures that the built-in decoder lacks, against their checkpoints, with the reference as the referee."""
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from benchmarks.accuracy.architectures import make_architecture
+from benchmarks.accuracy.context import case, trusted
+from benchmarks.accuracy.local import LocalPool
+from bisect_cli.case.types import Prompt
+from bisect_cli.compare import compare_in
+from examples.llamacpp.make_gguf import Conversion, permute, write
+from tests import ggufs
+
+pytestmark = pytest.mark.environment
+SIZES = {"block_count": 4, "embedding_length": 64, "context_length": 256, "vocab_size": 128}
+# By type: what its config is given, and its file's metadata.
+MODELS = {
+    "granite": (
+        {"attention_multiplier": 0.25, "rms_norm_eps": 1e-5},
+        {"feed_forward_length": 96, "attention.head_count": 4, "attention.head_count_kv": 2}
+        | {"attention.scale": 0.25, "logit_scale": 1.0},
+    ),
+    "mamba": (
+        {"intermediate_size": 128},
+        {"feed_forward_length": 0, "attention.head_count": 0, "ssm.conv_kernel": 4}
+        | {"ssm.inner_size": 128, "ssm.state_size": 8, "ssm.time_step_rank": 16},
+    ),
+}
+
+
+def converted(folder, kind):
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], 4), {}
+    for path, values in load_file(folder / "model.safetensors").items():
+        if path.endswith(("q_proj.weight", "k_proj.weight")):
+            values = permute(values, len(values) // 16)
+        values = -np.exp(values) if path.endswith("A_log") else values.squeeze()
+        tensors[names.get_name(path, (".weight", ".bias"))] = values
+    own = SIZES | MODELS[kind][1] | {"attention.layer_norm_rms_epsilon": 1e-5}
+    metadata = {f"{kind}.{key}": value for key, value in own.items()} | {"tokenizer.ggml.model": "none"}
+    return Conversion(kind, metadata, tensors)
+
+
+@pytest.fixture(scope="module")
+def against_checkpoint(tmp_path_factory):
+    root = tmp_path_factory.mktemp("architectures")
+    folders = {kind: make_architecture(root / kind, kind, **config) for kind, (config, _) in MODELS.items()}
+
+    def run(kind, type="F32", scaled=None, **settings):
+        conversion, folder = converted(folders[kind], kind), tmp_path_factory.mktemp(kind)
+        if scaled:
+            conversion.tensors[scaled] = conversion.tensors[scaled] * np.float32(1.5)
+        file = write(conversion, folder / "model.gguf", "F32")
+        if type != "F32":
+            file = ggufs.quantize_file(file, folder / "quantised.gguf", type)
+        pool.begin(None)
+        prompts = [Prompt(token_ids=tuple(range(5, 17)))]
+        return compare_in(pool, case(trusted(str(folders[kind])), ggufs.side(file, **settings), prompts, 2))
+
+    with LocalPool() as pool:
+        yield run
+
+
+def test_a_recurrent_model_agrees_down_to_its_projections_and_state(against_checkpoint):
+    report = against_checkpoint("mamba", n_ubatch=8)
+    assert report.verdict == "agree", report.summary
+    assert {"mixer.in_proj", "mixer.out_proj:input", "recurrent_state"} <= set(report.coverage.tensors)
+
+
+def test_a_wrong_decay_is_found_in_the_weight_that_the_checkpoint_stores_as_a_logarithm(against_checkpoint):
+    first = against_checkpoint("mamba", scaled="blk.2.ssm_a").first
+    assert (first.layer, first.module) == (2, "backbone.layers.2.mixer")
+
+
+def test_a_quantised_file_with_permuted_queries_and_keys_agrees(against_checkpoint):
+    report = against_checkpoint("granite", "Q4_0")
+    assert report.verdict == "agree", report.summary
+    assert {"q", "k_rope", "attn", "up"} <= set(report.coverage.tensors)
+
+
+def test_a_fault_far_smaller_than_the_weights_rounding_is_found(against_checkpoint):
+    report = against_checkpoint("granite", "Q4_0", **{"config.attention.scale": 0.255})
+    assert [(found.stage, found.layer, found.tensor) for found in report.findings] == [("prefill", 0, "attn")]
+
+
+def test_the_reference_does_not_inherit_a_wrong_quantised_weight(against_checkpoint):
+    first = against_checkpoint("granite", "Q8_0", scaled="blk.1.ffn_up.weight").first
+    assert (first.stage, first.layer, first.tensor) == ("weights", 1, "up")
