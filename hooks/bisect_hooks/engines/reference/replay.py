@@ -32,7 +32,6 @@ from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Member
-from bisect_hooks.engines.torch.state import substituted
 from bisect_hooks.modules.state import carried_state
 
 LEAST_ROUNDINGS = 1.5  # in u: a point that is nearer than this needs no twin
@@ -264,7 +263,7 @@ class Replay:
             return in_blocks(kernel, module, *args, **kwargs)
         is_wide = twin.stays_wide or self._arithmetic.dtype == "float32"
         if is_wide or not self._arithmetic.exact_scores or twin.has_narrow_cache:
-            with substituted(vars(twin), "attending", True):
+            with twin.in_attention():
                 return in_blocks(kernel, module, *args, **kwargs)
         with _disable_current_modes():
             output, *rest = in_blocks(

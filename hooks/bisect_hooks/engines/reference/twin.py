@@ -6,6 +6,8 @@ How far it lands from the float32 result is how far an honest implementation may
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +104,14 @@ class Twin(TorchDispatchMode):
         """The same noise on every float32 operator. It is looser, since none stays exact as it does on the side."""
         self._narrow, self._wide, self.stays_wide, self.scores = torch.float32, torch.float64, True, []
         return self
+
+    @contextmanager
+    def in_attention(self) -> Iterator[None]:
+        before, self.attending = self.attending, True
+        try:
+            yield
+        finally:
+            self.attending = before
 
     @property
     def has_narrow_cache(self) -> bool:
