@@ -73,6 +73,12 @@ def narrow(options: argparse.Namespace) -> Lines:
         )
 
 
+def diverge(options: argparse.Namespace) -> Lines:
+    """B has another activation, so its cause is tested and confirmed, and its line is sought."""
+    a, b = sides("torch", **{"config.hidden_act": "gelu"})
+    yield "a divergence with its cause and line over plain, torch, 32 tokens", against_plain(a, b, 32)
+
+
 def reference(options: argparse.Namespace) -> Lines:
     """An architecture that the built-in decoder lacks."""
     model = resolve("EleutherAI/pythia-70m")
@@ -177,7 +183,7 @@ def large(options: argparse.Namespace) -> Lines:
 
 PARTS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     part.__name__: part
-    for part in (cold, narrow, reference, forward, second, memory, growth, requests, bundle, large)
+    for part in (cold, narrow, diverge, reference, forward, second, memory, growth, requests, bundle, large)
 }
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from pathlib import Path
 
-from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.entry import entry_lines
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.results import CulpritLine, Excerpt, Finding, Letter, SourceLine
@@ -15,7 +14,6 @@ from bisect_cli.record.passes import Passes, Traces
 from bisect_cli.record.sources import Source, Sources
 from bisect_cli.referee.choice import reference_source
 from bisect_cli.referee.interface import Referee
-from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import label
 from bisect_hooks.core.operators import Frame, Log, Probe, Scope
 from bisect_hooks.core.recording import Job
@@ -23,6 +21,7 @@ from bisect_hooks.core.types import UNWATCHED
 
 MOST_SOUGHT = 3  # findings; each costs two short runs
 STEPS_BEFORE = 2  # are logged too, since they wrote the cache that the faulty step reads
+ALIKE = 0.7  # of two versions of one line, as difflib measures it
 CONTEXT = 4  # lines before and after, in an excerpt
 
 
@@ -33,8 +32,8 @@ def with_lines(
     for index, fault in enumerate(faults[:MOST_SOUGHT]):
         try:
             line = _line(sources, passes, traces, referee, fault.finding)
-        except (NoVerdict, Refusal, OSError, ValueError):
-            break  # the verdict stands without it
+        except Exception:  # the verdict stands without the line, whatever went wrong
+            break
         found[index] = replace(fault, finding=fault.finding.model_copy(update={"line": line}))
     return found
 
@@ -80,9 +79,13 @@ def _line(
     if not frames:
         return None
     first, *others = frames
-    releases = {}
-    if witness is other and len({each.versions.get("transformers") for each in descriptions}) > 1:
-        releases = dict(zip((bad, good), excerpts(first, own.contents.package, theirs.contents.package)))
+    releases: dict[str, Excerpt] = {}
+    packages = own.contents.package, theirs.contents.package
+    two_releases = len({each.versions.get("transformers") for each in descriptions}) > 1
+    if witness is other and two_releases and Path(first.file).is_relative_to(packages[0]):
+        # Where the code was rewritten, the witness's own first different value marks the place.
+        same = counterpart(first, *packages) or next(iter(entry_lines(theirs, own, formats, False)), None)
+        releases = {bad: _excerpt(first), good: _excerpt(same)} if same else {}
     candidates = [SourceLine(**vars(frame)) for frame in others]
     return CulpritLine(**vars(first), candidates=candidates, releases=releases)
 
@@ -104,36 +107,26 @@ def _reference(sources: Sources, referee: Referee, wrong: Source, other: Source)
     return reference_source(sources, owner.folder, owner.settings, lender, wrong)
 
 
-def excerpts(frame: Frame, package: str, other_package: str) -> list[Excerpt]:
-    """The lines round `frame`, and their place in the same file of the other release."""
+def counterpart(frame: Frame, package: str, other_package: str) -> Frame | None:
+    """The same line in the other release, unless it was rewritten past recognition."""
     file = Path(frame.file)
-    if not file.is_relative_to(package):
-        return []
     other = Path(other_package) / file.relative_to(package)
     if not other.is_file():
-        return []
-    own, theirs = (path.read_text(encoding="utf-8").split("\n") for path in (file, other))
-    return [
-        _around(file, own, frame.number - 1),
-        _around(other, theirs, _counterpart(own, theirs, frame.number - 1)),
-    ]
-
-
-def _counterpart(own: Sequence[str], theirs: Sequence[str], index: int) -> int:
-    own, theirs = [text.strip() for text in own], [text.strip() for text in theirs]
+        return None
+    own, theirs = ([text.strip() for text in _lines_of(path)] for path in (file, other))
     changes = SequenceMatcher(None, own, theirs).get_opcodes()
-    kind, start, _, first, end = next(change for change in changes if change[1] <= index < change[2])
-    if kind == "equal":
-        return first + index - start
-
-    def likeness(place: int) -> float:
-        return SequenceMatcher(None, own[index], theirs[place]).ratio()
-
-    # Code that was rewritten has often moved too.
-    alike = [place for place in range(len(theirs)) if theirs[place][:12] == own[index][:12]]
-    return max([*range(first, end), *alike], key=likeness, default=min(first, len(theirs) - 1))
+    kind, start, _, first, end = next(change for change in changes if change[1] < frame.number <= change[2])
+    places = [first + frame.number - 1 - start] if kind == "equal" else range(first, end)
+    likeness = {place: SequenceMatcher(None, frame.code, theirs[place]).ratio() for place in places}
+    best = max(likeness, key=likeness.__getitem__, default=None)
+    return None if best is None or likeness[best] < ALIKE else Frame(str(other), best + 1, theirs[best])
 
 
-def _around(file: Path, lines: Sequence[str], index: int) -> Excerpt:
-    start = max(index - CONTEXT, 0)
-    return Excerpt(file=str(file), first=start + 1, lines=list(lines[start : index + CONTEXT + 1]))
+def _excerpt(frame: Frame) -> Excerpt:
+    start = max(frame.number - 1 - CONTEXT, 0)
+    lines = _lines_of(Path(frame.file))[start : frame.number + CONTEXT]
+    return Excerpt(file=frame.file, first=start + 1, lines=lines)
+
+
+def _lines_of(file: Path) -> list[str]:
+    return file.read_text(encoding="utf-8").split("\n")

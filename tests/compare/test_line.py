@@ -110,14 +110,14 @@ def test_a_log_that_fails_costs_only_the_line(lab, monkeypatch):
     assert (first.layer, first.tensor, first.line) == (1, "attn", None)
 
 
-def test_each_release_shows_its_own_version_of_the_lines(tmp_path):
+@pytest.mark.parametrize(("new", "number"), [("y = x.repeat(2, 1)", 18), ("raise SystemExit", None)])
+def test_a_line_is_found_again_in_another_release_unless_it_was_rewritten(tmp_path, new, number):
     body = [f"step{number} = {number}" for number in range(20)]
     texts = {"old": [*body[:10], "y = x.repeat(2)", *body[10:]]}
-    texts["new"] = ["import os"] * 7 + [*body[:10], "y = x.repeat_interleave(2)", *body[10:]]
+    texts["new"] = ["import os"] * 7 + [*body[:10], new, *body[10:]]
     for name, lines in texts.items():
         (tmp_path / name).mkdir()
         (tmp_path / name / "model.py").write_text("\n".join(lines))
     frame = Frame(str(tmp_path / "old" / "model.py"), 11, "y = x.repeat(2)")
-    old, new = line.excerpts(frame, str(tmp_path / "old"), str(tmp_path / "new"))
-    assert (old.first, old.lines[4]) == (7, "y = x.repeat(2)")
-    assert (new.first, new.lines[4]) == (14, "y = x.repeat_interleave(2)")
+    same = line.counterpart(frame, str(tmp_path / "old"), str(tmp_path / "new"))
+    assert same == (number and Frame(str(tmp_path / "new" / "model.py"), number, new))
