@@ -103,7 +103,9 @@ def compare_in(
             break
         rows |= more
         closer_traces, closer_pairs, closer = look(
-            passes.record(also=rows, both=bool(evidence.faults or evidence.shared))
+            passes.record(
+                also=rows, both=bool(evidence.faults or evidence.shared or evidence.suspects.get("a"))
+            )
         )
         if evidence.faults and not closer.faults:
             break  # a fault that comes and goes: keep the run that showed it

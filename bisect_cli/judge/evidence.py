@@ -57,6 +57,8 @@ class Evidence:
     compared: dict[int, dict[tuple[int | None, str], set[int]]] = field(default_factory=dict)
     unpaired: dict[str, set[tuple[int | None, str]]] = field(default_factory=lambda: {"a": set(), "b": set()})
     folded: set[str] = field(default_factory=set)
+    # By side, where each layer's whole output was judged: the positions that failed, and by what factor.
+    suspects: dict[str, dict[int, float]] = field(default_factory=dict)
     conventions: set[str] = field(default_factory=set)
     cache_formats: set[str] = field(default_factory=set)
     expert_flips: int = 0  # rows in which the sides chose different experts

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-import numpy as np
-
 from bisect_cli.judge.rows import Compared
 from bisect_hooks.core.names import BY_POSITION, STATES
 
@@ -35,22 +33,6 @@ def own_faults(failing: Mapping[str, Compared], modules: Mapping[str, str]) -> d
         if tensor == (earliest if earliest in _KEPT else computed[0]):
             kept[tensor] = rows
     return kept
-
-
-def beyond_chosen_rows(
-    failing: Mapping[str, Compared], chosen: Collection[int], last: int
-) -> dict[str, Compared]:
-    """In a scanned prompt, a fault inside a layer also spoils the rows in which only the layer's ends were recorded."""
-    inside = {
-        tensor: np.isin(rows.positions, list(chosen)) | (rows.positions >= last)
-        for tensor, rows in failing.items()
-    }
-    if not any(
-        (rows.failing & inside[tensor]).any() for tensor, rows in failing.items() if tensor not in BY_POSITION
-    ):
-        return dict(failing)
-    narrowed = {t: rows if t in BY_POSITION else rows.excusing(~inside[t]) for t, rows in failing.items()}
-    return {tensor: rows for tensor, rows in narrowed.items() if rows.failing.any()}
 
 
 def made_by_weights(weights: Collection[str], modules: Mapping[str, str]) -> set[str]:

@@ -13,7 +13,7 @@ from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import FaultContext
 from bisect_cli.judge.headroom import headroom
-from bisect_cli.judge.modules import beyond_chosen_rows, made_by_weights, own_faults
+from bisect_cli.judge.modules import made_by_weights, own_faults
 from bisect_cli.judge.ranks import Replicas
 from bisect_cli.judge.recorded import Recorded, stage_of
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
@@ -152,6 +152,8 @@ class SequenceJudge:
         faulty: dict[Letter, dict[str, Compared]] = {k: {} for k in contexts}
         for tensor in in_order([*contexts["b"], *contexts["a"]]):
             both = {k: contexts[k][tensor].compared for k in contexts if tensor in contexts[k]}
+            if modules and tensor not in BY_POSITION:
+                both = {k: self._only_rows_in_full(k, rows) for k, rows in both.items()}
             for k, rows in both.items():
                 rows = rows.excusing(rows.steps >= cache_fails_at[k]) if tensor == "attn" else rows
                 rows = self._own_fault(k, rows, both.get(_OTHER[k]), tensor in explained)
@@ -161,15 +163,20 @@ class SequenceJudge:
                     if tensor in CACHES:
                         cache_fails_at[k] = min(cache_fails_at[k], rows.steps[rows.first_failing()])
         for k, failing in faulty.items():
-            own = failing
-            if modules:
-                side = self._sides[k]
-                if (chosen := side.trace.manifest.watch.positions) is not None:
-                    own = beyond_chosen_rows(own, chosen, len(side.line.prompt) - 1)
-                own = own_faults(own, modules)
+            own = own_faults(failing, modules) if modules else failing
             for tensor, rows in own.items():
                 who: Blame = "both" if blame.fails_there_too(rows, faulty[_OTHER[k]].get(tensor)) else k
                 self._log.add(self._log.evidence.faults, rows, who, self._method(tensor), contexts[k][tensor])
+
+    def _only_rows_in_full(self, letter: Letter, rows: Compared) -> Compared:
+        """A row of which only the layer's ends were recorded is too coarse to convict. It is worth a closer look."""
+        side = self._sides[letter]
+        in_full = side.trace.manifest.watch.keeps_in_full(rows.positions, len(side.line.prompt))
+        suspects = self._log.evidence.suspects.setdefault(letter, {})
+        for row in np.flatnonzero(rows.failing & ~in_full) if not self._log.ignores(rows) else ():
+            position, excess = int(rows.positions[row]), float(rows.errors[row] / rows.allowances[row])
+            suspects[position] = max(suspects.get(position, 0.0), excess)
+        return rows.excusing(~in_full)
 
     def _own_fault(self, side: Letter, rows: Compared, other: Compared | None, explained: bool) -> Compared:
         """`rows`, with those excused that the user ignores or that the other side shares."""

@@ -24,20 +24,26 @@ def rows_worth_a_look(pairs: Sequence[Pair], evidence: Evidence, first_round: bo
         if checked is None:
             continue
         drift = _drift(sides)
-        if first_round and drift is not None and first is None:
+        if first_round and first is None and "b" in evidence.suspects:
+            rows |= _most_suspect(evidence)
+        elif first_round and drift is not None and first is None:
             rows |= {*outliers(drift), *outliers(_with_keys_and_values(sides, drift))} - set(checked)
         found = first.finding if first and first.finding.request == sides.b.line.number else None
         if found is None or found.stage != "prefill" or not found.position or found.method == "exact":
             continue
-        if found.position < len(sides.b.line.prompt) - 1:
-            rows |= {found.position} - set(
-                checked
-            )  # a layer's output is wrong there, and its inside will tell why
         gap = range(max((row for row in checked if row < found.position), default=-1) + 1, found.position)
         rows |= set(gap[:: -(-len(gap) // ROWS)] if gap else ())
         if len(gap) > ROWS and drift is not None and found.layer is not None and found.layer < len(drift):
             start = gap.start + onset(drift[found.layer, gap.start : gap.stop])
             rows |= set(range(max(start - ROWS // 8, gap.start), min(start + ROWS // 8, gap.stop)))
+    return rows
+
+
+def _most_suspect(evidence: Evidence) -> set[int]:
+    """The earliest and the worst."""
+    rows: set[int] = set()
+    for suspects in evidence.suspects.values():
+        rows |= {*sorted(suspects)[: ROWS // 2], *sorted(suspects, key=suspects.__getitem__)[-ROWS // 2 :]}
     return rows
 
 

@@ -77,6 +77,12 @@ class Watch:
         in_layers = layer is None or self.layers is None or layer in self.layers
         return in_layers and (self.tensors is None or tensor in self.tensors)
 
+    def keeps_in_full(self, positions: np.ndarray, prompt_length: int) -> np.ndarray:
+        """[row]: whether every tensor is kept there, and not only those of `whole`."""
+        if self.positions is None:
+            return np.ones(len(positions), bool)
+        return np.isin(positions, self.positions) | (positions >= prompt_length - 1)
+
     @property
     def blind(self) -> bool:
         """At most logits and caches are wanted: the engine must run exactly as when nobody watches."""

@@ -46,6 +46,9 @@ class Run:
     def failing(self) -> list[Key]:
         return [key for key, point in self.points.items() if point.failing.any()]
 
+    def is_over(self) -> bool:
+        return any(point.over.any() for point in self.points.values())
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -97,15 +100,15 @@ class Call:
 
     def measure(self, run: Run) -> None:
         """Draw twins for as long as they may clear a row. Few points need any."""
-        if not run.failing():
+        if not run.is_over():
             return
         with self.aside():
             self.twins = []
             for number in range(TWINS + FURTHER_TWINS):
                 twin = self._add_twin(run, number, None)
-                if twin.scores and number == 0 and run.failing():
+                if twin.scores and number == 0 and run.is_over():
                     self._add_twin(run, number + 100, twin)
-                if not run.failing() or (number + 1 >= TWINS and not _is_doubtful(run)):
+                if not run.is_over() or (number + 1 >= TWINS and not _is_doubtful(run)):
                     break
 
     def aside(self) -> ExitStack:

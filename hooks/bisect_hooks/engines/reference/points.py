@@ -23,6 +23,8 @@ class Point:
     floor: np.ndarray  # [row]: under this, no twin is needed
     whole_numbers: bool  # such as the experts that were chosen
     usual: float = 0.0  # the twins' error in the median row, in this pass or an earlier one
+    # [row]: whether the side recorded all points there. Any other row of a long prompt can only raise a suspicion.
+    in_full: np.ndarray | bool = True
     errors: np.ndarray = field(init=False)
     _twin_errors: np.ndarray = field(init=False)
     _undecided: np.ndarray = field(init=False)
@@ -41,8 +43,12 @@ class Point:
         return np.where(self._undecided & np.isfinite(self.errors), np.inf, np.maximum(measured, self.floor))
 
     @property
-    def failing(self) -> np.ndarray:
+    def over(self) -> np.ndarray:
         return self.errors > self.allowances
+
+    @property
+    def failing(self) -> np.ndarray:
+        return self.over & self.in_full
 
     def decide(self, positions: np.ndarray) -> None:
         """At these positions the side made the reference's own choice, so a near-tie excuses nothing."""

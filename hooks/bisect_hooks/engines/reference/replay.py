@@ -191,7 +191,8 @@ class Replay:
         )
         if key[1] in _ROTATED:
             floor += roundoff(self._side.angles) * given.positions  # an angle is a rounded product
-        return Point(key, given, expected, scale, floor, whole_numbers, learned.usual_errors.get(key, 0.0))
+        usual, in_full = learned.usual_errors.get(key, 0.0), self._stretch.in_full(given.positions)
+        return Point(key, given, expected, scale, floor, whole_numbers, usual, in_full)
 
     def _is_inside(self, key: Key) -> bool:
         """Whether the call under way makes this point, so that its twin can measure it."""

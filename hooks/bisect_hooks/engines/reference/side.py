@@ -44,6 +44,9 @@ class Stretch:
         start, stop = self.steps.start, self.steps.stop
         return Request(self.request, (prompt + fed[:start],), len(self.steps), (fed[start:stop],))
 
+    def in_full(self, positions: np.ndarray) -> np.ndarray:
+        return self.trace.manifest.watch.keeps_in_full(positions, self.prompt_length)
+
     def step_of(self, position: int) -> int:
         return max(position - self.prompt_length + 1, self.steps.start)
 
