@@ -23,7 +23,7 @@ from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Tokens, Weight
 
-LOCAL_ENGINES = ("jax", "torch", "reference", "python")
+LOCAL_ENGINES = ("jax", "torch", "reference", "python", "mlx")
 NEED_A_PROCESS = ("requires", "python", "env.", "tensor_parallel")
 LARGE_BYTES = 1 << 24
 

@@ -22,6 +22,8 @@ def suggest(sides: Pair) -> tuple[list[Names], dict[str, dict[str, str]]]:
     """The rows to show, and by side the table. Both are empty unless some tensor goes by an engine's own name."""
     rows: list[Names] = []
     tables: dict[str, dict[str, str]] = {}
+    if any(side.description.operations for side in (sides.a, sides.b)):
+        return rows, tables  # `match` has paired all that has a partner
     seen: set[str] = set()
     for layer in sides.b.trace.layers():
         a, b = sides.a.tensors(layer), sides.b.tensors(layer)

@@ -51,7 +51,7 @@ class Source:
         self.side, self._sources, self._fresh = side, sources, fresh
         self.recording = Trace(side.trace) if side.trace else None
         self._fetched: dict[tuple[int, str], Weight | None] = {}
-        self._renaming = Renaming()
+        self.renaming = Renaming()
 
     @property
     def live(self) -> bool:
@@ -139,23 +139,23 @@ class Source:
             return self.recording
         if job.swap:
             theirs = self._sources.renamings.get(job.swap, Renaming())
-            job = replace(job, swap_names=theirs, own_names=self._renaming)
+            job = replace(job, swap_names=theirs, own_names=self.renaming)
         return self._renamed(self.runner.record(job, fresh or self._fresh))
 
     def rename(self, renaming: Renaming, trace: Trace) -> None:
         """From now on its weights and traces go by the referee's names, beginning with `trace`."""
-        self._renaming = renaming
+        self.renaming = renaming
         self._renamed(trace)
 
     def _renamed(self, trace: Trace) -> Trace:
-        self._sources.renamings[str(trace.path)] = self._renaming
-        return trace.rename(self._renaming)
+        self._sources.renamings[str(trace.path)] = self.renaming
+        return trace.rename(self.renaming)
 
     def scratch(self) -> Path:
         return self._sources.pool.scratch()
 
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
-        own = {self._renaming.own_weight(layer, name): name for name in names}
+        own = {self.renaming.own_weight(layer, name): name for name in names}
         return {own[name]: weight for name, weight in self._own_weights(layer, list(own)).items()}
 
     def _own_weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:

@@ -5,9 +5,11 @@ Activations play no part: after the first fault nothing would match.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,12 +18,13 @@ from bisect_cli.referee.weights import fingerprints_by_layer
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.names import label
 from bisect_hooks.core.renaming import Renaming
-from bisect_hooks.core.sketch import extremes
+from bisect_hooks.core.sketch import extremes, joint_extremes
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Fingerprint, Operation, Weight
 
 NEAR = 0.005  # the extremes of two unrelated weights are some 0.05 apart
 CLEAR = 0.5  # the partner's distance, over that of the next weight
+MOST_GROUPED = 12  # leftover matrices among which splits and fusions are sought
 OWN = ":own"  # after a name of the side's that the referee has for something else
 
 Pairs = dict[Operation, Operation]
@@ -35,7 +38,7 @@ def match(trace: Trace, referee: Referee) -> Renaming:
     for operation in trace.manifest.description.operations:
         by_layer.setdefault(operation.layer, []).append(operation)
     prints, recorded = fingerprints_by_layer(trace), {(s.layer, s.tensor) for s in trace.sites()}
-    renaming = Renaming()
+    renaming, regrouped = Renaming(), set[str]()
     learned: dict[str, str] = {}  # what a weight was in earlier layers, which spares fetching the later ones
     for layer, own in by_layer.items():
         if not (theirs := referee.operations(layer)):
@@ -54,14 +57,20 @@ def match(trace: Trace, referee: Referee) -> Renaming:
         found = _by_values(lone, values)
         learned |= found
         weights |= found
-        pairs |= _by_weights(own, theirs, weights | _by_size(lone, values, found), pairs)
+        lone = {key: each for key, each in lone.items() if key not in found}
+        values = {key: each for key, each in values.items() if key not in found.values()}
+        for parts, others in _regrouped(lone, values):
+            regrouped |= set(others)
+            lone = {key: each for key, each in lone.items() if key not in parts}
+            values = {key: each for key, each in values.items() if key not in others}
+        pairs |= _by_weights(own, theirs, weights | _by_size(lone, values), pairs)
 
         tensors = _tensor_names(own, pairs, {tensor for place, tensor in recorded if place == layer})
         displaced = {key: key + OWN for key in held if key not in weights and key in weights.values()}
         for table, names in ((renaming.tensors, tensors), (renaming.weights, weights | displaced)):
             table |= {label(layer, name): new for name, new in names.items() if new != name}
         referee.release()
-    return renaming
+    return replace(renaming, regrouped=tuple(sorted(regrouped)))
 
 
 def _by_name(own: Sequence[Operation], theirs: Sequence[Operation]) -> Pairs:
@@ -91,29 +100,47 @@ def _by_values(own: Mapping[str, Fingerprint], theirs: Mapping[str, Weight]) -> 
     found = {}
     for key, held in own.items():
         alike = [other for other in due if theirs[other].values.size == math.prod(held.shape)]
-        gaps = sorted((_gap(held, due[other], theirs[other].format), other) for other in alike)
+        gaps = sorted(
+            (_gap(held.extremes, due[other], [held.format, theirs[other].format]), other) for other in alike
+        )
         if gaps and gaps[0][0] <= 1 and (len(gaps) == 1 or gaps[0][0] < CLEAR * gaps[1][0]):
             found[key] = gaps[0][1]
     claims = Counter(found.values())
     return {key: other for key, other in found.items() if claims[other] == 1}
 
 
-def _gap(held: Fingerprint, due: Sequence[float], format: str) -> float:
-    """As a share of what rounding explains. A constant weight is like no other."""
-    if len(held.extremes) != len(due) or not any(due[1:]):
+def _gap(held: Sequence[float], due: Sequence[float], formats: Sequence[str]) -> float:
+    """Between two weights' extremes, as a share of what rounding explains. A constant weight is like no other."""
+    if len(held) != len(due) or not any(due[1:]):
         return math.inf
-    mean, first, second = max(abs(held.extremes[0]), abs(due[0])), held.extremes[1:], np.array(due[1:])
+    mean, first, second = max(abs(held[0]), abs(due[0])), np.array(held[1:]), np.array(due[1:])
     size = float(np.sqrt(np.mean(second**2)))
-    honest = max(2 * roundoff(coarsest([held.format, format])) * (size + mean), NEAR * size)
+    honest = max(2 * roundoff(coarsest(formats)) * (size + mean), NEAR * size)
     return float(np.sqrt(np.mean((first - second) ** 2))) / honest
 
 
-def _by_size(
-    own: Mapping[str, Fingerprint], theirs: Mapping[str, Weight], found: Mapping[str, str]
-) -> dict[str, str]:
+def _regrouped(
+    own: Mapping[str, Fingerprint], theirs: Mapping[str, Weight]
+) -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """One matrix that has the values of two or three of the other's: a fused projection, or an absorbed one."""
+    first = {k: (math.prod(held.shape), held.extremes) for k, held in own.items() if len(held.shape) > 1}
+    second = [key for key, weight in theirs.items() if weight.values.ndim > 1]
+    if max(len(first), len(second)) > MOST_GROUPED:
+        return
+    for own_count, their_count in ((1, 2), (1, 3), (2, 1), (3, 1)):
+        groups = itertools.combinations(first, own_count), itertools.combinations(second, their_count)
+        for parts, others in itertools.product(*groups):
+            if sum(first[key][0] for key in parts) == sum(theirs[key].values.size for key in others):
+                held = joint_extremes([first[key] for key in parts])
+                due = joint_extremes([(theirs[k].values.size, extremes(theirs[k].values)) for k in others])
+                if _gap(held, due, [own[parts[0]].format, theirs[others[0]].format]) <= 1:
+                    yield parts, others
+
+
+def _by_size(own: Mapping[str, Fingerprint], theirs: Mapping[str, Weight]) -> dict[str, str]:
     """A matrix with wrong values still has a partner, if one of its size is left on each side."""
-    first = {k: math.prod(held.shape) for k, held in own.items() if k not in found and len(held.shape) > 1}
-    second = {k: w.values.size for k, w in theirs.items() if k not in found.values() and w.values.ndim > 1}
+    first = {key: math.prod(held.shape) for key, held in own.items() if len(held.shape) > 1}
+    second = {key: weight.values.size for key, weight in theirs.items() if weight.values.ndim > 1}
     counts = Counter(first.values()), Counter(second.values())
     only = {size: key for key, size in second.items() if counts[0][size] == counts[1][size] == 1}
     return {key: only[size] for key, size in first.items() if size in only}

@@ -132,3 +132,26 @@ def test_a_norm_that_lacks_its_added_one_is_no_convention(port, hybrid):
     code = HYBRID.replace(MISTAKE, MENDED)
     first = port(code, hybrid, ('Norm(1 + take(f"{n}_norm', 'Norm(take(f"{n}_norm')).first
     assert first.module == "model.layers.1.self_attn.q_norm"
+
+
+def test_an_entry_of_names_that_matches_nothing_gets_a_warning(lab, port):
+    report = port(LLAMA, lab.model(), names={"stack.{layer}.e": "gate", "stak.{layer}.f": "up"})
+    [warning] = [note.message for note in report.warnings if note.kind == "names"]
+    assert warning.endswith("match nothing: stak.{layer}.f. Did you mean stack.{layer}.f?")
+
+
+def test_so_does_one_on_the_torch_engine(lab):
+    names = {"model.layers.{layer}.mlp.up_proj": "up", "model.layers.{layer}.mlp.w1": "gate"}
+    report = lab.run(b={"engine": "torch", "names": names})
+    [warning] = [note.message for note in report.warnings if note.kind == "names"]
+    assert "mlp.w1" in warning and "up_proj," not in warning
+
+
+def test_taps_with_names_of_their_own_get_a_table_to_start_from(lab, tmp_path):
+    code = (EXAMPLES / "numpy_llama.py").read_text()
+    (tmp_path / "mine.py").write_text(
+        code.replace("up = (tap(name,", 'up = (tap(name.replace("gate", "w1"),')
+    )
+    b = {"engine": "python", "entry": f"{tmp_path / 'mine.py'}:load"}
+    report = lab.run(b=b, both={"model": str(EXAMPLES / "tiny-model")})
+    assert report.coverage.names == {"b": {"w1": "gate"}}

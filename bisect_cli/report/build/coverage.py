@@ -39,6 +39,7 @@ def coverage(outcome: Outcome) -> Coverage:
     rows = outcome.traces.b.manifest.watch.positions
     examined = len(outcome.survey.examined)
     likely_pairs, names = suggest(outcome.pairs[0]) if outcome.pairs else ([], {})
+    regrouped = {*outcome.passes.a.renaming.regrouped, *outcome.passes.b.renaming.regrouped}
     return Coverage(
         depth=_depth(outcome),
         referee=None if plain_rule(outcome.case.options) else outcome.referee.name,
@@ -49,7 +50,7 @@ def coverage(outcome: Outcome) -> Coverage:
         cache=any(tensor in (*CACHES, *STATES) for _, tensor in compared),
         rows=None if rows is None else runs(rows),
         requests=None if examined == len(outcome.passes.all.lines) else examined,
-        conventions=sorted(evidence.conventions | evidence.folded),
+        conventions=sorted(evidence.conventions | evidence.folded | regrouped),
         unpaired={
             side: sorted(label(*site) for site in lone) for side, lone in evidence.unpaired.items() if lone
         },

@@ -14,6 +14,7 @@ from bisect_cli.report.build.coverage import coverage, engines_notes, not_checke
 from bisect_cli.report.build.error_map import error_map
 from bisect_cli.report.build.failures import failures
 from bisect_cli.report.build.left_out import left_out
+from bisect_cli.report.build.names import unmatched_names
 from bisect_cli.report.build.outputs import request_reports
 from bisect_cli.report.build.summary import rounding_cause, shared_fault, summary
 from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
@@ -58,7 +59,7 @@ def write_report(outcome: Outcome) -> Report:
         ),
         coverage=coverage(outcome),
         not_checked=[*left_out(outcome, generation), *not_checked(outcome)],
-        warnings=[*outcome.warnings, *_warnings(outcome)],
+        warnings=[*outcome.warnings, *_warnings(outcome), *unmatched_names(outcome)],
         headroom=_least([*evidence.headroom, *outcome.headroom]),
         differences=[*differences(passes.a, passes.b, passes.alone), *generation],
         sides=Sides(a=side_report(passes.a), b=side_report(passes.b)),

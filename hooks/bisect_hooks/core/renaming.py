@@ -19,6 +19,7 @@ class Renaming:
 
     tensors: dict[str, str] = field(default_factory=dict)
     weights: dict[str, str] = field(default_factory=dict)
+    regrouped: tuple[str, ...] = ()  # the referee's weights that the side has split or fused
 
     def site(self, site: Site) -> Site:
         return site._replace(tensor=self.tensors.get(label(site.layer, site.tensor), site.tensor))

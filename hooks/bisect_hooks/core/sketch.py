@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -50,6 +51,15 @@ def extremes(values: np.ndarray) -> tuple[float, ...]:
         ends = np.delete(ends, np.s_[_ENDS:-_ENDS])
     mean = total / max(flat.size, 1)
     return (mean, *(float(value) - mean for value in ends)) if np.isfinite(mean) else ()
+
+
+def joint_extremes(parts: Sequence[tuple[int, Sequence[float]]]) -> tuple[float, ...]:
+    """Those of several weights together, from each one's size and extremes."""
+    if not all(size and own for size, own in parts):
+        return ()
+    mean = sum(size * own[0] for size, own in parts) / sum(size for size, _ in parts)
+    ends = np.sort([own[0] + value - mean for _, own in parts for value in own[1:]])
+    return (mean, *np.delete(ends, np.s_[_ENDS:-_ENDS]).tolist())
 
 
 def fingerprint(weight: Weight, rounded_to: str | None = None) -> Fingerprint:

@@ -68,6 +68,7 @@ class Place:
     role: str
     path: str
     named: bool = False  # by the user's table
+    own_input: str | None = None  # a name for an input that is no tensor of ours
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -76,7 +77,7 @@ class Place:
     @property
     def input(self) -> str | None:
         """The tensor that can be read only as this module's input."""
-        return INPUT_OF.get(self.role)
+        return INPUT_OF.get(self.role, self.own_input)
 
 
 def find_places(

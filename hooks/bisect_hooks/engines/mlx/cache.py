@@ -1,12 +1,13 @@
-"""A layer's cache by position: plain, rotating or quantised."""
+"""A layer's cache: by position (plain, rotating or quantised), and the state that it carries."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.engines.mlx.arrays import dequantize, side_by_side
@@ -17,6 +18,33 @@ _READABLE = ("KVCache", "QuantizedKVCache", "RotatingKVCache")
 
 def is_readable(cache: Any) -> bool:
     return type(cache).__name__ in _READABLE
+
+
+def parts_of(cache: Any) -> Sequence[Any]:
+    """A layer may have several caches in one."""
+    return getattr(cache, "caches", [cache])
+
+
+def by_position(cache: Any) -> Any:
+    """The layer's first cache of keys and values, or None."""
+    return next((part for part in parts_of(cache) if hasattr(part, "update_and_fetch")), None)
+
+
+def holds_state(cache: Any) -> bool:
+    return isinstance(getattr(cache, "cache", None), list)
+
+
+def read_state(cache: Any, layer: Any) -> Iterator[tuple[str, Any]]:
+    """Our name, and one row. A convolution's state is told by its weight, and lies channel by channel."""
+    kernels = [weight.shape for _, weight in tree_flatten(layer.parameters()) if weight.ndim == 3]
+    windows = {(taps - 1, channels) for channels, taps, _ in kernels}
+    found: dict[str, list[Any]] = {}
+    for array in (array for part in parts_of(cache) if holds_state(part) for array in part.cache):
+        if isinstance(array, mx.array) and mx.issubdtype(array.dtype, mx.floating) and array.size:
+            is_window = array.shape[1:] in windows and "recurrent_state" not in found
+            name = "conv_state" if is_window else "recurrent_state"
+            found.setdefault(name, []).append((array[0].T if is_window else array).reshape(1, -1))
+    yield from ((name, mx.concatenate(rows, axis=1)) for name, rows in found.items())
 
 
 def read_cache(cache: Any) -> Iterator[tuple[str, np.ndarray, Any, str | None]]:

@@ -27,11 +27,19 @@ from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Rows, Site, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
 from bisect_hooks.engines.mlx.arrays import MLX, format_of
-from bisect_hooks.engines.mlx.cache import is_readable, read_cache
+from bisect_hooks.engines.mlx.cache import (
+    by_position,
+    holds_state,
+    is_readable,
+    parts_of,
+    read_cache,
+    read_state,
+)
 from bisect_hooks.engines.mlx.hooks import Watcher
+from bisect_hooks.engines.mlx.layout import find_layout, operations_of
 from bisect_hooks.engines.mlx.loading import LIBRARY, Wrapped, load_model, open_tokenizer, spec_of
 from bisect_hooks.engines.mlx.weights import read_weights
-from bisect_hooks.modules.places import find_places, origins
+from bisect_hooks.modules.places import origins
 
 _LOOP_KEYS = ("prefill_step_size", "max_kv_size", "kv_bits", "kv_group_size", "quantized_kv_start")
 _OURS = ("prompt", "model", "max_tokens", "sampler", "logits_processors", "prompt_cache")
@@ -68,7 +76,9 @@ class MlxEngine(Engine):
         self._modules = dict(model.named_modules())
         paths = {id(module): path for path, module in self._modules.items()}
         layers = [paths[id(layer)] for layer in model.layers]
-        self._places = find_places(self._modules, layers, settings.get("names", {}))
+        self._every_module = self._spec is None or bool(self._spec.unsupported)
+        self._places = find_layout(self._modules, layers, settings.get("names", {}), self._every_module)
+        self._operations = tuple(operations_of(self._modules, layers, self._places))
         self._stop: int | list[int] | None = config.get("eos_token_id")
         self._description = self._describe()
 
@@ -108,18 +118,25 @@ class MlxEngine(Engine):
 
         def read_out(tokens: Any, logits: Any) -> Any:
             """The cache is still as attention saw it: the loop may quantise it next."""
-            for layer, cache in enumerate(caches if len(caches) == len(self._model.layers) else ()):
-                for entry in read_cache(cache) if any(watch.wants(layer, name) for name in CACHES) else ():
-                    offer(layer, *entry)
-            offer(None, "logits", np.array([len(prompt) - 1 + len(chosen)]), logits)
+            newest, layers = np.array([len(prompt) - 1 + len(chosen)]), self._model.layers
+            in_order = dict(enumerate(caches)) if len(caches) == len(layers) else {}
+            for layer, cache in (watcher.caches if hooked else in_order).items():
+                if any(watch.wants(layer, name) for name in CACHES) and (
+                    not hooked or layer in watcher.writers
+                ):
+                    for entry in read_cache(by_position(cache)):
+                        offer(layer, *entry)
+                for name, row in read_state(cache, layers[layer]) if hooked else ():
+                    offer(layer, name, newest, row)
+            offer(None, "logits", newest, logits)
             return logits
 
         def choose(logprobs: Any) -> Any:
             chosen.append(mx.argmax(logprobs, axis=-1).item())
             return mx.array([(request.forced[sequence] if request.forced else chosen)[len(chosen) - 1]])
 
-        hooked = tap.replaces or not watch.blind
-        with Watcher(self._spec, offer).watching(self._modules, self._places) if hooked else nullcontext():
+        hooked, watcher = tap.replaces or not watch.blind, Watcher(self._spec, offer, self._every_module)
+        with watcher.watching(self._modules, self._places) if hooked else nullcontext():
             # The loop works one step ahead of the tokens that it yields.
             loop = generate_step(
                 mx.array(prompt),
@@ -166,14 +183,17 @@ class MlxEngine(Engine):
             borders={kind: position for kind, position in borders.items() if position},
             notes=self._notes(),
             patchable=True,
+            every_module=self._every_module,
+            operations=self._operations,
         )
 
     def _notes(self) -> tuple[Note, ...]:
         notes, caches = [], self._new_cache()
-        if unread := sorted({type(cache).__name__ for cache in caches if not is_readable(cache)}):
+        parts = [(part, cache) for cache in caches for part in parts_of(cache) if not holds_state(part)]
+        if unread := sorted({type(part).__name__ for part, _ in parts if not is_readable(part)}):
             notes.append(Note("cache", f"Caches of these kinds were not read: {', '.join(unread)}."))
-        if len(caches) != len(self._model.layers):
-            notes.append(Note("cache", "The model has not one cache for each layer, so none was read."))
+        if any(is_readable(part) and part is not by_position(cache) for part, cache in parts):
+            notes.append(Note("cache", "Of a layer's several caches by position, only the first was read."))
         if self._options["max_kv_size"] and hasattr(self._model, "make_cache"):
             notes.append(
                 Note("cache", "mlx-lm ignores max_kv_size for this model, which makes its own cache.")

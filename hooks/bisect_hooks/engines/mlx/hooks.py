@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +13,9 @@ from bisect_hooks.core.formats import widen
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Rows
 from bisect_hooks.engines.mlx.arrays import side_by_side
+from bisect_hooks.engines.mlx.cache import by_position
 from bisect_hooks.modules.places import Place
+from bisect_hooks.modules.state import is_cache
 
 Offer = Callable[[int | None, str, np.ndarray, Any], Rows | None]
 
@@ -31,8 +33,12 @@ def split(place: Place, spec: Spec | None, array: Any, axis: int) -> list[Any]:
 class Watcher:
     """Offers the tensors of one sequence, and counts its positions through the passes."""
 
-    def __init__(self, spec: Spec | None, offer: Offer) -> None:
-        self._spec, self._offer = spec, offer
+    def __init__(self, spec: Spec | None, offer: Offer, every_module: bool) -> None:
+        self._spec, self._offer, self._every_module = spec, offer, every_module
+        self.caches: dict[int, Any] = {}  # by layer: the one that it was given
+        self.writers: set[int] = set()  # the layers that write keys to theirs
+        self._offered: set[tuple[int | None, str]] = set()  # in this pass
+        self._widths: dict[tuple[int | None, str], int] = {}
         self._positions = np.zeros(0, np.int64)
         self._layer: int | None = None
         self._rotations = 0
@@ -58,7 +64,8 @@ class Watcher:
             # Layers may share a module, such as their RoPE.
             place = next((place for place in places if place.layer == self._layer), places[0])
             args = (self._before(place, args[0]), *args[1:]) if args else args
-            output = plain.__call__(module, *args, **kwargs)
+            with self._in_layer([*args, *kwargs.values()]) if place.role == "out" else nullcontext():
+                output = plain.__call__(module, *args, **kwargs)
             given = args[0] if args else None
             if isinstance(output, tuple) and output:
                 return (self._after(place, given, output[0]), *output[1:])
@@ -66,16 +73,40 @@ class Watcher:
 
         return type(plain.__name__, (plain,), {"__call__": call})
 
+    @contextmanager
+    def _in_layer(self, arguments: Sequence[Any]) -> Iterator[None]:
+        """Notes the layer's cache, and what is written to it."""
+        layer, cache = self._layer, next(filter(is_cache, arguments), None)
+        if layer is not None and cache is not None:
+            self.caches[layer] = cache
+        if layer is None or (keeper := by_position(cache)) is None:
+            yield
+            return
+
+        def update(keys: Any, values: Any) -> Any:
+            self.writers.add(layer)
+            if self._every_module and keys.ndim == 4 and keys.shape[2] == len(self._positions):
+                keys = self._pass(layer, "k_cache:input", keys, heads_first=True)
+                values = self._pass(layer, "v_cache:input", values, heads_first=True)
+            return type(keeper).update_and_fetch(keeper, keys, values)
+
+        keeper.update_and_fetch = update
+        try:
+            yield
+        finally:
+            del keeper.update_and_fetch
+
     def _before(self, place: Place, given: Any) -> Any:
         if place.role == "model":
             start = self._positions[-1] + 1 if len(self._positions) else 0
             self._positions = np.arange(start, start + given.shape[1])
+            self._offered.clear()
         elif place.role == "out":
             self._layer, self._rotations, self._flat = place.layer, 0, []
             if place.layer == 0:
                 return self._pass(None, "embed", given)
-        elif place.input:
-            return self._pass(place.layer, place.input, given)
+        elif place.input and isinstance(given, mx.array):
+            return self._pass(place.layer, place.input, given, self._heads_first(given, given))
         return given
 
     def _after(self, place: Place, given: Any, output: Any) -> Any:
@@ -104,7 +135,8 @@ class Watcher:
         if output.shape[1] != count or not isinstance(given, mx.array):
             return True
         # As many heads as tokens: the tokens come first if the input is a projection's output, merely reshaped.
-        return not any(mx.array_equal(flat, given.reshape(count, -1), equal_nan=True) for flat in self._flat)
+        rows = given.reshape(count, -1)
+        return not any(mx.array_equal(flat, rows, equal_nan=True) for flat in self._flat)
 
     def _pass(self, layer: int | None, tensor: str, array: Any, heads_first: bool = False) -> Any:
         """Offer `array`, and return it with any rows that the tap gives back."""
@@ -113,7 +145,12 @@ class Watcher:
             return array
         if not heads_first and array.shape[:2] != (1, count) and array.shape[:-1] != (count,):
             return array
+        if (layer, tensor) in self._offered or not array.size:  # of several calls, the first is watched
+            return array
+        self._offered.add((layer, tensor))
         flat = side_by_side(array) if heads_first else array.reshape(count, -1)
+        if self._widths.setdefault((layer, tensor), flat.shape[1]) != flat.shape[1]:
+            return array  # the module has another use in this pass, as an absorbed projection has
         rows = self._offer(layer, tensor, self._positions, flat)
         if rows is not None:
             flat[mx.array(rows.positions - self._positions[0])] = mx.array(widen(rows.values)).astype(

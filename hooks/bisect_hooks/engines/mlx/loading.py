@@ -42,7 +42,7 @@ def load_model(settings: Settings) -> tuple[Any, dict[str, Any]]:
         raise Refusal("The model's config names code to run. If you trust it, set trust_remote_code=true.")
     try:
         model, config = utils.load_model(folder, **options)
-    except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OSError, RuntimeError, SystemExit) as error:
         raise Refusal(
             f"{LIBRARY} cannot load {folder}: {first_line(error)}. "
             "Check the checkpoint, or try another release with requires=mlx-lm==VERSION."

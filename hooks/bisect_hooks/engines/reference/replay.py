@@ -27,6 +27,7 @@ from bisect_hooks.engines.reference.pairs import PAIRED, in_reference_order
 from bisect_hooks.engines.reference.points import Key, Point
 from bisect_hooks.engines.reference.quantized import HeldWeights
 from bisect_hooks.engines.reference.side import Given, Stretch
+from bisect_hooks.engines.reference.state_layouts import StateLayouts
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.attention import AttentionWatcher
@@ -48,6 +49,7 @@ class Learned:
     explanations: list[Explanation] = field(default_factory=list)
     usual_errors: dict[Key, float] = field(default_factory=dict)
     usual_norms: dict[Key, float] = field(default_factory=dict)
+    layouts: StateLayouts = field(default_factory=StateLayouts)
 
 
 class Replay:
@@ -95,7 +97,7 @@ class Replay:
         if site.tensor in STATES and self._spans_steps():
             return None  # the side's has been rounded once more for each step
         if run is None or key not in self._given:
-            self._given[key] = self._stretch.given(*key, positions, values.shape[1])
+            self._given[key] = self._read(site, positions, values, arrays)
         given = self._given[key]
         if given is None or given.values.shape[1] != values.shape[1]:
             return None
@@ -140,6 +142,16 @@ class Replay:
             self._learned.usual_errors[key] = point.usual
             self._write(point)
         return run.output
+
+    def _read(self, site: Site, positions: np.ndarray, values: Any, arrays: Arrays) -> Given | None:
+        if site.tensor not in STATES or site.layer is None or self._side.engine in ("torch", "reference"):
+            return self._stretch.given(site.layer, site.tensor, positions, values.shape[1])
+        given = self._stretch.given(site.layer, site.tensor, positions, None)
+        shapes = [
+            slot.array.shape[1:] for slot in carried_state(self._watcher.cache, site.layer)[site.tensor]
+        ]
+        own = widen(arrays.take(values, None))
+        return given and self._learned.layouts.as_ours(site.tensor, given, own, shapes)
 
     def _first_run(self, call: Call) -> Run:
         try:

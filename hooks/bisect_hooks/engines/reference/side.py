@@ -54,13 +54,13 @@ class Stretch:
         sites = (Site(self.request, self.sequence, self.steps.start, layer, cache) for cache in BY_POSITION)
         return {piece.format for site in sites for piece in self.trace.pieces(site)}
 
-    def given(self, layer: int | None, tensor: str, positions: np.ndarray, width: int) -> Given | None:
-        """The side's rows at those of the consecutive `positions` that it recorded."""
+    def given(self, layer: int | None, tensor: str, positions: np.ndarray, width: int | None) -> Given | None:
+        """The side's rows at those of the consecutive `positions` that it recorded. Without `width`, at the first one's."""
         first, last = int(positions[0]), int(positions[-1])
         parts, formats = [], []
         for step in range(self.step_of(first), self.step_of(last) + 1):
             rows = read_through_alias(self.trace, Site(self.request, self.sequence, step, layer, tensor))
-            if rows is not None and rows.values.shape[1] == width:
+            if rows is not None and rows.values.shape[1] == (width := width or rows.values.shape[1]):
                 kept = slice(rows.positions.searchsorted(first), rows.positions.searchsorted(last, "right"))
                 parts.append(
                     (np.full(len(rows.positions[kept]), step), rows.positions[kept], rows.values[kept])

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models
 
+from benchmarks.accuracy.architectures import make_architecture
+from benchmarks.accuracy.mlx_configs import respelt
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
 from bisect_cli.errors import NoVerdict
@@ -135,3 +137,39 @@ def test_experts_in_nvfp4_are_read_with_their_global_scale(pool, tmp_path):
         for more in ({}, {"patch": f"{tmp_path / 'scale.py'}:patch"})
     )
     assert 0.05 < np.linalg.norm(packed - plain) / np.linalg.norm(plain) < 0.15
+
+
+FORGETFUL = """
+def apply(model):
+    mixer = model.layers[0].linear_attn
+    class Forgetful(type(mixer)):
+        def __call__(self, x, mask=None, cache=None):
+            output = super().__call__(x, mask, cache)
+            cache[1] = cache[1] * 0.9
+            return output
+    mixer.__class__ = Forgetful
+"""
+
+
+def against_transformers(pool, folder, **settings):
+    a = Side("a", {"engine": "torch", "model": str(folder), "dtype": "float32"})
+    b = Side("b", on_mlx(respelt(folder, folder.with_name("respelt")), **settings))
+    return compare_in(pool, Case(a, b, (Prompt(token_ids=tuple(range(5, 14))),), Options(steps=3)))
+
+
+def test_a_hybrid_agrees_with_its_state_and_a_state_that_leaks_is_placed(pool, tmp_path):
+    folder = make_architecture(tmp_path / "model", "qwen3_next")
+    report = against_transformers(pool, folder)
+    assert report.verdict == "agree", report.summary
+    assert {"conv_state", "recurrent_state", "k_cache"} <= set(report.coverage.tensors)
+    assert {"attn_norm", "linear_attn.conv1d.weight"} <= set(report.coverage.conventions)
+
+    (tmp_path / "patch.py").write_text(FORGETFUL)
+    first = against_transformers(pool, folder, patch=f"{tmp_path / 'patch.py'}:apply").first
+    assert (first.module, first.side) == ("model.layers.0.linear_attn", "b")
+
+
+def test_an_absorbed_projection_is_a_convention(pool, tmp_path):
+    report = against_transformers(pool, make_architecture(tmp_path / "model", "deepseek_v3"))
+    assert report.verdict == "agree", report.summary
+    assert "self_attn.kv_b_proj.weight" in report.coverage.conventions

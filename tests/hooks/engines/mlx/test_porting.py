@@ -1,12 +1,9 @@
-"""The loop of someone who ports a model: run, name the tensors, mend the code, run again."""
-
-import json
+"""The loop of someone who ports a model: run, mend the code, run again."""
 
 import pytest
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare
-from bisect_cli.report.views import sections
 from tests.checkpoints import make_checkpoint
 from tests.environments import environment, interpreter
 
@@ -42,7 +39,7 @@ class Model(llama.Model):
 """
 
 
-def test_the_suggested_names_sharpen_the_culprit_and_an_edit_is_picked_up(tmp_path, monkeypatch):
+def test_modules_with_other_names_are_found_by_their_weights_and_an_edit_is_picked_up(tmp_path, monkeypatch):
     monkeypatch.setenv("BISECT_CLI_CACHE", str(tmp_path / "cache"))
     original = make_checkpoint(tmp_path / "original", num_hidden_layers=2)
     code = tmp_path / "port.py"  # outside the checkpoint, as an editable install is
@@ -51,22 +48,12 @@ def test_the_suggested_names_sharpen_the_culprit_and_an_edit_is_picked_up(tmp_pa
     a = Side("a", {"engine": "jax", "model": str(original)})
     b = {"engine": "mlx", "model": str(ported), "python": str(interpreter(environment("mlx")))}
 
-    def run(**more):
-        side = Side("b", {**b, "dtype": "float32", "trust_remote_code": True, **more})
+    def run():
+        side = Side("b", {**b, "dtype": "float32", "trust_remote_code": True})
         return compare(Case(a, side, (Prompt(token_ids=(5, 17, 33)),), Options(steps=2)))
 
     report = run()
-    assert (report.first.layer, report.first.tensor) == (0, "out")
-    pairs, table = sections.unpaired(report)
-    assert "A gate     B mlp.w1" in pairs.lines
-    names = json.loads("".join(table.lines[1:]))
-    assert names == {
-        f"model.layers.{{layer}}.mlp.{own}": ours
-        for own, ours in {"w1": "gate", "w3": "up", "w2": "mlp_out"}.items()
-    }
-
-    report = run(names=names)
-    assert (report.first.layer, report.first.tensor) == (0, "act") and not sections.unpaired(report)
+    assert (report.first.layer, report.first.tensor) == (0, "act") and not report.coverage.unpaired
 
     code.write_text(PORT.replace("gelu", "silu"))
-    assert run(names=names).verdict == "agree"
+    assert run().verdict == "agree"

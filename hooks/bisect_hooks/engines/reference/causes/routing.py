@@ -59,7 +59,7 @@ def causes(culprit: Culprit) -> Iterator[Reproduction]:
         arrays = [
             pair
             for owner in owners
-            for pair in (*owner.named_buffers(), *owner.named_parameters(recurse=False))
+            for pair in (*owner.named_buffers(), *owner.named_parameters(recurse=owner is router))
         ]
         biases = [array for name, array in arrays if "_bias" in name and array.numel() == given.shape[1]]
         factor = next((f for owner in owners if (f := getattr(owner, "routed_scaling_factor", None))), 1.0)
