@@ -20,6 +20,7 @@ _SAME = (
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
     "glm_moe_dsa": {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
+    "solar_open": {"intermediate_size": 96, "first_k_dense_replace": 0, "partial_rotary_factor": 1.0},
     "minimax_m2": {"shared_intermediate_size": 0, "rotary_dim": 16},
 }
 
@@ -63,6 +64,8 @@ def _with_old_keys(config: dict[str, Any], loaded: Any) -> dict[str, Any]:
     for keys in _SAME:
         if values := [known[key] for key in keys if key in known]:
             old |= dict.fromkeys(keys, values[0])
+    if config["model_type"].startswith("qwen3_5"):  # mlx-lm knows the text model by the whole one's name
+        config = config | {"model_type": config["model_type"].removesuffix("_text")}
     if config["model_type"] == "granitemoehybrid":
         config = config | {
             "layer_types": ["attention" if k == "full_attention" else "mamba" for k in kinds or ()]

@@ -14,9 +14,10 @@ import numpy as np
 from bisect_hooks.core.distance import distance, median
 from bisect_hooks.core.names import STATES
 from bisect_hooks.engines.reference.call import Call, Run
-from bisect_hooks.engines.reference.points import Point
+from bisect_hooks.engines.reference.points import Key, Point
 
 GROSS = 0.05  # in the median row
+NEARER = 0.9  # of the error before
 _LONGEST = 4  # points
 _NEVER = ("embed", "out", "logits")
 
@@ -27,6 +28,11 @@ def without_conventions(call: Call, run: Run, foreign: bool, faulty: Collection[
     `foreign` says that the side is another library or release. There, a tensor that differs and has no bearing on
     anything is a convention too. `faulty` are the tensors that an earlier call has shown to be none.
     """
+    run = _where_the_rest_passes(call, run, foreign, faulty)
+    return _beside_a_fault(call, run, faulty) if foreign else run
+
+
+def _where_the_rest_passes(call: Call, run: Run, foreign: bool, faulty: Collection[str]) -> Run:
     failing = run.failing()
     suspects = [
         key[1] for key in failing if key[1] not in faulty and _may_be_convention(run.points[key], foreign)
@@ -64,6 +70,44 @@ def without_conventions(call: Call, run: Run, foreign: bool, faulty: Collection[
     run = call.run({*run.left_out, *conventions})
     call.measure(run)
     return run
+
+
+def _beside_a_fault(call: Call, run: Run, faulty: Collection[str]) -> Run:
+    """A convention just before a fault spoils nothing new. But the faulty point comes nearer without it."""
+    failing = run.failing()
+    for place, end in enumerate(failing):
+        suspects = [
+            key[1]
+            for key in failing[:place]
+            if key[1] not in faulty and _may_be_convention(run.points[key], True)
+        ]
+        for count in range(1, min(len(suspects), _LONGEST) + 1):
+            with call.aside():
+                conventions = _span(call, run, set(suspects[-count:]), end)
+            if conventions:
+                run = call.run({*run.left_out, *conventions})
+                call.measure(run)
+                return _beside_a_fault(call, run, faulty)
+    return run
+
+
+def _span(call: Call, run: Run, tensors: set[str], end: Key) -> set[str]:
+    """`tensors` and what merely carries them on, if going on from none of those brings `end` nearer."""
+    for _ in range(_LONGEST):
+        trial = call.run({*run.left_out, *tensors}, until=end)
+        carried = {
+            key[1]
+            for key, point in trial.points.items()
+            if key != end
+            and key not in run.failing()
+            and _may_be_convention(point, True)
+            and point.failing.any()
+        }
+        if not carried:
+            before, after = (np.linalg.norm(each.points[end].errors) for each in (run, trial))
+            return tensors if after < NEARER * before else set()
+        tensors = tensors | carried
+    return set()
 
 
 def _may_be_convention(point: Point, foreign: bool) -> bool:

@@ -55,7 +55,7 @@ class Stretch:
         return {piece.format for site in sites for piece in self.trace.pieces(site)}
 
     def given(self, layer: int | None, tensor: str, positions: np.ndarray, width: int | None) -> Given | None:
-        """The side's rows at those of the consecutive `positions` that it recorded. Without `width`, at the first one's."""
+        """The side's rows at those of the consecutive `positions` that it recorded. A `width` of None takes any."""
         first, last = int(positions[0]), int(positions[-1])
         parts, formats = [], []
         for step in range(self.step_of(first), self.step_of(last) + 1):
