@@ -29,7 +29,7 @@ TYPES: dict[str, dict[str, dict[str, Any]]] = {
     "dense": {
         **{name: {} for name in ("apertus", "bloom", "cohere", "glm4", "gpt_neox", "granite", "minicpm3")},
         **{name: {} for name in ("nemotron", "olmo2", "stablelm")},
-        "phi": _NO_GROUPS,
+        "phi": _NO_GROUPS | {"intermediate_size": 256},
         "smollm3": {"no_rope_layers": [1, 1, 1, 0]},
         "cohere2": _FOURTH_SEES_ALL,
     },

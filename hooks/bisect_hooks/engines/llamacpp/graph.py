@@ -26,8 +26,8 @@ from bisect_hooks.engines.llamacpp.weights import EXPERTS, Conventions, tensor_o
 from bisect_hooks.modules.places import INPUT_OF
 
 CALLBACK = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.POINTER(Tensor), ctypes.c_bool, ctypes.c_void_p)
-_BY_NAME = re.compile(rf"(l_out|Qcur|Kcur|{EXPERTS})\w*-(\d+)")
-_NAMED = {"l_out": "out", "Qcur": "q_rope", "Kcur": "k_rope"}
+_BY_NAME = re.compile(rf"(?:\w+_(?=block_out))?(block_out|l_out|Qcur|Kcur|{EXPERTS})\w*-(\d+)")
+_NAMED = {"block_out": "out", "l_out": "out", "Qcur": "q_rope", "Kcur": "k_rope"}
 _STATE = re.compile(r"cache_([rs])_l(\d+)")
 _STATE_OF = {"r": "conv_state", "s": "recurrent_state"}
 _BEFORE_A_WEIGHT = ("NORM", "RMS_NORM", "RESHAPE")
@@ -50,6 +50,7 @@ class Graph:
     def __init__(self, library: Library, file: GgufFile, spec: Spec, names: Mapping[str, str]) -> None:
         self._library, self._file, self._spec, self._names = library, file, spec, names
         self._conventions = Conventions(file, spec)
+        self._has_block_outs = False  # in such a graph, `l_out` comes before the residual is added
         self.origins: dict[str, Origin] = {}
         self.callback = CALLBACK(self._on_node)
         self.listen(Watch(), lambda *_: None)
@@ -100,8 +101,9 @@ class Graph:
 
     def _by_node_name(self, pointer: Any, op: str, name: str) -> list[Reading]:
         match = _BY_NAME.fullmatch(name)
-        if match is None:
+        if match is None or (match[1] == "l_out" and self._has_block_outs):
             return []
+        self._has_block_outs |= match[1] == "block_out"
         tensor = _NAMED.get(match[1], EXPERTS if self._spec.unsupported else "mlp_out")
         is_it = tensor == "out" or tensor.endswith("_rope") == (op == "ROPE")
         return [Reading(int(match[2]), tensor, pointer)] if is_it else []
