@@ -38,7 +38,11 @@ TYPES: dict[str, dict[str, dict[str, Any]]] = {
         "olmoe": _NO_GROUPS,
         "deepseek_v2": {"n_group": 1},
         "deepseek_v3": {"scoring_func": "sigmoid"},
-        "llama4_text": {"attention_chunk_size": 8192},
+        "llama4_text": {
+            "attention_chunk_size": 8192,
+            "no_rope_layers": [1, 1, 1, 0],
+            "layer_types": [*["chunked_attention"] * 3, "full_attention"],
+        },
     },
     "hybrid or recurrent": {
         **{name: {} for name in ("falcon_h1", "jamba", "lfm2", "lfm2_moe", "mamba2", "granitemoehybrid")},

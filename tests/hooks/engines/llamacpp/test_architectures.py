@@ -65,7 +65,9 @@ def against_checkpoint(tmp_path_factory):
 def test_a_recurrent_model_agrees_down_to_its_projections_and_state(against_checkpoint):
     report = against_checkpoint("mamba", n_ubatch=8)
     assert report.verdict == "agree", report.summary
-    assert {"mixer.in_proj", "mixer.out_proj:input", "recurrent_state"} <= set(report.coverage.tensors)
+    assert {"mixer.in_proj", "mixer.out_proj:input", "conv_state", "recurrent_state"} <= set(
+        report.coverage.tensors
+    )
 
 
 def test_a_wrong_decay_is_found_in_the_weight_that_the_checkpoint_stores_as_a_logarithm(against_checkpoint):
