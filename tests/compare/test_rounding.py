@@ -42,13 +42,13 @@ def large_logits(lab):
 
 @pytest.fixture(scope="module")
 def large_scores(lab):
-    """Layer 1's queries and keys are 260 in one channel that is not rotated."""
+    """Layer 1's queries and keys are 400 in one channel that is not rotated."""
 
     def edit(weights):
         name = "gpt_neox.layers.1.attention.query_key_value"
         config = Path(Context(lab.folder).architecture("gpt_neox")) / "config.json"
         count = json.loads(config.read_bytes())["num_attention_heads"]
-        weights[f"{name}.bias"].reshape(count, 3, -1)[0, :2, -1] = 260
+        weights[f"{name}.bias"].reshape(count, 3, -1)[0, :2, -1] = 400
         weights[f"{name}.weight"].reshape(count, 3, -1, weights[f"{name}.weight"].shape[1])[0, :2, -1] = 0
 
     return edited(lab, "large-scores", edit)
@@ -99,7 +99,7 @@ def test_a_fused_kernel_shows_the_headroom_of_its_scores(lab, large_scores):
     )
     least = report.headroom[0]
     assert (least.side, least.layer, least.tensor, least.what) == ("b", 1, "attention (q·k)", "scores")
-    assert least.peak == pytest.approx(67_600, rel=0.01)
+    assert least.peak == pytest.approx(160_000, rel=0.01)
 
 
 def test_an_overflow_on_both_sides_is_named_with_its_true_peak(lab, large_scores):
@@ -107,4 +107,4 @@ def test_an_overflow_on_both_sides_is_named_with_its_true_peak(lab, large_scores
     report = lab.run({}, {"cache": "none"}, both, (IDS,), confirming=True)
     assert (report.first.side, [cause.kind for cause in report.causes]) == ("both", ["overflow"])
     peaks = {entry.side: entry.peak for entry in report.headroom if entry.tensor == "attention (bmm)"}
-    assert peaks == pytest.approx({"a": 67_600, "b": 67_600}, rel=0.01)
+    assert peaks == pytest.approx({"a": 160_000, "b": 160_000}, rel=0.01)

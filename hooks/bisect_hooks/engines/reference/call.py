@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
+from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.names import STATES
 from bisect_hooks.engines.reference.points import Key, Point
 from bisect_hooks.engines.reference.snapshot import CallSnapshot
-from bisect_hooks.engines.reference.twin import Overflow, Twin
+from bisect_hooks.engines.reference.twin import FLOAT32_ROUNDINGS, Overflow, Twin
 from bisect_hooks.engines.torch.layout import Member
 
 TWINS = 2  # before a row is doubted
@@ -108,6 +109,10 @@ class Call:
                 twin = self._add_twin(run, number, None)
                 if twin.scores and number == 0 and run.is_over():
                     self._add_twin(run, number + 100, twin)
+                if (
+                    twin.overflow and run.is_over()
+                ):  # where the side's rows are finite, it computed them wider
+                    self._add_twin(run, number + 200, None, wide=True)
                 if not run.is_over() or (number + 1 >= TWINS and not _is_doubtful(run)):
                     break
 
@@ -117,8 +122,10 @@ class Call:
         stack.callback(self._snapshot().restore)
         return stack
 
-    def _add_twin(self, run: Run, seed: int, earlier: Twin | None) -> Twin:
+    def _add_twin(self, run: Run, seed: int, earlier: Twin | None, wide: bool = False) -> Twin:
         twin = self._around.new_twin(seed, earlier)
+        if wide:
+            twin.in_float32(roundoff("float32") * FLOAT32_ROUNDINGS)
         try:
             drawn = self._run(Run(run.left_out, twin), nullcontext())
         except (RuntimeError, TypeError):  # the CPU lacks an operator in the side's format

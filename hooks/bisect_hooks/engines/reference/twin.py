@@ -100,8 +100,9 @@ class Twin(TorchDispatchMode):
         self.stays_wide = False
         self.attending = False  # its batched products are now those of attention
 
-    def in_float32(self) -> Twin:
-        """The same noise on every float32 operator. It is looser, since none stays exact as it does on the side."""
+    def in_float32(self, u: float | None = None) -> Twin:
+        """Run in float32 and move every result: by `u`, or else by as much as in the side's own format."""
+        self._u = u or self._u
         self._narrow, self._wide, self.stays_wide, self.scores = torch.float32, torch.float64, True, []
         return self
 
