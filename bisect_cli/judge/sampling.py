@@ -15,6 +15,7 @@ import numpy as np
 from bisect_cli.judge.outputs import NEAR_TIE, noise
 from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.results import Blame, Cause, Finding, Letter
+from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.sampling import RARE, acting, process
 from bisect_hooks.core.types import Description, ModelFiles
 
@@ -147,9 +148,15 @@ def _passed_over(sides: Pair, side: Letter, generation: Generation) -> dict[int,
         scores, token = _scores(own, step, generation), own.choices.output.tokens[step]
         gap = float(scores.max()) - float(scores[token]) if token < len(scores) else 0.0
         tie = NEAR_TIE * noise(sides.a.choices.logits[step], sides.b.choices.logits[step]) if gap else 0.0
-        if gap > max(tie, SAME_LOGITS):
+        if gap > max(tie, SAME_LOGITS) and gap > _logprob_rounding(scores, own.description.dtype):
             gaps[step] = gap
     return gaps
+
+
+def _logprob_rounding(scores: np.ndarray, format: str) -> float:
+    """Some loops choose by log-probabilities in the model's format, in which close logits become equal."""
+    with np.errstate(all="ignore"):
+        return 2 * roundoff(format) * float(np.nan_to_num(np.log(np.exp(scores - scores.max()).sum())))
 
 
 def _choices(sides: Pair, step: int) -> str:

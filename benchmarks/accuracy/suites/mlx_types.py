@@ -16,6 +16,7 @@ from tests.environments import environment, interpreter
 
 WINDOW = 8  # of the tiny checkpoints
 _UNDER_ANOTHER_NAME = ("mistral", "falcon_mamba", "minimax_m2")
+_UNRUN = ("cannot load", "only supports float32")
 _EXACT_GELU = Place(("prefill",), 0, ("act",), (0,), ("activation",))
 _NO_WINDOW = Place(("prefill",), 0, ("attn",), (WINDOW,), ("mask",))
 # The faults of mlx-lm 0.32.2, each read in its source. docs/engines/mlx.md says what they are.
@@ -55,8 +56,9 @@ def trials(context: Context) -> Iterator[Trial]:
 
 
 def table(results: Sequence[Result]) -> str:
-    """A checkpoint that mlx-lm does not load is listed, and is not scored."""
-    refused = {result.name: result.said for result in results if "cannot load" in result.said}
-    judged = [result for result in results if result.name not in refused]
+    """What mlx-lm does not load, and what MLX cannot run on a CPU, is listed and is not scored."""
+    unrun = [result for result in results if any(words in result.said for words in _UNRUN)]
+    refused = {result.name: result.said for result in unrun}
+    judged = [result for result in results if result not in unrun]
     lines = [f"- {result.name}, {result.format}: {result.said}" for result in judged if not result.right]
     return "\n".join([scores(judged), "", *lines, *(f"- {name}: {said}" for name, said in refused.items())])

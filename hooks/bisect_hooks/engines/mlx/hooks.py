@@ -63,10 +63,13 @@ class Watcher:
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
             # Layers may share a module, such as their RoPE.
             place = next((place for place in places if place.layer == self._layer), places[0])
-            args = (self._before(place, args[0]), *args[1:]) if args else args
+            given = self._before(place, next(iter([*args, *kwargs.values()]), None))
+            if args:
+                args = (given, *args[1:])
+            elif kwargs:
+                kwargs[next(iter(kwargs))] = given
             with self._in_layer([*args, *kwargs.values()]) if place.role == "out" else nullcontext():
                 output = plain.__call__(module, *args, **kwargs)
-            given = args[0] if args else None
             if isinstance(output, tuple) and output:
                 return (self._after(place, given, output[0]), *output[1:])
             return self._after(place, given, output)
