@@ -92,7 +92,12 @@ def trials(context: Context) -> Iterator[Trial]:
             yield Trial(f"{name}, {key}", "wrong metadata", both, fault_at(place), "Q8_0", baselines=False)
     for number, (kind, name) in enumerate(chosen):
         type = QUANTISED[(number + context.seed) % len(QUANTISED)]
-        yield Trial(f"{name}, {type}", f"{kind}, rounded", against(name, type), format=type, baselines=False)
+        try:
+            both = against(name, type)
+        except subprocess.CalledProcessError:
+            print(f"  not made: llama-quantize fails on {name} in {type}, so it is F16", file=sys.stderr)
+            type, both = "F16", against(name, "F16")
+        yield Trial(f"{name}, {type}", f"{kind}, rounded", both, format=type, baselines=False)
 
 
 def _convert(folder: Path, checkpoints: Sequence[Path]) -> None:
