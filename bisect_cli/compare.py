@@ -55,7 +55,8 @@ def compare_in(
 ) -> Report:
     """For callers that make many comparisons, and keep the workers alive between them."""
     if not (shows_tensors(case.a) and shows_tensors(case.b)):
-        from bisect_cli.compare_server import compare_server  # late: no other run needs an HTTP client
+        # Late: no other run needs an HTTP client.
+        from bisect_cli.compare_server.start import compare_server
 
         return compare_server(pool, case, progress)
     if case.a.settings and case.a.settings == case.b.settings and case.options.steps == 1:

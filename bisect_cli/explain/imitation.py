@@ -49,8 +49,11 @@ class Tested:
 class Imitation:
     """By the built-in decoder, which needs no loading, where that gives A's logits. Else by A's torch."""
 
-    def __init__(self, sources: Sources, a: Source, followed: Sequence[Followed], progress: Progress) -> None:
+    def __init__(
+        self, noun: str, sources: Sources, a: Source, followed: Sequence[Followed], progress: Progress
+    ) -> None:
         self._sources, self._a, self._followed, self._progress = sources, a, followed, progress
+        self.noun = noun
         self._has_torch = a.live and a.settings["engine"] == "torch"
 
     def limits(self, rounding: Rounding) -> list[Limit] | None:
@@ -86,6 +89,10 @@ class Imitation:
 
         before = typical(one.distances)
         attempt(mistakes(spec, len(one.tokens), onset) if spec and math.isfinite(before) else ())
+        # A window that brings the model nearer, but not all the way, may be in some layers only.
+        if results and results[0][0] > limit.noise:
+            partly = (mistake.partial for left, mistake, _ in results if mistake.partial and left < before)
+            attempt(next(partly, ()))
         # From the nearest mistake, go on to other sizes of it for as long as they come nearer.
         ratio, tried = 4.0, 0
         while results and tried < SIZES_TRIED and results[0][0] > limit.noise:
@@ -108,12 +115,10 @@ class Imitation:
         ):
             return Tested(None, kinds)
         evidence = (
-            f"The model with {best.words} gives the server's log-probabilities to within {left:.2g} nats; "
+            f"The model with {best.words} gives {self.noun}'s log-probabilities to within {left:.2g} nats; "
             f"as it is, it is {before:.2g} off."
         )
-        advice = (
-            "Compare the server's flags, and the config of the file that it loaded, with the model's config."
-        )
+        advice = f"Compare {self.noun}'s flags, and the config of the file that it loaded, with the model's config."
         return Tested(Cause(kind=best.kind, evidence=evidence, advice=advice), kinds, left)
 
     @functools.cached_property

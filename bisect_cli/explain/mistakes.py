@@ -22,6 +22,7 @@ class Mistake:
     )  # the same, for an engine; empty if no key says it
     value: float | None = None  # of a mistake that has a size,
     sized: Callable[[float], Mistake] | None = None  # and the same mistake in another size
+    partial: tuple[Mistake, ...] = ()  # the same mistake in some of the layers
 
 
 def mistakes(spec: Spec, length: int, onset: int | None) -> Iterator[Mistake]:
@@ -93,12 +94,33 @@ def _window(spec: Spec, window: int, everywhere: bool) -> Mistake:
 
     if everywhere:
         config = {} if any(layer.window is None for layer in spec.layers) else {"sliding_window": window}
-        return Mistake(
-            "mask", f"a window of {window} in every layer", _with_window(spec, window), config, window, sized
-        )
+        partial = tuple(_window_in(spec, window, *share) for share in _usual_shares(len(spec.layers)).items())
+        words = f"a window of {window} in every layer"
+        return Mistake("mask", words, _with_window(spec, window), config, window, sized, partial)
     layers = tuple(replace(layer, window=layer.window and window) for layer in spec.layers)
     words = f"a window of {window} in its sliding layers"
     return Mistake("mask", words, replace(spec, layers=layers), {"sliding_window": window}, window, sized)
+
+
+def _usual_shares(count: int) -> dict[str, range]:
+    """The ways in which architectures give only some of their layers a window."""
+    return {
+        "its even layers": range(0, count, 2),
+        "its odd layers": range(1, count, 2),
+        "the first half of its layers": range(count // 2),
+        "the second half of its layers": range(count // 2, count),
+    }
+
+
+def _window_in(spec: Spec, window: int, where: str, indices: range) -> Mistake:
+    def sized(value: float) -> Mistake:
+        return _window_in(spec, max(round(value), 1), where, indices)
+
+    layers = tuple(
+        replace(layer, window=window if index in indices else None) for index, layer in enumerate(spec.layers)
+    )
+    words = f"a window of {window} in {where}"
+    return Mistake("mask", words, replace(spec, layers=layers), value=window, sized=sized)
 
 
 def _with_window(spec: Spec, window: int | None) -> Spec:

@@ -113,7 +113,7 @@ def _explained(found: Measure, followed: Sequence[Followed], imitation: Imitatio
         return found
     one = next(one for one in followed if one.number == found.finding.request)
     limit, position = replace(found.limits[one.number], given=None), found.finding.position
-    if penalty := penalty_in_logprobs(one, limit):
+    if penalty := penalty_in_logprobs(imitation.noun, one, limit):
         tested, stage = Tested(penalty), "sampling"
     else:
         onset = position if position != one.position(0) else None

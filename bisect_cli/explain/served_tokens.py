@@ -20,11 +20,10 @@ from bisect_hooks.engines.server.formats import USUAL
 CLOSER = 2.0  # other ids must bring the model this many times nearer to the server
 TEXT_CLOSER = 3.0  # and the text of a chat this many times, since it also has another answer
 SHOWN = 12  # tokens of each side, from where they part
-_ADVICE = "Compare the server's {} with the model's. To judge the rest alone, add --ignore tokens."
 
 
 def ids_fault(
-    number: int, own: Tokens, served: Tokens, model: Model | None, chat: bool, swapped: bool
+    noun: str, number: int, own: Tokens, served: Tokens, model: Model | None, chat: bool, swapped: bool
 ) -> Finding | None:
     finding = token_fault(number, *((served, own) if swapped else (own, served)))
     if finding is None:
@@ -35,14 +34,14 @@ def ids_fault(
         and chat
         and (texts := [_text(model, ids[start : start + SHOWN]) for ids in (own, served)]) != ['""'] * 2
     ):
-        evidence += f" From there the model's template gives {texts[0]}, and the server's {texts[1]}."
-    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(chat))
+        evidence += f" From there the model's template gives {texts[0]}, and {noun}'s {texts[1]}."
+    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(noun, chat))
     return finding.model_copy(update={"causes": [cause]})
 
 
-def count_fault(number: int, own: int, served: int, chat: bool) -> Finding:
-    evidence = f"The server counts {served} tokens in the prompt, not {own}. It does not tell which."
-    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(chat))
+def count_fault(noun: str, number: int, own: int, served: int, chat: bool) -> Finding:
+    evidence = f"In the prompt, {noun} counts {served} tokens, not {own}. It does not tell which."
+    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(noun, chat))
     return Finding(stage="tokens", request=number, tensor="tokens", method="exact", causes=[cause])
 
 
@@ -65,11 +64,12 @@ def blame_template(model: Model, server: Server, chat: Followed, found: Measure)
         len(plain.listed)
     ):
         return found
+    noun = server.description.noun
     evidence = (
-        f"As a chat, the server is {as_chat:.2g} nats from the model. Given the text that the model's template "
+        f"As a chat, {noun} is {as_chat:.2g} nats from the model. Given the text that the model's template "
         f"makes of that chat, it is within {as_text:.2g}: its own template gives other tokens."
     )
-    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(True))
+    cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(noun, True))
     finding = Finding(stage="tokens", request=chat.number, tensor="tokens", method="drift", causes=[cause])
     return replace(found, finding=finding, tried=())
 
@@ -92,8 +92,9 @@ def likely_ids(model: Model, number: int, own: Tokens, reply: Reply, start_id: i
     return candidates[after.index(min(after))] if min(after) * CLOSER < before else None
 
 
-def _advice(chat: bool) -> str:
-    return _ADVICE.format("chat template and start token" if chat else "tokenizer and start token")
+def _advice(noun: str, chat: bool) -> str:
+    what = "chat template and start token" if chat else "tokenizer and start token"
+    return f"Compare {noun}'s {what} with the model's. To judge the rest alone, add --ignore tokens."
 
 
 def _text(model: Model, ids: Tokens) -> str:

@@ -22,9 +22,8 @@ class Probe:
     expected: Reply
     got: Reply
     variant: int = 0  # tells a round's probes of one kind and request apart
-    steps: tuple[
-        int, ...
-    ] = ()  # [row], where the rows are not the first steps: each is then a prefill of its own
+    # [row], where the rows are not the first steps: each is then a prefill of its own
+    steps: tuple[int, ...] = ()
     retokenized: bool = False  # it went as text, which the server may have cut into other tokens
 
     @property
@@ -45,7 +44,7 @@ def failures(probes: Sequence[Probe], limit_of: Callable[[Probe], Limit]) -> lis
 
 
 def probe_faults(
-    probes: Sequence[Probe], failed: Sequence[Failure], controls_cache: bool
+    noun: str, probes: Sequence[Probe], failed: Sequence[Failure], controls_cache: bool
 ) -> list[tuple[Finding, Probe]]:
     """Each finding with the probe that shows it. A server that differs at random explains all else."""
 
@@ -62,18 +61,18 @@ def probe_faults(
         wrong, made = tries(probe)
         steady = wrong >= max(LEAST_ROUNDS, STEADY_SHARE * made)
         if probe.kind in ("prefill", "cache") and probe.kind not in explained and steady:
-            found.append((_finding(probe, excess, _steady_cause(probe, f"{wrong} of {made}")), probe))
+            found.append((_finding(probe, excess, _steady_cause(noun, probe, f"{wrong} of {made}")), probe))
             # Where a request cannot go round the cache, any other may be a hit too.
             explained |= (
                 {probe.kind} if controls_cache or probe.kind == "prefill" else {"cache", "repeat", "load"}
             )
     if rest := [failure for failure in failed if failure[0].kind not in explained]:
         probe, excess = min(rest, key=lambda failure: (failure[0].kind != "repeat", failure[0].request))
-        found.append((_finding(probe, excess, _flaky(probes, [probe for probe, _ in rest])), probe))
+        found.append((_finding(probe, excess, _flaky(noun, probes, [probe for probe, _ in rest])), probe))
     return found
 
 
-def _steady_cause(probe: Probe, times: str) -> Cause:
+def _steady_cause(noun: str, probe: Probe, times: str) -> Cause:
     if probe.kind == "prefill":
         return Cause(
             kind="cache",
@@ -81,7 +80,7 @@ def _steady_cause(probe: Probe, times: str) -> Cause:
                 "Decoding, which reads the KV cache, gives other log-probabilities than a prefill of the same "
                 f"tokens, in {times} tries."
             ),
-            advice="Restart the server with a wider cache format, another kernel, or no speculative decoding.",
+            advice=f"Restart {noun} with a wider cache format, another kernel, or no speculative decoding.",
         )
     taken = f", with {probe.got.cached} tokens taken from it," if probe.got.cached else ""
     return Cause(
@@ -90,7 +89,7 @@ def _steady_cause(probe: Probe, times: str) -> Cause:
             f"A request that may use the prefix cache{taken} gives other log-probabilities than the same one "
             f"computed anew, in {times} tries."
         ),
-        advice="Restart the server with its prefix cache, or its reuse of cached chunks, switched off.",
+        advice=f"Restart {noun} with its prefix cache, or its reuse of cached chunks, switched off.",
     )
 
 
@@ -102,7 +101,7 @@ _WAYS: dict[Kind, str] = {
 }
 
 
-def _flaky(probes: Sequence[Probe], failed: Sequence[Probe]) -> Cause:
+def _flaky(noun: str, probes: Sequence[Probe], failed: Sequence[Probe]) -> Cause:
     counts = [
         f"{sum(p.kind == kind for p in failed)} of {total} {way}"
         for kind, way in _WAYS.items()
@@ -110,9 +109,7 @@ def _flaky(probes: Sequence[Probe], failed: Sequence[Probe]) -> Cause:
     ]
     advice = "Raise --repeat to learn how often."
     if {probe.kind for probe in failed} == {"load"}:
-        advice = (
-            "Only requests among others differed: restart the server with one slot, or a batch size of 1."
-        )
+        advice = f"Only requests among others differed: restart {noun} with one slot, or a batch size of 1."
     return Cause(
         kind="flaky", evidence=f"Replies that differ from the usual one: {', '.join(counts)}.", advice=advice
     )

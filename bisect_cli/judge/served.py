@@ -17,6 +17,7 @@ from bisect_hooks.core.types import Tokens
 TIE = 0.01  # nats: a server that picks a token this near its best has only rounded
 # Nats below the model's best token, for a server that gives only text. 4-bit weights reach about half of it.
 TEXT_LIMIT = 4.0
+_SAMPLER_ADVICE = "Look for a penalty, a bias or a fixed temperature in {}'s flags and its model's defaults."
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def passed_over(choice: Choice) -> float:
 
 
 def choice_fault(
-    number: int, reply: Reply, followed: Followed | None = None, penalty: float = 1.0
+    noun: str, number: int, reply: Reply, followed: Followed | None = None, penalty: float = 1.0
 ) -> Finding | None:
     """`penalty` is the repetition penalty that the model itself asks for, which a server does right to obey."""
     before: set[object] = set(followed.prompt if followed else ())
@@ -101,14 +102,23 @@ def choice_fault(
         return None
     first = reply.choices[steps[0]]
     evidence = (
-        f"At temperature 0 the server chose {_named(first)}, though its own log-probabilities put another token "
+        f"At temperature 0 {noun} chose {_named(first)}, though its own log-probabilities put another token "
         f"ahead by {passed_over(first):.3g}. It did so at {len(steps)} of {len(reply.choices)} steps"
         f"{', and each time that token had come before, as with a repetition penalty' if all(repeats) else ''}."
     )
-    advice = (
-        "Look for a penalty, a bias or a fixed temperature in the server's flags and its model's defaults."
+    return _sampling(number, reply.prompt_length, steps[0], evidence, _SAMPLER_ADVICE.format(noun))
+
+
+def tempted_fault(noun: str, reply: Reply) -> Finding | None:
+    """`reply` is to a prompt that was made from the first request, and that holds its own likeliest next token."""
+    if not reply.choices or (gap := passed_over(reply.choices[0])) <= TIE:
+        return None
+    evidence = (
+        "In a further prompt, made from this one to bring out a repetition penalty, "
+        f"{noun} chose {_named(reply.choices[0])} at temperature 0, though its own log-probabilities put "
+        f"another token ahead by {gap:.3g}."
     )
-    return _sampling(number, reply.prompt_length, steps[0], evidence, advice)
+    return _sampling(0, None, 0, evidence, _SAMPLER_ADVICE.format(noun))
 
 
 def _explained_by(penalty: float, followed: Followed, step: int) -> float:
@@ -119,23 +129,23 @@ def _explained_by(penalty: float, followed: Followed, step: int) -> float:
     return 1.1 * (peak * (1 - 1 / penalty) if peak > 0 else -peak * (penalty - 1))
 
 
-def stop_fault(number: int, reply: Reply, stop_ids: Tokens | None) -> Finding | None:
+def stop_fault(noun: str, number: int, reply: Reply, stop_ids: Tokens | None) -> Finding | None:
     for step, choice in enumerate(reply.choices if stop_ids else ()):
         should = choice.token in (stop_ids or ())
         if choice.stops is not None and choice.stops != should:
             what = (
-                "ends the text for the model, but the server goes on"
+                f"ends the text for the model, but {noun} goes on"
                 if should
-                else "ends the text for the server, but not for the model"
+                else f"ends the text for {noun}, but not for the model"
             )
-            advice = f"{'Add it to' if should else 'Take it from'} the server's stop tokens."
+            advice = f"{'Add it to' if should else 'Take it from'} {noun}'s stop tokens."
             return _sampling(number, reply.prompt_length, step, f"Token {choice.token} {what}.", advice)
         if should:
             break
     return None
 
 
-def penalty_in_logprobs(followed: Followed, limit: Limit) -> Cause | None:
+def penalty_in_logprobs(noun: str, followed: Followed, limit: Limit) -> Cause | None:
     """Some servers list their log-probabilities after a penalty. Then only tokens that came before are off."""
     for earliest in (0, len(followed.prompt)):  # a penalty may count the prompt's tokens, or not
         others, shifts = [], []
@@ -153,11 +163,11 @@ def penalty_in_logprobs(followed: Followed, limit: Limit) -> Cause | None:
         closer = typical(others) < typical(followed.distances) / 3 and not limit.excess(others)
         if closer and len(shifts) >= 3 and np.quantile(shifts, 0.2) > -limit.noise and np.median(shifts) > 0:
             evidence = (
-                f"Tokens that came before are less likely on the server, by {np.median(shifts):.2g} nats, as after a "
+                f"Tokens that came before are less likely on {noun}, by {np.median(shifts):.2g} nats, as after a "
                 f"penalty. All others are within {typical(others):.2g} nats of the model's."
             )
             return Cause(
-                kind="sampling", evidence=evidence, advice="Look for a penalty in the server's defaults."
+                kind="sampling", evidence=evidence, advice=f"Look for a penalty in {noun}'s defaults."
             )
     return None
 

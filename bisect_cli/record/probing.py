@@ -23,6 +23,9 @@ HIT_STEPS = 4  # a wrong hit shows at once
 SCORED = 32  # last tokens of a prompt whose log-probabilities are asked for,
 LONGEST_SCORED = 512  # in prompts up to this long: a server needs all its logits in memory for that
 MOST_VOTERS = 9  # replies among which the usual one is sought
+LEAST_PADDED = 128  # tokens, which any server has room for
+TEMPTATIONS = 3  # prompts made to bring out a penalty,
+LONGEST_TEMPTING = 24  # of up to this many tokens: cheap, and inside the 64 that a penalty usually counts
 
 
 class Probing:
@@ -42,9 +45,8 @@ class Probing:
     def ask(self, rounds: int, scored: bool = False) -> None:
         """Each round sends every request once more, in each way."""
         for round in range(rounds):
-            self._progress(
-                f"Asking the server{f', round {round + 1} of {rounds}' if rounds > 1 else ''}", None
-            )
+            which = f", round {round + 1} of {rounds}" if rounds > 1 else ""
+            self._progress(f"Asking {self._server.description.noun}{which}", None)
             # In order, and first of all, so that a series and what earlier traffic left in the cache are met.
             for number, given in enumerate(self._inputs if self._controls else ()):
                 self._hits[number].append(
@@ -84,6 +86,23 @@ class Probing:
             found += [Probe("load", number, usual, reply) for reply in self._loaded[number]]
         return [probe for probe in found if probe.compared]
 
+    def temptations(self) -> Iterator[Reply]:
+        """Narrow choices early in the first request, each with its winner put into the prompt, for a penalty to tip."""
+        usual = self.usual(0)
+        if not (is_ids(self._inputs[0]) and any(len(choice.top) > 1 for choice in usual.choices)):
+            return
+        ids = (_continued(self._inputs[0], usual, len(usual.choices)) or self._inputs[0])[:LONGEST_TEMPTING]
+        margins = {}  # by the prompt with its winner
+        for length in {*np.linspace(min(2, len(ids)), len(ids), PREFILLS, dtype=int).tolist()}:
+            before: Any = ids[:length]
+            for choice in self._server.complete(before, 1, cache=False).choices:
+                ranked = sorted(choice.top, key=choice.top.__getitem__, reverse=True)
+                if others := [token for token in ranked[1:] if token not in before]:  # not penalised as well
+                    tempting = (before[0], ranked[0], *before[1:])
+                    margins[tempting] = choice.top[ranked[0]] - choice.top[others[0]]
+        for tempting in sorted(filter(is_ids, margins), key=margins.__getitem__)[:TEMPTATIONS]:
+            yield self._server.complete(tempting, 1, cache=False)
+
     def _prefills(self, number: int) -> Iterator[Probe]:
         given, decoded = self._inputs[number], self._alone[number][-1]
         count, again = len(decoded.choices), {}
@@ -115,8 +134,12 @@ class Probing:
         cut = max(len(given) // 4, 1)
         start = max(cut - 4, 0)  # new in each round, or the cache would hold the right answer from the last
         changed = (*given[:start], *random.choices(given, k=cut - start), *given[cut:])
-        longer = (*changed[:cut], *given[::-1][:8], *changed[cut:])
-        asked = (longer, changed, given)
+        # Values that were cached after a long run of one token are far from those without it.
+        length = max(len(given), LEAST_PADDED)
+        head, end = changed[:cut], changed[cut:][-(length // 2) :]
+        padding = [random.choice(given)] * (length - len(head) - len(end))
+        ask((*head, *padding, *end), 1, True)
+        asked = list(dict.fromkeys([(*head, *end), changed])) + [given]
         hits = [ask(prompt, steps, True) for prompt in asked]
         misses = {prompt: ask(prompt, steps, False) for prompt in asked}
         for variant, (prompt, hit) in enumerate(zip(asked, hits), 1):

@@ -30,7 +30,7 @@ class Runtime(Server):
         rounding = rounding_of(settings["format"]) if "format" in settings else own.rounding
         if rounding and same_weights:
             rounding = replace(rounding, weights="float32", head=None)
-        self.description = replace(own, rounding=rounding)
+        self.description = replace(own, rounding=rounding, noun=own.kind)
 
     def tokenize(self, prompt: str | Messages | Chat) -> Tokens:
         return self._source.runner.encode([prompt])[0]

@@ -54,7 +54,8 @@ def sent_to(server: Server, prompt: Prompt, ids: Tokens | None = None, text: str
     own = server.tokenize(written)
     if own == ():
         raise NoVerdict(
-            "The server makes no tokens of a request. Give a prompt that is not empty.", refused=True
+            f"Of one request, {server.description.noun} makes no tokens. Give a prompt that is not empty.",
+            refused=True,
         )
     return Sent(own if own and takes_ids else written, own)
 

@@ -20,7 +20,7 @@ def dry_run(case: Case) -> Report:
     ]
     if is_server(case.a) or is_server(case.b):
         sentences = [
-            "The server is not contacted in a dry run. It would get about 15 requests, and 2 for each further prompt."
+            "The server is not contacted in a dry run. It would get about 25 requests, and 2 for each further prompt."
         ]
     known = all(need.known for need in needs)
     if not known:

@@ -16,9 +16,9 @@ from bisect_cli.judge.outputs import DEFAULT_MAX_KL, WIDEST_TIE
 from bisect_cli.judge.results import Difference, Finding, Parting
 from bisect_cli.judge.served import Followed
 from bisect_cli.record.served import Model
+from bisect_cli.report.build import served_notes as notes
 from bisect_cli.report.build import served_words as words
 from bisect_cli.report.build.report import hardware, side_report
-from bisect_cli.report.build.runtime_words import for_runtime
 from bisect_cli.report.model import (
     Coverage,
     Error,
@@ -52,7 +52,7 @@ def write_served_report(outcome: ServedOutcome) -> Report:
         _server(outcome.case.b, outcome.server),
     ]
     sides = _ordered(outcome, sides)
-    report = Report(
+    return Report(
         verdict=verdict,
         summary=sentence,
         error=Error(message=sentence.removeprefix("NO VERDICT: ")) if verdict == "inconclusive" else None,
@@ -63,14 +63,13 @@ def write_served_report(outcome: ServedOutcome) -> Report:
         coverage=Coverage(
             depth="logprobs" if words.has_logprobs(outcome) else "tokens", replies=words.checks(outcome)
         ),
-        not_checked=words.not_checked(outcome),
-        warnings=words.warnings(outcome),
+        not_checked=notes.not_checked(outcome),
+        warnings=notes.warnings(outcome),
         differences=_differences(sides[0].settings, sides[1].settings),
         sides=Sides(a=sides[0], b=sides[1]),
         requests=requests,
         hardware=hardware(),
     )
-    return report if is_server(outcome.case.b) else for_runtime(report, outcome)
 
 
 def _ordered(outcome: ServedOutcome, pair: Sequence[Any]) -> Sequence[Any]:

@@ -1,14 +1,13 @@
-"""A comparison with a server, in sentences."""
+"""The verdict on a server, and what it rests on, in sentences."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from bisect_cli.case.command import command_line, quote
-from bisect_cli.case.fields import unused_notes
-from bisect_cli.case.types import Case, Options, Side
+from bisect_cli.case.addresses import is_server
+from bisect_cli.case.types import Side
 from bisect_cli.explain.served_outcome import ServedOutcome
-from bisect_cli.judge.results import Cause, Finding, Note, Verdict
+from bisect_cli.judge.results import Cause, Finding, Verdict
 from bisect_cli.record.served import Model
 from bisect_cli.report.model import Impact
 from bisect_cli.report.text import counted
@@ -35,7 +34,7 @@ def verdict(
         return "diverge", _diverges(outcome, findings[0]), list(findings[0].causes)
     if gap := _gap(outcome):
         return "inconclusive", f"NO VERDICT: {gap}", []
-    server, measure = _named(outcome.server), outcome.measure
+    server, measure = _named(outcome.case.b, outcome.server), outcome.measure
     if outcome.trusted is None:
         return (
             "agree",
@@ -46,8 +45,8 @@ def verdict(
         quantised = measure.rounding is not None and measure.rounding.weights.startswith("int")
         cause = Cause(
             kind="quantization" if quantised else "precision",
-            evidence=f"The server is as near as its format allows, yet the KL is {impact.kl:.3g} nats.",
-            advice="Serve a wider format, or raise --max-kl.",
+            evidence=f"The KL is {impact.kl:.3g} nats, though {outcome.server.noun} is as near as its format allows.",
+            advice="Use a wider format, or raise --max-kl.",
         )
         return (
             "diverge",
@@ -64,8 +63,11 @@ def verdict(
     return "agree", f"AGREES on log-probabilities: A ({a}) and B ({b}) {how}{ignored}", []
 
 
-def _named(server: ServerDescription) -> str:
-    name = server.kind if "server" in server.kind else f"{server.kind} server"
+def _named(side: Side, server: ServerDescription) -> str:
+    if is_server(side):
+        name = server.kind if "server" in server.kind else f"{server.kind} server"
+    else:
+        name = side.settings["engine"]
     return f"{name} in {server.rounding.name}" if server.rounding else name
 
 
@@ -73,10 +75,11 @@ def _trusted(outcome: ServedOutcome) -> str:
     if isinstance(outcome.trusted, Model):
         description = outcome.trusted.source.description
         return f"{description.engine} in {description.dtype}"
-    return _named(outcome.trusted or outcome.server)
+    return _named(outcome.case.a, outcome.trusted or outcome.server)
 
 
 def _diverges(outcome: ServedOutcome, first: Finding) -> str:
+    noun = outcome.server.noun
     request = f" in request {first.request}" if len(outcome.prompts) > 1 else ""
     if first.stage == "tokens":
         what = (
@@ -84,33 +87,33 @@ def _diverges(outcome: ServedOutcome, first: Finding) -> str:
             if first.position is None and "built-in" in first.causes[0].evidence
             else "the prompt"
         )
-        return f"DIVERGES{request}: the server makes other tokens of {what}"
+        return f"DIVERGES{request}: {noun} makes other tokens of {what}"
     if first.stage == "sampling":
-        return f"DIVERGES{request} at step {first.step}: the server does not choose or stop as the model does"
+        return f"DIVERGES{request} at step {first.step}: {noun} does not choose or stop as the model does"
     if first.error is None:
-        return (
-            f"DIVERGES{request} at step {first.step}: the server's reply is not finite, or unlike the model's"
-        )
+        return f"DIVERGES{request} at step {first.step}: {noun}'s reply is not finite, or unlike the model's"
     size = f"{first.error:.2g} nats, allowed {first.threshold or 0:.2g}"
     if any(cause.kind in ("cache", "flaky") for cause in first.causes):
-        return f"DIVERGES{request}: the server disagrees with itself, by {size}"
+        return f"DIVERGES{request}: {noun} disagrees with itself, by {size}"
     if not has_logprobs(outcome):
-        return f"DIVERGES{request} at step {first.step}: the server writes what the model finds unlikely, by {size}"
-    return f"DIVERGES{request}: the server's log-probabilities are off by {size}"
+        return (
+            f"DIVERGES{request} at step {first.step}: {noun} writes what the model finds unlikely, by {size}"
+        )
+    return f"DIVERGES{request}: {noun}'s log-probabilities are off by {size}"
 
 
 def _gap(outcome: ServedOutcome) -> str | None:
     options, measure, url = outcome.case.options, outcome.measure, outcome.case.b.settings.get("url")
-    server = f"the server at {url}" if url else "the server"
+    server = f"the server at {url}" if url else outcome.server.noun
     if not has_logprobs(outcome):
         replies = [served.reply for _, served in outcome.answers]
         if any(choice.top for reply in replies if isinstance(reply, Reply) for choice in reply.choices):
             return f"{server} gives log-probabilities, but none that could be set beside another."
         return f"{server} gives no log-probabilities, and equal tokens alone do not show it right."
     if matches(options.ignore, None, "logits"):
-        return "--ignore leaves nothing to judge: a server shows only its logits. Name fewer."
+        return f"--ignore leaves nothing to judge: {outcome.server.noun} shows only its logits. Name fewer."
     if missing := [pattern for pattern in options.require if not matches([pattern], None, "logits")]:
-        return f"--require {missing[0]} asks for tensors, and a server shows none."
+        return f"--require {missing[0]} asks for tensors, and {outcome.server.noun} shows none."
     compared = {one.number for one in outcome.followed if any(value is not None for value in one.distances)}
     if outcome.trusted and (left := sorted(set(range(len(outcome.prompts))) - compared)):
         return f"no log-probability of request {left[0]} from {server} could be compared."
@@ -141,95 +144,3 @@ def checks(outcome: ServedOutcome) -> list[str]:
     ]:
         lines.append(", ".join(done))
     return lines
-
-
-def warnings(outcome: ServedOutcome) -> list[Note]:
-    notes, measure = [], outcome.measure
-    if measure.tried and measure.finding:
-        message = f"No known mistake of these kinds gives the server's values: {', '.join(measure.tried)}."
-        notes.append(Note(kind="causes", message=message))
-    if (
-        measure.finding
-        and not measure.finding.causes
-        and measure.rounding
-        and outcome.case.options.threshold is None
-    ):
-        said = (
-            "A quantised KV cache, or a coarser format than"
-            if outcome.server.rounding
-            else "The server does not say its format. A coarser one than"
-        )
-        message = f"{said} {measure.rounding.name}, would also take it further; format=NAME sets another."
-        notes.append(Note(kind="format", message=message))
-    if (
-        isinstance(outcome.trusted, Model)
-        and (dtype := outcome.trusted.source.description.dtype) != "float32"
-    ):
-        flag = f"-{'b' if outcome.swapped else 'a'} dtype=float32"
-        notes.append(
-            Note(
-                kind="dtype",
-                message=f"The model ran in {dtype}, which widens the limit. For a closer check, add {flag}.",
-            )
-        )
-    return notes
-
-
-def not_checked(outcome: ServedOutcome) -> list[Note]:
-    unused = [Note(kind=kind, message=message) for kind, message in unused_notes(outcome.prompts)]
-    disclosed = [Note(kind=note.kind, message=note.message) for note in outcome.server.notes]
-    return [_layers(outcome), *unused, *_left_out(outcome), *disclosed]
-
-
-def _layers(outcome: ServedOutcome) -> Note:
-    case, inside = outcome.case, outcome.server.inside
-    if not isinstance(outcome.trusted, Model):
-        message = "Whether the server computes the right model: give a checkpoint as A, and its address as B."
-        return Note(kind="layers", message=message)
-    model = inside.get("model") or case.a.settings.get("model")
-    if not (inside and model):
-        return Note(kind="layers", message="The layers: a server shows none.")
-    b = Side("b", {**inside, "model": model})
-    looking = Case(case.a, b, case.prompts, Options(steps=case.options.steps), case.prompt_files)
-    command = quote(command_line(looking))
-    message = f"The layers: a server shows none. To look inside, with its flags as settings: {command}"
-    return Note(kind="layers", message=message)
-
-
-def _left_out(outcome: ServedOutcome) -> Iterator[Note]:
-    measure, kinds = outcome.measure, {probe.kind for probe in outcome.probes}
-    if measure.limits and not measure.measured and outcome.case.options.threshold is None:
-        yield Note(
-            kind="limit",
-            message="The limit is a usual one, not measured: that needs a checkpoint as the other side.",
-        )
-    if outcome.trusted and not outcome.tokens_compared:
-        yield Note(
-            kind="tokens",
-            message="The prompt's ids: the server does not tell them, so at most their number was compared.",
-        )
-    if "load" not in kinds and has_logprobs(outcome):
-        yield Note(kind="load", message="Requests among others.", rerun_with="--concurrency 8 --repeat 5")
-    if "prefill" not in kinds:
-        yield Note(
-            kind="decode",
-            message="Decode against prefill: the server could not be made to prefill its own tokens.",
-        )
-    elif not outcome.server.controls_cache and "url" in outcome.case.b.settings:
-        yield Note(
-            kind="decode",
-            message="A request cannot go round this server's cache, so a prefill may have come from it.",
-        )
-    if "cache" not in kinds:
-        yield Note(kind="prefix_cache", message="A cache hit against a miss: the server reported no hit.")
-    replies = [server.reply for _, server in outcome.answers if isinstance(server.reply, Reply)]
-    choices = [choice for reply in replies for choice in reply.choices]
-    if unseen := sum(not choice.seen for choice in choices):
-        message = (
-            f"The sampler at {unseen} of {len(choices)} steps: the server did not tell which token it chose."
-        )
-        yield Note(kind="sampling", message=message)
-    if choices and (short := [n for n, reply in enumerate(replies) if len(reply.choices) < outcome.steps]):
-        given = len(replies[short[0]].choices)
-        message = f"Later steps of request {short[0]}: only {given} of {outcome.steps} could be had from the server."
-        yield Note(kind="steps", message=message)

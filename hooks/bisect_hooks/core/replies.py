@@ -75,3 +75,4 @@ class ServerDescription:
     controls_cache: bool = False  # a request can go round the prefix cache
     inside: dict[str, Any] = field(default_factory=dict)  # settings of the engine that can watch its layers
     notes: tuple[Note, ...] = ()
+    noun: str = "the server"  # what a sentence calls it

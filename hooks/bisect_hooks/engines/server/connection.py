@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import multiprocessing
+import re
 import ssl
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager
@@ -85,7 +86,7 @@ class Connection:
         return kind(f"The server at {self.url} {self.without_key(predicate)}")
 
     def without_key(self, text: str) -> str:
-        return text.replace(self._key, "<redacted>") if self._key else text
+        return re.sub(_spellings(self._key), "<redacted>", text) if self._key else text
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -162,6 +163,11 @@ class Connection:
 
     def _excerpt(self, text: str) -> str:
         return " ".join(self.without_key(text[:2000]).split())[:200] or "empty"
+
+
+def _spellings(key: str) -> str:
+    """A pattern for the key as it is, or as JSON or a URL may escape any of its characters."""
+    return "".join(rf"(?:\\?{re.escape(one)}|(?i:\\u{ord(one):04x}|%{ord(one):02x}))" for one in key)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

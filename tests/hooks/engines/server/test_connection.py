@@ -124,3 +124,14 @@ def test_a_key_is_sent_only_when_it_is_named_and_reaches_no_report(model, monkey
     ):
         bisect_cli.run(server.url, settings=named)
     assert KEY not in str(refusal.value) and "check the key" in str(refusal.value)
+
+
+@pytest.mark.parametrize("spelt", [r"first\/second\u003D", "first%2Fsecond%3d"])
+def test_a_key_that_the_server_repeats_with_escapes_is_hidden_too(run, monkeypatch, spelt):
+    monkeypatch.setenv("SOME_KEY", "first/second=")
+    with (
+        answering(lambda request: request.send(f'{{"error": "bad {spelt}"}}'.encode(), 401)) as server,
+        pytest.raises(NoVerdict, match="bad <redacted>") as refusal,
+    ):
+        run(server.url, shared=["api_key_env=SOME_KEY"])
+    assert "second" not in str(refusal.value)

@@ -53,6 +53,15 @@ def test_a_window_is_named_with_its_size_and_first_position(run, model):
     assert (report.first.stage, report.first.position) == ("decode", 11)
 
 
+@pytest.mark.parametrize(("index", "words"), [(0, "16 in its even layers"), (1, "16 in its odd layers")])
+def test_a_window_in_some_layers_is_named(run, model, index, words):
+    spec = Checkpoint(model).spec
+    layers = [replace(layer, window=16 if n % 2 == index else None) for n, layer in enumerate(spec.layers)]
+    with answering(Plain(model, spec=replace(spec, layers=tuple(layers)))) as server:
+        report = run(model, server.url, steps=4)
+    assert kinds(report) == ["mask"] and words in report.causes[0].evidence
+
+
 def test_search_narrows_the_input_of_a_fault_and_moves_no_setting(model):
     with answering(Plain(model, lambda logits, ids, step: logits + NOISE * (step > 0))) as server:
         report = bisect_cli.search(server.url, prompts="Hi", steps=3, concurrency=1)

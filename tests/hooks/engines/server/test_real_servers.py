@@ -54,6 +54,12 @@ def test_a_mistake_is_found_inside_the_noise_of_four_bits(run, model, tmp_path):
         assert kinds(run(model, url)) == ["rope"]
 
 
+def test_a_penalty_that_tips_no_choice_of_the_request_is_brought_out(run, model, q8):
+    with servers.llama_server(q8, "--repeat-penalty", 1.3) as url:
+        report = run(model, url, steps=1)
+    assert kinds(report) == ["sampling"] and "a further prompt" in report.causes[0].evidence
+
+
 def test_a_penalty_that_the_model_asks_for_is_no_fault(run, model, q8, tmp_path):
     asking = shutil.copytree(model, tmp_path / "asking")
     (asking / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.3}))
