@@ -89,10 +89,9 @@ class Imitation:
 
         before = typical(one.distances)
         attempt(mistakes(spec, len(one.tokens), onset) if spec and math.isfinite(before) else ())
-        # A window that brings the model nearer, but not all the way, may be in some layers only.
+        # The nearest window may be in some layers only.
         if results and results[0][0] > limit.noise:
-            partly = (mistake.partial for left, mistake, _ in results if mistake.partial and left < before)
-            attempt(next(partly, ()))
+            attempt(next((mistake.partial for _, mistake, _ in results if mistake.partial), ()))
         # From the nearest mistake, go on to other sizes of it for as long as they come nearer.
         ratio, tried = 4.0, 0
         while results and tried < SIZES_TRIED and results[0][0] > limit.noise:

@@ -88,13 +88,14 @@ class Probing:
 
     def temptations(self) -> Iterator[Reply]:
         """Narrow choices early in the first request, each with its winner put into the prompt, for a penalty to tip."""
+        given: Any = self._inputs[0]
         usual = self.usual(0)
-        if not (is_ids(self._inputs[0]) and any(len(choice.top) > 1 for choice in usual.choices)):
+        if not (is_ids(given) and any(len(choice.top) > 1 for choice in usual.choices)):
             return
-        ids = (_continued(self._inputs[0], usual, len(usual.choices)) or self._inputs[0])[:LONGEST_TEMPTING]
-        margins = {}  # by the prompt with its winner
+        ids = (_continued(given, usual, len(usual.choices)) or given)[:LONGEST_TEMPTING]
+        margins: dict[Any, float] = {}  # by the prompt with its winner
         for length in {*np.linspace(min(2, len(ids)), len(ids), PREFILLS, dtype=int).tolist()}:
-            before: Any = ids[:length]
+            before = ids[:length]
             for choice in self._server.complete(before, 1, cache=False).choices:
                 ranked = sorted(choice.top, key=choice.top.__getitem__, reverse=True)
                 if others := [token for token in ranked[1:] if token not in before]:  # not penalised as well
