@@ -41,9 +41,14 @@ class SglangEngine(BatchedEngine):
         defaults = loading.cpu_defaults(arguments, spec)
         self._scratch = tempfile.TemporaryDirectory(prefix="bisect-sglang-")
         self._lines, theirs = zip(*(multiprocessing.Pipe() for _ in range(arguments.get("tp_size", 1))))
-        self._engine = loading.start(
-            arguments | defaults, settings, changed_config, theirs, Path(self._scratch.name)
-        )
+        self._failure: Refusal | None = None
+        scratch = Path(self._scratch.name)
+        try:
+            self._engine = loading.start(arguments | defaults, settings, changed_config, theirs, scratch)
+        except (RuntimeError, EOFError):  # a rank has ended, and may have said why
+            if self._lines[0].poll():
+                self._receive(self._lines[0])
+            raise
         for line in theirs:
             line.close()
         self._manager = self._engine.tokenizer_manager
@@ -56,17 +61,31 @@ class SglangEngine(BatchedEngine):
 
     def _call(self, method: str, *arguments: Any) -> list[Any]:
         """Rows that come meanwhile are of a pass past the last step, or of a run that has failed."""
+        self._require_running()
         for line in self._lines:
             line.send((method, arguments))
         replies: dict[Connection, tuple[str, Any]] = {}
         while waiting := [line for line in self._lines if line not in replies]:
             for line in cast(list[Connection], wait(waiting)):
-                if (reply := line.recv())[0] != "rows":
+                if (reply := self._receive(line))[0] != "rows":
                     replies[line] = reply
         for kind, value in replies.values():
             if kind == "error":
                 raise value
         return [replies[line][1] for line in self._lines]
+
+    def _receive(self, line: Connection) -> tuple[str, Any]:
+        kind, value = line.recv()
+        if kind == "failure":
+            self._failure = Refusal(
+                f"SGLang {sglang.__version__} fails with {value}. Check this side's model and settings."
+            )
+        self._require_running()
+        return kind, value
+
+    def _require_running(self) -> None:
+        if self._failure:
+            raise self._failure
 
     def _drive(self, request: Request, names: Sequence[str], take: Take) -> None:
         greedy = {
@@ -86,7 +105,7 @@ class SglangEngine(BatchedEngine):
             ):  # a rank sends a pass's rows before its tokens, and waits until they are read
                 await asyncio.wait([answer], timeout=_POLL_SECONDS)
                 while ready := cast(list[Connection], wait(self._lines, 0)):
-                    take(ready[0].recv()[1])
+                    take(self._receive(ready[0])[1])
             try:
                 answer.result()
             except ValueError as error:
@@ -95,6 +114,7 @@ class SglangEngine(BatchedEngine):
         self._engine.loop.run_until_complete(generate())
 
     def _empty_prefix_cache(self) -> None:
+        self._require_running()
         if not self._engine.loop.run_until_complete(self._manager.flush_cache(_FLUSH_SECONDS)).success:
             raise Refusal("SGLang would not empty its radix cache. Set disable_radix_cache=true.")
 

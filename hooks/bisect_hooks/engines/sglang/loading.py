@@ -16,7 +16,7 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import is_cpu
 
-from bisect_hooks.core.errors import Refusal, first_line, if_it_crashes
+from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.engines.batched.arguments import own_arguments, tokenizer_path
@@ -78,8 +78,6 @@ def start(
     class Followed(Engine):
         run_scheduler_process_func = staticmethod(partial(run_scheduler, tuple(lines)))
 
-    # When a rank fails, SGLang kills the process that started it.
-    if_it_crashes(f"SGLang {sglang.__version__} could not start. Check this side's settings against its log.")
     try:
         given = arguments.get("json_model_override_args", {})
         overrides = json.loads(given) if isinstance(given, str) else given
@@ -89,5 +87,3 @@ def start(
         raise Refusal(
             f"SGLang {sglang.__version__} does not start: {first_line(error)}. Check this side's settings."
         ) from error
-    finally:
-        if_it_crashes(None)

@@ -1,10 +1,12 @@
 """Runs in each of SGLang's scheduler processes, beside its own loop, and answers the engine down a pipe.
 
-A call is `(method, arguments)`. A reply is `(kind, value)`, of the kind `rows`, `result` or `error`.
+A call is `(method, arguments)`. A reply is `(kind, value)`, of the kind `rows`, `result` or `error`,
+or `failure` when the scheduler has stopped.
 """
 
 from __future__ import annotations
 
+import os
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,19 +16,35 @@ from typing import Any
 
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 
-from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.engines.batched.rank import Rank
 from bisect_hooks.engines.sglang.runner import SglangRunner
 
 
 def run_scheduler(lines: Sequence[Connection], *args: Any, **kwargs: Any) -> None:
-    run_loop = Scheduler.run_event_loop
+    """SGLang answers a scheduler's failure by killing the process that started it. So we tell the cause instead."""
+    build, run_loop = Scheduler.__init__, Scheduler.run_event_loop
+
+    def tell(error: Exception) -> None:
+        traceback.print_exc()
+        lines[0].send(("failure", f"{type(error).__name__}: {first_line(error)}"))
+
+    def build_or_tell(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            build(scheduler, *args, **kwargs)
+        except Exception as error:
+            tell(error)
+            os._exit(1)
 
     def run_followed(scheduler: Any) -> None:
-        _Listener(scheduler.tp_worker, lines).start()
-        run_loop(scheduler)
+        try:
+            _Listener(scheduler.tp_worker, lines).start()
+            run_loop(scheduler)
+        except Exception as error:
+            tell(error)
+            threading.Event().wait()  # until the engine closes: a watchdog would kill it if this process ended
 
-    Scheduler.run_event_loop = run_followed
+    Scheduler.__init__, Scheduler.run_event_loop = build_or_tell, run_followed
     run_scheduler_process(*args, **kwargs)
 
 
