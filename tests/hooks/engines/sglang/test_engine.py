@@ -61,9 +61,15 @@ class TestLlama:
             compare(pool, settings | {"pp_size": 2}, prompt(5))
 
 
-def test_qwen3_agrees_in_bfloat16_with_an_fp8_cache_and_a_prefix_computed_twice(pool, tmp_path):
+def test_qwen3_agrees_in_bfloat16_with_a_prefix_computed_twice(pool, tmp_path):
     folder = make_checkpoint(tmp_path, "qwen3", **{**LLAMA, "architectures": ["Qwen3ForCausalLM"]})
-    settings = on_sglang(folder, dtype="bfloat16", kv_cache_dtype="fp8_e4m3")
+    settings = on_sglang(folder, dtype="bfloat16")
     report = compare(pool, settings, prompt(20, batch="one"), prompt(9, batch="one"))
     agrees(report)
     assert {"q_rope", "k_rope"} <= set(report.coverage.tensors)
+
+
+def test_a_scheduler_that_cannot_start_says_why(pool, tmp_path):
+    settings = on_sglang(make_checkpoint(tmp_path, **LLAMA), dtype="bfloat16", kv_cache_dtype="fp8_e4m3")
+    with pytest.raises(NoVerdict, match="fails with ValueError: CPU FP8 KV cache requires Intel AMX"):
+        compare(pool, settings, prompt(5))
