@@ -87,7 +87,11 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
     sites = set()
     for found in group:
         # After a value that is not finite, the later layers could not be judged, and may do the same.
-        later = trace.layers() if found.error is None and found.layer is not None else []
+        later = [
+            n
+            for n, _ in recorded
+            if found.error is None and found.layer is not None and (n or 0) > found.layer
+        ]
         for layer in {found.layer, *found.layers, *later}:
             # A cache is read, not passed on: what it does to the model is all in `attn`.
             tensors = ["attn"] if found.tensor in CACHES else [found.tensor]
@@ -95,7 +99,7 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
             tensors = (
                 ["mlp_out"] if (layer, "router") in recorded and found.tensor in ("gate", "up") else tensors
             )
-            if trace.manifest.description.every_module and found.tensor in (*BY_POSITION, *STATES):
+            if found.tensor in (*BY_POSITION, *STATES) and trace.manifest.description.every_module:
                 tensors = _made_by_its_keeper(trace, layer, found.tensor)
             sites |= {(layer, tensor) for tensor in tensors} & recorded
     if (None, "final_norm") in sites and len(group) < len(findings):

@@ -61,6 +61,8 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
             if spec
             else "A does not describe its architecture"
         )
+        if spec and spec.unsupported:
+            why = f"the built-in decoder does not implement {', '.join(spec.unsupported)}, and {why}"
         return Referee(spec, a, why)
     try:
         return _reference(sources, owner.folder, owner.settings, owner, b)

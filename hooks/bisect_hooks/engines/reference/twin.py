@@ -227,7 +227,8 @@ class Twin(TorchDispatchMode):
         usable = isinstance(axis, int) and scores.ndim and 0 < k < scores.shape[axis]
         if not usable or not before or before[0].shape != scores.shape:
             return operator(*args, **kwargs)
-        values, places = scores.topk(k + 1, axis)
+        # The other way than the earlier twin went: this one's own noise may already have swapped the two.
+        values, places = before[0].topk(k + 1, axis)
         last, left_out = (values.narrow(axis, n, 1).float() for n in (k - 1, k))
         noise = (
             (scores.float() - before[0].float()).nan_to_num(0, 0, 0).square().mean(axis, keepdim=True).sqrt()

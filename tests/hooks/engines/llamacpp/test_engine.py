@@ -100,6 +100,7 @@ def test_a_file_with_a_scale_that_the_decoder_lacks_is_not_replayed(compare, lla
     report = compare(file, file, flash_attn=False)
     assert (report.verdict, report.coverage.referee) == ("agree", None), report.summary
     assert "ffn_down" in report.coverage.tensors
+    assert any("ffn_down.scale" in note.message for note in report.not_checked)
 
 
 def test_a_split_file_is_read_whole(compare, llama, healthy, tmp_path):
