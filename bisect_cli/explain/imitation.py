@@ -26,7 +26,7 @@ from bisect_hooks.decoder.imitation import UNROUNDED, last_logits
 SAME_MODEL, SAME_MODEL_ROUNDED = 0.02, 0.5
 # A mistake must bring the model this many times nearer to the server, or as near as its format's noise lets it,
 CLOSER, CLOSER_IN_NOISE = 2.0, 1.25
-AHEAD = 1.15  # and this many times nearer than any mistake of another kind
+AHEAD = 1.15  # and this many times nearer than any mistake of another kind, or than a usual size
 LEAST_ROWS_IN_NOISE = 8  # on fewer, noise may resemble a mistake
 SIZES_TRIED = 12  # in search of a mistake's size
 
@@ -93,7 +93,7 @@ class Imitation:
         if results and results[0][0] > limit.noise:
             attempt(next((mistake.partial for _, mistake, _ in results if mistake.partial), ()))
         # From the nearest mistake, go on to other sizes of it for as long as they come nearer.
-        ratio, tried = 4.0, 0
+        usual, ratio, tried = results[:1], 4.0, 0
         while results and tried < SIZES_TRIED and results[0][0] > limit.noise:
             left, best, _ = results[0]
             if not (best.sized and best.value and left < before):
@@ -105,6 +105,8 @@ class Imitation:
         if not results:
             return Tested()
         left, best, found = results[0]
+        if usual[0][1].kind == best.kind and usual[0][0] <= AHEAD * left:
+            left, best, found = usual[0]  # an odd size that is hardly nearer has only fitted the noise
         rival = min((other for other, mistake, _ in results if mistake.kind != best.kind), default=math.inf)
         in_noise = left <= 1.2 * limit.noise and len(found) >= LEAST_ROWS_IN_NOISE
         if (
