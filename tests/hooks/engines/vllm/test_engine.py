@@ -150,7 +150,7 @@ class TestFaults:
             assert where(compare_in(another, case))[3] == "logits"
 
 
-@pytest.mark.parametrize("format", ["int8_per_token_head", "fp8"])
+@pytest.mark.parametrize("format", ["int8_per_token_head", "fp8_per_token_head"])
 def test_a_quantised_cache_is_read_and_a_value_lost_from_it_is_found(pool, tmp_path, format):
     own = {"env.PYTHONPATH": HERE, "worker_cls": "triton_worker.TritonWorker", "max_model_len": 64}
     folder = make_checkpoint(tmp_path, **LLAMA)
