@@ -156,7 +156,7 @@ def search_case(
 
 
 def make_recording(recording: Recording, progress: Progress = silent) -> None:
-    from bisect_cli.record.one_side import record_side
+    from bisect_cli.recording.one_side import record_side
 
     _check_traces(recording.follow)
     try:

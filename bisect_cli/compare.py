@@ -20,11 +20,11 @@ from bisect_cli.judge.outputs import DEFAULT_MAX_KL
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.verdict import Demands, decide
 from bisect_cli.progress import Progress, silent
-from bisect_cli.record import symptom, zoom
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.plan import must_take_turns
-from bisect_cli.record.related import require_common_weights, require_whole_checkpoint
-from bisect_cli.record.sources import Sources
+from bisect_cli.recording import symptom, zoom
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.plan import must_take_turns
+from bisect_cli.recording.related import require_common_weights, require_whole_checkpoint
+from bisect_cli.recording.sources import Sources
 from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import examine, plain_rule
 from bisect_cli.referee.interface import Referee

@@ -8,7 +8,7 @@ import numpy as np
 
 from bisect_cli.judge.recorded import Recorded
 from bisect_cli.judge.rows import Compared, pair
-from bisect_cli.record.requests import work_of
+from bisect_cli.recording.requests import work_of
 from bisect_hooks.core.names import in_order
 from bisect_hooks.core.trace import Trace
 

@@ -16,7 +16,7 @@ from bisect_cli.case.types import Case, Side
 from bisect_cli.compare import compare_in
 from bisect_cli.judge.outputs import kl
 from bisect_cli.judge.recorded import Recorded
-from bisect_cli.record.requests import work_for, work_of
+from bisect_cli.recording.requests import work_for, work_of
 from bisect_cli.report.model import Report
 from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.names import CACHES

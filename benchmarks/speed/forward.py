@@ -11,8 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from bisect_cli.record.texts import natural_text
-from bisect_cli.record.watch import choose
+from bisect_cli.recording.texts import natural_text
+from bisect_cli.recording.watch import choose
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.types import UNWATCHED, Request, Watch
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.record.texts import arbitrary_ids, natural_text
+from bisect_cli.recording.texts import arbitrary_ids, natural_text
 
 
 def on_torch(settings: dict[str, Any], length: int, steps: int) -> list[int]:

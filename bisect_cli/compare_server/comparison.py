@@ -13,9 +13,9 @@ from bisect_cli.judge.probes import LEAST_ROUNDS, failures, probe_faults
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed, tempted_fault
 from bisect_cli.progress import Progress
-from bisect_cli.record import requests
-from bisect_cli.record.probing import Probing
-from bisect_cli.record.served import Model, Sent
+from bisect_cli.recording import requests
+from bisect_cli.recording.probing import Probing
+from bisect_cli.recording.served import Model, Sent
 from bisect_hooks.core.replies import Reply, ServerDescription
 from bisect_hooks.engines.server.base import Server
 

@@ -12,8 +12,8 @@ from bisect_cli.compare_server.with_model import with_model
 from bisect_cli.compare_server.without_model import with_itself, with_server
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
-from bisect_cli.record.runtime import Runtime
-from bisect_cli.record.sources import Sources
+from bisect_cli.recording.runtime import Runtime
+from bisect_cli.recording.sources import Sources
 from bisect_cli.report.build.served import write_served_report
 from bisect_cli.report.model import Report
 from bisect_cli.workers.pool import Pool

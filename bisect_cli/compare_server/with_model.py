@@ -13,11 +13,11 @@ from bisect_cli.explain.served_tokens import blame_template, count_fault, ids_fa
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed, choice_fault, stop_fault, text_fault
 from bisect_cli.judge.tokens import probe_fault
-from bisect_cli.record import requests
-from bisect_cli.record.runtime import Runtime
-from bisect_cli.record.served import Model, Sent, logits_of, sent_to
-from bisect_cli.record.sources import Sources
-from bisect_cli.record.texts import PROBE
+from bisect_cli.recording import requests
+from bisect_cli.recording.runtime import Runtime
+from bisect_cli.recording.served import Model, Sent, logits_of, sent_to
+from bisect_cli.recording.sources import Sources
+from bisect_cli.recording.texts import PROBE
 from bisect_hooks.core.replies import Reply
 from bisect_hooks.core.types import Tokens
 from bisect_hooks.engines.server.base import Server

@@ -8,7 +8,7 @@ from bisect_cli.explain.served_outcome import Answered, ServedOutcome
 from bisect_cli.explain.served_tokens import count_fault, ids_fault
 from bisect_cli.judge.logprobs import shared_steps
 from bisect_cli.judge.served import Followed, choice_fault
-from bisect_cli.record.served import sent_to
+from bisect_cli.recording.served import sent_to
 from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.replies import Rounding
 from bisect_hooks.engines.server.base import Server

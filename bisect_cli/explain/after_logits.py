@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.results import Difference
-from bisect_cli.record.passes import Passes
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.passes import Passes
+from bisect_cli.recording.sources import Source
 
 _CHAT = (
     {"role": "user", "content": "Hello"},

@@ -14,8 +14,8 @@ from bisect_cli.judge.outputs import DEFAULT_MAX_KL, kl
 from bisect_cli.judge.recorded import Line, Recorded
 from bisect_cli.judge.results import Finding, Letter, Trial
 from bisect_cli.judge.vocabulary import shared_vocabulary
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.sources import Source, Sources
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.sources import Source, Sources
 from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.names import BY_POSITION, CACHES, NORMS, STATES, label, shown, unlabel
 from bisect_hooks.core.recording import Job

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bisect_cli.judge.results import Difference
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.sources import Source
 from bisect_hooks.core.spec import Spec
 
 _OF_NO_CONSEQUENCE = (

@@ -13,7 +13,7 @@ from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.results import Cause, Letter, Note
 from bisect_cli.judge.rows import Compared, pair
 from bisect_cli.judge.tokens import first_difference
-from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.recording.passes import Passes, Traces
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.names import CACHES

@@ -16,9 +16,9 @@ from bisect_cli.judge.ranks import is_dispute, rank_at_fault
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Finding, Names
 from bisect_cli.judge.tokens import probe_fault, token_fault
-from bisect_cli.record.passes import Passes
-from bisect_cli.record.requests import has_text
-from bisect_cli.record.texts import PROBE
+from bisect_cli.recording.passes import Passes
+from bisect_cli.recording.requests import has_text
+from bisect_cli.recording.texts import PROBE
 from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.names import label, matches
 from bisect_hooks.core.spec import Spec

@@ -17,8 +17,8 @@ from bisect_cli.judge.logprobs import Limit, distances, listing, typical
 from bisect_cli.judge.results import Cause
 from bisect_cli.judge.served import Followed
 from bisect_cli.progress import Progress
-from bisect_cli.record.served import force, logits_of
-from bisect_cli.record.sources import Source, Sources
+from bisect_cli.recording.served import force, logits_of
+from bisect_cli.recording.sources import Source, Sources
 from bisect_hooks.core.replies import Rounding
 from bisect_hooks.decoder.imitation import UNROUNDED, last_logits
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from bisect_cli.judge.entry import entry_lines
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.results import CulpritLine, Excerpt, Finding, Letter, SourceLine
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.sources import Source, Sources
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.sources import Source, Sources
 from bisect_cli.referee.choice import reference_source
 from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.names import label

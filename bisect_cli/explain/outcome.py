@@ -12,7 +12,7 @@ from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Finding, Headroom, Note, Trial, Widening
 from bisect_cli.judge.verdict import Decision
-from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.referee.interface import Referee
 
 

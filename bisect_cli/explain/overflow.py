@@ -9,7 +9,7 @@ from bisect_cli.errors import NoVerdict
 from bisect_cli.explain.line import runs_torch
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.results import Cause, Finding, Headroom, Letter
-from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.recording.passes import Passes, Traces
 from bisect_hooks.core.formats import FLOAT16_MAX
 from bisect_hooks.core.operators import SCORES, Peak, Peaks, Probe
 from bisect_hooks.core.recording import Job

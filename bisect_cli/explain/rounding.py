@@ -11,7 +11,7 @@ from bisect_cli.explain.confirm import kl_between
 from bisect_cli.explain.line import runs_torch
 from bisect_cli.judge.answers import Answer
 from bisect_cli.judge.results import Letter, Widening
-from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.recording.passes import Passes, Traces
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.names import label
 from bisect_hooks.core.operators import Probe

@@ -10,7 +10,7 @@ from bisect_cli.explain.served import Measure
 from bisect_cli.judge.probes import Probe
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed
-from bisect_cli.record.served import Model
+from bisect_cli.recording.served import Model
 from bisect_hooks.core.replies import Reply, ServerDescription
 from bisect_hooks.core.types import Output, Tokens
 

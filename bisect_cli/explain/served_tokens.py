@@ -10,7 +10,7 @@ from bisect_cli.judge.logprobs import typical
 from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.served import Followed
 from bisect_cli.judge.tokens import first_difference, token_fault
-from bisect_cli.record.served import Model
+from bisect_cli.recording.served import Model
 from bisect_hooks.core.replies import Reply
 from bisect_hooks.core.types import Tokens
 from bisect_hooks.engines.server.base import Server

@@ -17,8 +17,8 @@ from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.recorded import Line, Pair
 from bisect_cli.judge.results import Finding, Letter
 from bisect_cli.judge.stray_logit import stray_fault
-from bisect_cli.record import symptom, zoom
-from bisect_cli.record.passes import Passes, Traces
+from bisect_cli.recording import symptom, zoom
+from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.referee.examine import plain_rule
 from bisect_hooks.core.names import matches
 from bisect_hooks.core.types import Output, Tokens

@@ -13,8 +13,8 @@ from bisect_cli.explain.differences import config_differences
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.results import Finding, Note
-from bisect_cli.record.passes import Passes
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.passes import Passes
+from bisect_cli.recording.sources import Source
 from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.settings import family
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.sources import Source, Sources
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.sources import Source, Sources
 from bisect_cli.referee.decoder import DecoderReferee
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.reference import ReferenceReferee

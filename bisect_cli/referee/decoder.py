@@ -14,8 +14,8 @@ from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
 from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Compared
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.related import require_known_tokens
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.related import require_known_tokens
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.module_paths import module_path, operations_of
 from bisect_cli.referee.weights import TrueWeights, stage_of_weight

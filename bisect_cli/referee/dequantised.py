@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.sources import Source
 from bisect_cli.referee.weights import fingerprints_by_layer
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.tensorfile import write_tensors

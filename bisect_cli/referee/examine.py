@@ -19,7 +19,7 @@ from bisect_cli.judge.sequence import SequenceJudge
 from bisect_cli.judge.stray_logit import replayed_strays
 from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints, has_same_values
 from bisect_cli.progress import Progress
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.sources import Source
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage_of_weight
 from bisect_hooks.core.distance import distance, median, norms, scales

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.replayed import Replayer
 from bisect_cli.judge.results import Letter
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.sources import Source
 from bisect_cli.referee.weights import TrueWeights, differing_names
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Fingerprint, Operation, Weight

@@ -15,8 +15,8 @@ from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
 from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Compared, align
 from bisect_cli.judge.weights import SAME_SKETCH, compare_fingerprints
-from bisect_cli.record.passes import Passes, Traces
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.sources import Source
 from bisect_cli.referee.dequantised import dequantised
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.weights import TrueWeights

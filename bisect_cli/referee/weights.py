@@ -15,7 +15,7 @@ from bisect_cli.judge.weights import (
     compare_weight,
     sketch_distance,
 )
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.sources import Source
 from bisect_hooks.core.formats import FLOATS, round_to, widen
 from bisect_hooks.core.names import unlabel
 from bisect_hooks.core.sketch import fingerprint, sketch_weight

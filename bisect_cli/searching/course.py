@@ -10,7 +10,7 @@ from typing import Any
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import DEFAULT_STEPS, Case
 from bisect_cli.judge.results import Note
-from bisect_cli.record.requests import DEFAULT_PROMPT
+from bisect_cli.recording.requests import DEFAULT_PROMPT
 from bisect_cli.report.model import Boundary, Report, Search
 from bisect_cli.report.text import counted, listed
 from bisect_cli.searching import lines, modules, moves, precision, sentences

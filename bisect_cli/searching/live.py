@@ -9,8 +9,8 @@ from bisect_cli.compare import compare_in
 from bisect_cli.errors import NoVerdict
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.progress import Progress
-from bisect_cli.record import requests
-from bisect_cli.record.sources import Sources
+from bisect_cli.recording import requests
+from bisect_cli.recording.sources import Sources
 from bisect_cli.report.model import Report
 from bisect_cli.searching.axes import LENGTH, Axis
 from bisect_cli.searching.course import Course

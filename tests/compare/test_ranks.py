@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from bisect_cli.errors import CaseError, NoVerdict
-from bisect_cli.record.one_side import _record_rank
+from bisect_cli.recording.one_side import _record_rank
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.recording import Job, record

@@ -15,7 +15,7 @@ from benchmarks.accuracy.suites import modules
 from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import NoVerdict
-from bisect_cli.record import watch
+from bisect_cli.recording import watch
 
 IDS = tuple(random.Random(0).sample(range(3, 127), 20))
 FLOAT32 = {"dtype": "float32", "attention": "eager"}

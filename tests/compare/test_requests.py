@@ -13,7 +13,7 @@ from bisect_cli.bundle.read import open_case
 from bisect_cli.case.build import Arguments
 from bisect_cli.case.types import Options, Prompt
 from bisect_cli.cli.main import invoke
-from bisect_cli.record.one_side import record_side
+from bisect_cli.recording.one_side import record_side
 from bisect_cli.report.views.json_file import parse_report
 from bisect_cli.report.views.markdown import to_markdown
 

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from bisect_cli.errors import CaseError
-from bisect_cli.record import watch
+from bisect_cli.recording import watch
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace

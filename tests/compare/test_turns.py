@@ -1,6 +1,6 @@
 import numpy as np
 
-from bisect_cli.record.sources import Sources
+from bisect_cli.recording.sources import Sources
 from bisect_hooks.core.formats import widen
 from bisect_hooks.decoder.checkpoint import Checkpoint
 

@@ -2,7 +2,7 @@ import pytest
 
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import CaseError, NoVerdict
-from bisect_cli.record import passes
+from bisect_cli.recording import passes
 from tests.manual import python_block
 
 TORCH = {"engine": "torch", "dtype": "float32"}

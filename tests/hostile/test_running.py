@@ -9,7 +9,7 @@ import pytest
 from benchmarks.fuzz import command
 from bisect_cli.case.types import Options, Prompt
 from bisect_cli.errors import NoVerdict
-from bisect_cli.record.one_side import record_side
+from bisect_cli.recording.one_side import record_side
 from bisect_hooks.capture.destination import check_free
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from tests.workers.conftest import cache  # noqa: F401  (it brings the toy engine)

@@ -12,8 +12,8 @@ from benchmarks.accuracy.injection import Injection
 from benchmarks.accuracy.subjects import Subject
 from benchmarks.accuracy.trial import Result, Trial
 from bisect_cli.case.types import Prompt
-from bisect_cli.record.texts import natural_text
-from bisect_cli.record.watch import MOST_ROWS, default_rows
+from bisect_cli.recording.texts import natural_text
+from bisect_cli.recording.watch import MOST_ROWS, default_rows
 from bisect_hooks.core.types import Description
 from bisect_hooks.text import load_tokenizer
 from tests.checkpoints import FAMILIES

@@ -13,8 +13,8 @@ from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Note
 from bisect_cli.judge.unpaired import suggest
 from bisect_cli.judge.vocabulary import shared_vocabulary
-from bisect_cli.record.requests import has_text
-from bisect_cli.record.watch import borders
+from bisect_cli.recording.requests import has_text
+from bisect_cli.recording.watch import borders
 from bisect_cli.referee.examine import plain_rule
 from bisect_cli.report.build.left_out import without_template
 from bisect_cli.report.model import Coverage

@@ -8,8 +8,8 @@ import numpy as np
 
 from bisect_cli.explain.survey import Said, Survey
 from bisect_cli.judge.answers import Answer
-from bisect_cli.record.passes import Passes
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.passes import Passes
+from bisect_cli.recording.sources import Source
 from bisect_cli.report.model import Generation, RequestReport, Step
 
 

@@ -7,7 +7,7 @@ from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
 from bisect_cli.judge.results import Note
-from bisect_cli.record.plan import RUNTIME_BYTES, must_take_turns, need_of
+from bisect_cli.recording.plan import RUNTIME_BYTES, must_take_turns, need_of
 from bisect_cli.report.model import Plan, Report, SideReport, Sides
 
 

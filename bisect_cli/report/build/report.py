@@ -9,7 +9,7 @@ from bisect_cli.explain.after_logits import generation_differences
 from bisect_cli.explain.differences import differences
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Headroom, Note
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.sources import Source
 from bisect_cli.report.build.coverage import coverage, engines_notes, not_checked
 from bisect_cli.report.build.error_map import error_map
 from bisect_cli.report.build.failures import failures

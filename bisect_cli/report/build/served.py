@@ -15,7 +15,7 @@ from bisect_cli.judge.logprobs import listed_kl
 from bisect_cli.judge.outputs import DEFAULT_MAX_KL, WIDEST_TIE
 from bisect_cli.judge.results import Difference, Finding, Parting
 from bisect_cli.judge.served import Followed
-from bisect_cli.record.served import Model
+from bisect_cli.recording.served import Model
 from bisect_cli.report.build import served_notes as notes
 from bisect_cli.report.build import served_words as words
 from bisect_cli.report.build.report import hardware, side_report

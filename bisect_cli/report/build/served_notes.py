@@ -10,7 +10,7 @@ from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.types import Case, Options, Side
 from bisect_cli.explain.served_outcome import ServedOutcome
 from bisect_cli.judge.results import Note
-from bisect_cli.record.served import Model
+from bisect_cli.recording.served import Model
 from bisect_cli.report.build.served_words import has_logprobs
 from bisect_hooks.core.releases import RELEASE
 from bisect_hooks.core.replies import Reply, ServerDescription

@@ -8,7 +8,7 @@ from bisect_cli.case.addresses import is_server
 from bisect_cli.case.types import Side
 from bisect_cli.explain.served_outcome import ServedOutcome
 from bisect_cli.judge.results import Cause, Finding, Verdict
-from bisect_cli.record.served import Model
+from bisect_cli.recording.served import Model
 from bisect_cli.report.model import Impact
 from bisect_cli.report.text import counted
 from bisect_hooks.core.names import matches

@@ -6,7 +6,7 @@ import pytest
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
-from bisect_cli.record import watch
+from bisect_cli.recording import watch
 from bisect_cli.workers.pool import Pool
 from bisect_hooks import Refusal
 from bisect_hooks.core.recording import Job, record

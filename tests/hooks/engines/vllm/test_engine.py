@@ -9,7 +9,7 @@ from benchmarks.accuracy.suites.vllm import lfm2, qwen3_5
 from bisect_cli.case.types import Case, Options, Side
 from bisect_cli.compare import compare_in
 from bisect_cli.errors import NoVerdict
-from bisect_cli.record import one_side as record
+from bisect_cli.recording import one_side as record
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import Request, Site, Watch

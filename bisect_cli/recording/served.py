@@ -14,9 +14,9 @@ from bisect_cli.case.types import Prompt
 from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.logprobs import listing, shared_steps
 from bisect_cli.judge.served import Followed
-from bisect_cli.record import requests
-from bisect_cli.record.sources import Source
-from bisect_cli.record.texts import natural_text
+from bisect_cli.recording import requests
+from bisect_cli.recording.sources import Source
+from bisect_cli.recording.texts import natural_text
 from bisect_hooks.core.engine import Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job

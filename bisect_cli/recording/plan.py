@@ -10,8 +10,8 @@ import psutil
 
 from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
 from bisect_cli.errors import CaseError, NoVerdict
-from bisect_cli.record.requests import DEFAULT_PROMPT
-from bisect_cli.record.watch import default_rows, values_per_row
+from bisect_cli.recording.requests import DEFAULT_PROMPT
+from bisect_cli.recording.watch import default_rows, values_per_row
 from bisect_cli.workers.models import resolve
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import family

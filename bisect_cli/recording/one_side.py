@@ -13,9 +13,9 @@ from pathlib import Path
 from bisect_cli.case.types import Options, Prompt, Side
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.progress import Progress, silent
-from bisect_cli.record import requests, watch
-from bisect_cli.record.passes import unforced
-from bisect_cli.record.sources import Source, Sources
+from bisect_cli.recording import requests, watch
+from bisect_cli.recording.passes import unforced
+from bisect_cli.recording.sources import Source, Sources
 from bisect_cli.workers.launch import digest
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.runner import Runner

@@ -14,7 +14,7 @@ import numpy as np
 from bisect_cli.judge.logprobs import typical
 from bisect_cli.judge.probes import Probe
 from bisect_cli.progress import Progress
-from bisect_cli.record.texts import natural_text
+from bisect_cli.recording.texts import natural_text
 from bisect_hooks.core.replies import Reply
 from bisect_hooks.engines.server.base import Input, Server, is_ids
 

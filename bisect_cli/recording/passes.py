@@ -16,10 +16,10 @@ from bisect_cli.judge.results import Letter
 from bisect_cli.judge.tokens import first_difference
 from bisect_cli.judge.vocabulary import shared_vocabulary
 from bisect_cli.progress import Progress, silent
-from bisect_cli.record import requests, watch
-from bisect_cli.record.related import require_same_size
-from bisect_cli.record.requests import Work
-from bisect_cli.record.sources import Source
+from bisect_cli.recording import requests, watch
+from bisect_cli.recording.related import require_same_size
+from bisect_cli.recording.requests import Work
+from bisect_cli.recording.sources import Source
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED, Request, Tokens, Watch

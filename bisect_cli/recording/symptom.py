@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect_cli.record.passes import Passes, Traces, unforced
+from bisect_cli.recording.passes import Passes, Traces, unforced
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import UNWATCHED
 

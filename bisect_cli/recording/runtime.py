@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_cli.judge.served import TIE, Followed
-from bisect_cli.record.served import Model, force, logits_of
-from bisect_cli.record.sources import Source
+from bisect_cli.recording.served import Model, force, logits_of
+from bisect_cli.recording.sources import Source
 from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.replies import Answer, Choice, Reply, ServerDescription
 from bisect_hooks.core.types import Note, Tokens

@@ -9,8 +9,8 @@ from bisect_cli.case.chats import template_args
 from bisect_cli.case.types import DEFAULT_STEPS, Prompt
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.judge.recorded import Line
-from bisect_cli.record.sources import Source
-from bisect_cli.record.texts import arbitrary_ids, natural_text
+from bisect_cli.recording.sources import Source
+from bisect_cli.recording.texts import arbitrary_ids, natural_text
 from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Request, Tokens
