@@ -101,11 +101,18 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
             )
             if found.tensor in (*BY_POSITION, *STATES) and trace.manifest.description.every_module:
                 tensors = _made_by_its_keeper(trace, layer, found.tensor)
+            if (module := found.tensor.partition(":output"))[
+                1
+            ]:  # such as a router's weights, which go with its choice
+                tensors = [name for _, name in recorded if name.partition(":output")[0] == module[0]]
             sites |= {(layer, tensor) for tensor in tensors} & recorded
     if (None, "final_norm") in sites and len(group) < len(findings):
         return (), ""  # it alone decides the logits, and would bring the other faults' effects with it
     names = sorted({shown(tensor) for _, tensor in sites})
-    return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else " and ".join(names)
+    words = " and ".join(names)
+    if first.module and any(":" in name for name in names):
+        words = f"values in {first.module}"
+    return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else words
 
 
 def _made_by_its_keeper(trace: Trace, layer: int | None, kept: str) -> list[str]:

@@ -51,6 +51,8 @@ def _line(
     is_steady = all(cause.kind != "flaky" for cause in found.causes)
     if found.stage not in ("prefill", "decode") or not (found.module and is_steady and runs_torch(wrong)):
         return None
+    if any(cause.kind == "config" for cause in found.causes) and _run_the_same_code(wrong, other):
+        return None  # a setting is at fault, and no line
     witness = other if _can_witness(other, passes, found) else _reference(sources, referee, wrong, other)
     if witness is None:
         return None
@@ -88,6 +90,11 @@ def _line(
         releases = {bad: _excerpt(first), good: _excerpt(same)} if same else {}
     candidates = [SourceLine(**vars(frame)) for frame in others]
     return CulpritLine(**vars(first), candidates=candidates, releases=releases)
+
+
+def _run_the_same_code(wrong: Source, other: Source) -> bool:
+    is_patched = any(key in side.settings for side in (wrong, other) for key in ("patch", "env.PYTHONPATH"))
+    return not is_patched and wrong.description.versions == other.description.versions
 
 
 def _can_witness(other: Source, passes: Passes, found: Finding) -> bool:

@@ -119,6 +119,7 @@ class _Reader:
     def __init__(self, side: Recorded, replay: Trace) -> None:
         self._side, self._replay = side, replay
         self._place = side.line.request, side.line.sequence
+        self._input: dict[str, Compared] = {}  # of the next layer, as "in"
 
     def stage(
         self, layer: int | None, last: str, weights: SideWeights, caches: Sequence[History]
@@ -130,8 +131,10 @@ class _Reader:
         found = {
             name: origins.get(label(layer, name.partition(":call")[0])) for name in (*compared, *BY_POSITION)
         }
+        known = self._input | compared
+        self._input = {"in": compared[last]} if last in compared else {}
         return Replayed(
-            {name: self._context(rows, compared, caches) for name, rows in compared.items()},
+            {name: self._context(rows, known, caches) for name, rows in compared.items()},
             tensors={name: rows.actual for name, rows in compared.items()},
             modules={name: origin.module for name, origin in found.items() if origin and origin.module},
             conventions=frozenset(_facts(self._replay).conventions) & set(self._side.tensors(layer)),

@@ -283,3 +283,9 @@ def test_a_model_with_code_of_its_own_is_refereed_by_that_code(lab, context, tmp
         lab.run(b=b, both=both)
     report = lab.run(b=b, both=both | {"engine_args.trust_remote_code": True})
     assert (report.first.module, report.first.side) == ("model.layers.1.self_attn", "b")
+
+
+def test_a_router_that_a_setting_changed_is_confirmed_and_no_line_is_blamed(run):
+    report = run("deepseek_v3", {"config.topk_group": 2}, confirming=True)
+    assert (report.first.module, report.first.line) == ("model.layers.1.mlp.gate", None)
+    assert report.confirmation[0].confirmed and "bisect_hooks" not in report.first.sources.b

@@ -35,7 +35,7 @@ class TextTokenizer:
     def encode_chat(self, messages: Messages, **template_args: Any) -> list[int]:
         if not self.template:
             raise Refusal(
-                "The model has no chat template. Leave out --chat and give plain text, or name a tokenizer "
+                "The model has no chat template. Give plain text in place of messages or --chat, or name a tokenizer "
                 "that has one with -s tokenizer=PATH."
             )
         # The template writes the start token itself, if the model wants one.

@@ -39,7 +39,7 @@ class LlamaTokenizer:
             return self.encode(self._ollama.render(messages, **template_args))
         if not self._template:
             raise Refusal(
-                "The GGUF has no chat template. Leave out --chat and give plain text, or name a tokenizer "
+                "The GGUF has no chat template. Give plain text in place of messages or --chat, or name a tokenizer "
                 "that has one with -s tokenizer=PATH."
             )
         library = self._library

@@ -10,7 +10,13 @@ from bisect_hooks.core.names import CACHES, label
 from bisect_hooks.core.types import Origin
 from bisect_hooks.engines.torch.layout import Layout, caller_of, text_modules
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "kernels")  # other code in a model is a patch's
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "accelerate",
+    "kernels",
+    "bisect_hooks",
+)  # other code in a model is a patch's
 
 
 def wrapped_functions(function: Any) -> Iterator[FunctionType]:
@@ -72,7 +78,7 @@ def source_of(module: Any) -> str | None:
 
 
 def _code_of(module: Any) -> list[Any]:
-    return [] if module is None else [module.forward, *module._forward_hooks.values()]
+    return [] if module is None else [module.forward, type(module).forward, *module._forward_hooks.values()]
 
 
 def _package(function: FunctionType) -> str:

@@ -25,7 +25,7 @@ _KINDS = {
     r"^act|_act": "activation",
 }
 _COUNTS = re.compile(r"top_?k|window|group")
-_ADVICE = "Check how this engine, in this release, derives it from the model's config."
+_ADVICE = "Find where that value comes from: a setting, a patch, or how this release reads the config."
 
 
 def differing(culprit: Culprit) -> list[Reproduction]:
