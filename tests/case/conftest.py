@@ -1,6 +1,6 @@
 import pytest
 
-from bisect_cli.case import command, settings
+from bisect_cli.case import addresses, command, settings
 from bisect_hooks.core.settings import EngineInfo
 from bisect_hooks.engines import engine_info
 
@@ -12,7 +12,7 @@ OPEN = EngineInfo("open", "Has keys of its own.", (), "", own_settings=True, own
 def folder(tmp_path, monkeypatch):
     engines = {"jax": engine_info("jax"), "torch": engine_info("torch"), "open": OPEN}
     monkeypatch.setattr(settings, "engine_names", lambda: list(engines))
-    for module in (settings, command):
+    for module in (settings, command, addresses):
         monkeypatch.setattr(module, "engine_info", engines.__getitem__)
     monkeypatch.chdir(tmp_path)
     return tmp_path

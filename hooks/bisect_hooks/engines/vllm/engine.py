@@ -32,7 +32,7 @@ class VllmEngine(BatchedEngine):
     def __init__(self, settings: Settings) -> None:
         spec, changed_config = read_config(settings)
         arguments = loading.read_arguments(settings)
-        defaults = loading.cpu_defaults(arguments, spec)
+        defaults = loading.cpu_defaults(arguments, spec) | loading.interpreter_defaults(arguments)
         self._llm = loading.start(arguments | defaults, settings, changed_config)
         self._config = self._llm.llm_engine.vllm_config
         self._sampling = self._config.model_config.get_diff_sampling_param()

@@ -47,6 +47,14 @@ def cpu_defaults(arguments: dict[str, Any], spec: Spec) -> dict[str, Any]:
     return {"kv_cache_memory_bytes": longest + _SMALLEST_CACHE_BYTES}
 
 
+def interpreter_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Where Triton's kernels run in its interpreter there is nothing to warm up, and vLLM fails if it tries."""
+    options = getattr(getattr(vllm.config, "KernelConfig", None), "__dataclass_fields__", ())
+    if os.environ.get("TRITON_INTERPRET") != "1" or "enable_jit_warmup" not in options:
+        return {}
+    return {"kernel_config": {"enable_jit_warmup": False, **arguments.get("kernel_config", {})}}
+
+
 def start(arguments: dict[str, Any], settings: Settings, changed_config: dict[str, Any]) -> Any:
     if os.environ.get(_IN_STEP) != "0":
         raise Refusal(f"The vllm engine needs {_IN_STEP}=0. Leave env.{_IN_STEP} out.")

@@ -125,8 +125,6 @@ class TestFaults:
     def settings(cls, release, tmp_path_factory):
         # The variable makes vLLM trace the model as usual, but spares the minutes that C++ would take.
         own = {"env.PYTHONPATH": HERE, "env.VLLM_CPU_CI_ENV": "1"}
-        if release == NEWEST:  # Triton's interpreter has nothing to warm up, and vLLM fails to try
-            own["kernel_config.enable_jit_warmup"] = False
         folder = make_checkpoint(tmp_path_factory.mktemp("llama"), **LLAMA)
         return on_vllm(release, folder, worker_cls="faulty_worker.FaultyWorker", **own)
 
