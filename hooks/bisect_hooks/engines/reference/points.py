@@ -28,6 +28,7 @@ class Point:
     errors: np.ndarray = field(init=False)
     _twin_errors: np.ndarray = field(init=False)
     _undecided: np.ndarray = field(init=False)
+    _ceiling: float = field(init=False, default=CEILING)
 
     def __post_init__(self) -> None:
         self.errors = self.errors_of(self.given.values)
@@ -39,7 +40,7 @@ class Point:
 
     @property
     def allowances(self) -> np.ndarray:
-        measured = np.minimum(MARGIN * np.maximum(self._twin_errors, self.usual), CEILING)
+        measured = np.minimum(MARGIN * np.maximum(self._twin_errors, self.usual), self._ceiling)
         return np.where(self._undecided & np.isfinite(self.errors), np.inf, np.maximum(measured, self.floor))
 
     @property
@@ -65,6 +66,10 @@ class Point:
             )
             return
         if after_choice:
+            if (
+                median(errors) > CEILING / MARGIN
+            ):  # ties in most rows; the ceiling is a bound on rounding only
+                self._ceiling = np.inf
             typical = np.maximum(self.usual, self._twin_errors if contrary else 0.0)
             if not contrary and len(errors) > 2:
                 typical = np.maximum(typical, median(errors))
