@@ -39,7 +39,9 @@ def examine(
     a: Source, b: Source, pairs: Sequence[Pair], referee: Referee, options: Options, progress: Progress
 ) -> Evidence:
     evidence, plain = Evidence(), plain_rule(options)
-    logs = [EvidenceLog(evidence, sides.b.line.number, referee.spec, options.ignore) for sides in pairs]
+    logs = [
+        EvidenceLog(evidence, sides.b.line.number, referee.spec_with_heads, options.ignore) for sides in pairs
+    ]
     judges = [
         SequenceJudge(p.a, p.b, {} if plain else referee.replayers(p), plain, log)
         for p, log in zip(pairs, logs)
@@ -204,7 +206,7 @@ def _add_weight_fault(
     def reference_at(other: int | None) -> Mapping:
         return referee.weights(other, [name])
 
-    context = WeightContext(layer, name, referee.spec, truth.values, blamed.actual, reference_at)
+    context = WeightContext(layer, name, referee.spec_with_heads, truth.values, blamed.actual, reference_at)
     (evidence.shared if side is None else evidence.faults).add(
         Fault(finding, None if finding.causes else context)
     )

@@ -27,6 +27,11 @@ class Referee:
         """`owner` is the source whose weights are the standard. `why_not` says why nothing is replayed."""
         self.spec, self.owner, self.why_not = spec, owner, why_not
 
+    @property
+    def spec_with_heads(self) -> Spec | None:
+        """None for an architecture of which only the number of layers and the width could be told."""
+        return self.spec if self.spec and self.spec.head_dim else None
+
     def prepare(self, passes: Passes, traces: Traces) -> None:
         """Run whatever has to run before these traces are judged. Raises NoVerdict if this referee cannot."""
 

@@ -279,8 +279,13 @@ class Replay:
             with twin.in_attention():
                 return in_blocks(kernel, module, *args, **kwargs)
         with _disable_current_modes():
+            query, *others = map(_widened, args)
             output, *rest = in_blocks(
-                kernel, module, *map(_widened, args), **{k: _widened(v) for k, v in kwargs.items()}
+                kernel,
+                module,
+                twin.as_in_float32(query),
+                *others,
+                **{k: _widened(v) for k, v in kwargs.items()},
             )
         return output.to(args[0].dtype), *rest
 

@@ -118,6 +118,10 @@ class Twin(TorchDispatchMode):
     def has_narrow_cache(self) -> bool:
         return roundoff(self._arithmetic.attention_inputs) > roundoff(self._arithmetic.narrow)
 
+    def as_in_float32(self, values: torch.Tensor) -> torch.Tensor:
+        """Moved as far as float32 products would move them. That counts where scores are in the thousands."""
+        return values * (1 + FLOAT32_ROUNDINGS * roundoff("float32") * self._noise(values))
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kind, kwargs = _kind_of(operator), kwargs or {}
         if kind == "choice" and args[0].is_floating_point():
