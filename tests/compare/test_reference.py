@@ -73,7 +73,7 @@ def test_a_healthy_architecture_agrees(run, model_type, format):
         ("kimi_linear", "float32", "a cached key or latent"),
         ("nemotron_h", "float32", "a cached key or latent"),
         ("gemma4_text", "float32", "an activation"),
-        ("gemma4_text", "bfloat16", "a norm left out"),
+        ("opt", "bfloat16", "a norm left out"),
         ("gpt_neox", "float32", "a gain"),
     ],
 )

@@ -66,7 +66,7 @@ def _engine_args(settings: Settings) -> dict[str, Any]:
 def _cannot(what: str, error: Exception, check: str) -> Refusal:
     if "trust_remote_code" in str(error):
         return Refusal(
-            "The model comes with code of its own. If you trust it, add -s engine_args.trust_remote_code=true."
+            "The model comes with custom code. If you trust it, add -s engine_args.trust_remote_code=true."
         )
     return Refusal(
         f"transformers {transformers.__version__} cannot {what}: {first_line(error)}. Check {check}."

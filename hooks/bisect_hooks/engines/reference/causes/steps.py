@@ -156,6 +156,7 @@ def _passed_on(given: Any, output: Any) -> Any:
     first = output[0] if isinstance(output, tuple) else output
     if given.shape != first.shape:
         raise ValueError("its input could not stand in for its output")
+    given = given.clone()  # or it would pass for the input's alias, and not be offered
     return (given, *output[1:]) if isinstance(output, tuple) else given
 
 
