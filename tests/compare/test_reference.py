@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from safetensors.numpy import load_file, save_file
 
 import bisect_cli
@@ -290,3 +292,28 @@ def test_a_router_that_a_setting_changed_is_confirmed_and_no_line_is_blamed(run)
     report = run("deepseek_v3", {"config.topk_group": 2}, confirming=True)
     assert (report.first.module, report.first.line) == ("model.layers.1.mlp.gate", None)
     assert report.confirmation[0].confirmed and "bisect_hooks" not in report.first.sources.b
+
+
+@pytest.mark.parametrize("format", ["float32", "bfloat16"])
+def test_layers_that_run_only_the_last_token_are_judged(lab, context, tmp_path, format):
+    model = shutil.copytree(context.architecture("gemma4_text"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text("utf-8"))
+    config |= {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    (model / "config.json").write_text(json.dumps(config), "utf-8")
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(model)
+    ).save_pretrained(model)
+    (tmp_path / "fault.py").write_text(
+        "def patch(model):\n"
+        "    model.model.layers[3].mlp.up_proj.register_forward_hook(lambda module, args, out: out * 1.5)\n",
+        "utf-8",
+    )
+    both = {"engine": "torch", "model": str(model)}
+    healthy = lab.run(FLOAT32, {"dtype": format}, both, (IDS,), steps=3)
+    assert healthy.verdict == "agree", healthy.summary
+    faulty = lab.run(
+        FLOAT32, {"dtype": format, "patch": f"{tmp_path / 'fault.py'}:patch"}, both, (IDS,), steps=3
+    )
+    first = faulty.first
+    assert (first.module, first.side, first.position) == ("model.layers.3.mlp.up_proj", "b", len(IDS) - 1)

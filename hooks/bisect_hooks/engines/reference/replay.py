@@ -181,7 +181,7 @@ class Replay:
             causes: list[Reproduction] = []
             if self._is_inside(key):
                 module = call.unit.module.get_submodule(path[len(call.unit.path) + 1 :])
-                positions = range(self._generation.start, self._generation.end)
+                positions = range(self._generation.first, self._generation.end)
                 causes = explain(Culprit(call, run, point, path, module, stretch, self._watcher, positions))
             done.append(Explanation(stretch.request, stretch.sequence, step, *key, tuple(causes)))
 

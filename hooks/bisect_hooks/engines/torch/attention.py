@@ -115,7 +115,7 @@ class AttentionWatcher:
         module, query, key, value, *rest = args
         rotated = self._layout.rotates and (layer, "k_rope") in offered and (layer, "q_rope") not in offered
         query = self._offer("q_rope" if rotated else "attn:query", query)
-        if (layer, "k_cache:input") not in offered:
+        if (layer, "k_cache:input") not in offered and key.shape[-2] == query.shape[-2]:
             key, value = self._offer("attn:key", key), self._offer("attn:value", value)
         return self.around_kernel(kernel, module, query, key, value, *rest, **kwargs)
 

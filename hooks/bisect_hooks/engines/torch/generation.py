@@ -34,6 +34,7 @@ class Generation:
         self.step = 0
         self.chosen: list[list[int]] = [[] for _ in request.sequences]
         self.start = self.end = 0  # the columns of the forward pass under way
+        self.first = 0  # the first of them that the layer under way is given
         self.offered: set[tuple[int | None, str]] = set()  # in that pass
         self._rows: list[tuple[int, int, np.ndarray]] = []
 
@@ -49,10 +50,18 @@ class Generation:
     def begin_pass(self, length: int) -> None:
         """A prefill may come in chunks. A later step ends at the newest token, however far back it starts."""
         self.end = self.end + length if self.step == 0 else self._width + self.step
-        self.start = self.end - length
+        self.start = self.first = self.end - length
         self._rows = self._unpadded(self.start, self.end)
         self.offered.clear()
         self._seen.clear()
+
+    def enter_layer(self, layer: int, hidden: Any) -> None:
+        """Layers that write no cache may be given only the last tokens, whose logits are wanted."""
+        self.layer = layer
+        shape = getattr(hidden, "shape", ())
+        if len(shape) == 3 and shape[0] == len(self._padding) and 0 < shape[1] <= self.end - self.start:
+            self.first = self.end - shape[1]
+            self._rows = self._unpadded(self.first, self.end)
 
     @property
     def ends_step(self) -> bool:
@@ -91,7 +100,7 @@ class Generation:
         With `by_head`, a matrix may have several rows for each token, one after another.
         """
         by_key = tensor.ndim == 4 and tensor.shape[2:] == (
-            self.end - self.start,
+            self.end - self.first,
             self.end,
         )  # such as a bias on attention scores
         if tensor.is_complex() or tensor.dtype is torch.bool or by_key:
@@ -130,7 +139,7 @@ class Generation:
 
     def offer_padding(self, layer: int, name: str, tensor: torch.Tensor) -> None:
         """The last of the columns before each sequence, so that a state which they leak into can be explained."""
-        if self.step or tensor.shape[:2] != (len(self._padding), self.end - self.start) or self._tap.replaces:
+        if self.step or tensor.shape[:2] != (len(self._padding), self.end - self.first) or self._tap.replaces:
             return
         for sequence, skip, positions in self._rows:
             if skip:
@@ -187,7 +196,7 @@ class Generation:
 
     def _by_token(self, tensor: torch.Tensor, heads_first: bool) -> torch.Tensor | None:
         """A view [sequence, token, ...], or None for what has no row for each token."""
-        shape, batch, length = tensor.shape, len(self._padding), self.end - self.start
+        shape, batch, length = tensor.shape, len(self._padding), self.end - self.first
         if len(shape) == 2:
             return tensor.unflatten(0, (batch, length)) if shape[0] == batch * length else None
         if len(shape) not in (3, 4) or shape[0] != batch:
@@ -198,7 +207,7 @@ class Generation:
 
     def _by_any_token_axis(self, tensor: torch.Tensor, by_head: bool = False) -> torch.Tensor | None:
         """The same where the axes may come in any order."""
-        shape, batch, length = tensor.shape, len(self._padding), self.end - self.start
+        shape, batch, length = tensor.shape, len(self._padding), self.end - self.first
         if not tensor.numel() or len(shape) < 2:
             return None
         if len(shape) == 2:

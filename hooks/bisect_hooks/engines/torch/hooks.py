@@ -28,8 +28,8 @@ def install(
     spec = description.spec
     assert spec is not None
     for number, layer in enumerate(layout.layers if layout.members else ()):
-        enter = partial(_set_layer, generation, number)
-        stack.enter_context(layer.module.register_forward_pre_hook(enter))
+        enter = partial(_enter_layer, generation, number)
+        stack.enter_context(layer.module.register_forward_pre_hook(enter, with_kwargs=True))
     for point in layout.points:
         module = point.module
         if not any(wants(point.layer, name) for name in point.tensors):
@@ -52,12 +52,18 @@ def install(
     attention = AttentionWatcher(generation, members, layout, spec.kv_heads * spec.head_dim)
     attention.install(stack)
     for layer in layout.layers:
-        stack.enter_context(layer.module.register_forward_hook(partial(_set_layer, generation, None)))
+        stack.enter_context(layer.module.register_forward_hook(partial(_leave_layer, generation)))
     return attention
 
 
-def _set_layer(generation: Generation, layer: int | None, *_: Any) -> None:
-    generation.layer = layer
+def _enter_layer(
+    generation: Generation, layer: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    generation.enter_layer(layer, args[0] if args else kwargs.get("hidden_states"))
+
+
+def _leave_layer(generation: Generation, *_: Any) -> None:
+    generation.layer = None
 
 
 def _is_turn_of(generation: Generation, point: Point) -> bool:
