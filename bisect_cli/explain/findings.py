@@ -47,7 +47,9 @@ def conclude(
     faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
     if not faults:
         faults = _in_outputs(pairs, evidence, survey)
-    faults = sorted(_in_tokens(passes, options) + faults, key=lambda fault: fault.order)
+    if in_tokens := _in_tokens(passes, options):  # another tokenizer accounts for another text
+        faults = in_tokens + [fault for fault in faults if fault.finding.tensor != "text"]
+    faults = sorted(faults, key=lambda fault: fault.order)
 
     passes.progress("Testing causes", None)
     by_request = {sides.b.line.number: sides for sides in pairs}
