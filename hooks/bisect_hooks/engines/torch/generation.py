@@ -58,7 +58,7 @@ class Generation:
     def enter_layer(self, layer: int, hidden: Any) -> None:
         """Layers that write no cache may be given only the last tokens, whose logits are wanted."""
         self.layer = layer
-        shape = getattr(hidden, "shape", ())
+        shape: tuple[int, ...] = getattr(hidden, "shape", ())
         if len(shape) == 3 and shape[0] == len(self._padding) and 0 < shape[1] <= self.end - self.start:
             self.first = self.end - shape[1]
             self._rows = self._unpadded(self.first, self.end)
