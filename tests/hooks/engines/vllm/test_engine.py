@@ -1,6 +1,7 @@
 """Each class starts vLLM once."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -141,7 +142,7 @@ class TestFaults:
         assert where(report) == (1, 0, 1, "v_cache", 3)
 
     def test_a_recorded_trace_carries_the_deployed_run(self, pool, settings, tmp_path, monkeypatch):
-        monkeypatch.setattr(record, "Pool", lambda *arguments: pool)  # the last test: it ends the pool
+        monkeypatch.setattr(record, "Pool", lambda *arguments: nullcontext(pool))  # which stays open
         record.record_side(Side("b", settings), [prompt(6)], Options(steps=2), tmp_path / "b", None)
         case = Case(Side("a", {"engine": "jax", "model": settings["model"]}), Side("b", trace=tmp_path / "b"))
         with Pool(cache=False) as another:
