@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import shutil
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -121,3 +123,22 @@ class TrackedSettings(dict[str, Any]):
     def pop(self, key: str, *default: Any) -> Any:
         self._read.add(key)
         return super().pop(key, *default)
+
+
+def offline_environment() -> dict[str, str]:
+    """For vLLM, and for SGLang, which borrows its kernels."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",  # the model is on disk by now
+        # Without an address of its own, vLLM opens a socket towards a public one to learn it.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+
+
+def claims_a_gpu(settings: Settings) -> bool:
+    """Where there is one, the engine claims nearly all of its memory."""
+    return any(map(shutil.which, ("nvidia-smi", "rocm-smi")))

@@ -1,22 +1,13 @@
 from __future__ import annotations
 
 import os
-import shutil
-import sys
 
-from bisect_hooks.core.settings import EngineInfo, Settings
+from bisect_hooks.core.settings import EngineInfo, Settings, claims_a_gpu, offline_environment
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "HF_HUB_OFFLINE": "1",  # the model is on disk by now
-        # Without an address of its own, vLLM opens a socket towards a public one to learn it.
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        **offline_environment(),
         # The scheduler runs in step with us, so that a batch is the same batch every time.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CPU_OMP_THREADS_BIND": os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "nobind"),
@@ -30,6 +21,5 @@ INFO = EngineInfo(
     install="install vLLM for your hardware as its manual says, and name that interpreter with python=PATH",
     own_settings=True,
     environment=_environment,
-    # On a GPU it claims nearly all of the memory.
-    exclusive=lambda settings: any(map(shutil.which, ("nvidia-smi", "rocm-smi"))),
+    exclusive=claims_a_gpu,
 )
