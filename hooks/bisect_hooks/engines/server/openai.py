@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.replies import Choice, Reply, ServerDescription
 from bisect_hooks.engines.server import base
 from bisect_hooks.engines.server.base import Input, Server
@@ -45,6 +46,15 @@ class OpenAI(Server):
             return self.connection.ask("/v1/completions", body | dict(more))
         body |= {**base.chat_fields(prompt), **({"logprobs": True, "top_logprobs": top} if top else {})}
         return self.connection.ask("/v1/chat/completions", body | dict(more))
+
+
+class Tokenizing(OpenAI):
+    """With the /tokenize route that vLLM and SGLang both add."""
+
+    def _tokenize(self, prompt: str | Messages | Chat) -> Sequence[int] | None:
+        asked = {"prompt": prompt} if isinstance(prompt, str) else base.chat_fields(prompt)
+        answer = self.connection.ask_if_offered("/tokenize", {**self._named, **asked})
+        return answer and answer["tokens"]
 
 
 def reply_of(answer: Mapping[str, Any]) -> Reply:

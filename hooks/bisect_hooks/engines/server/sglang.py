@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.replies import Choice, Reply
 from bisect_hooks.engines.server import base
 from bisect_hooks.engines.server.connection import Connection
 from bisect_hooks.engines.server.formats import rounding_of
-from bisect_hooks.engines.server.openai import OpenAI, reply_of
+from bisect_hooks.engines.server.openai import Tokenizing, reply_of
 
 
-class Sglang(OpenAI):
+class Sglang(Tokenizing):
     def __init__(self, connection: Connection, model: str | None, info: Mapping[str, Any]) -> None:
         super().__init__(connection, model)
         # Quantisation that it finds in the checkpoint is not listed, and goes with 16-bit types only.
@@ -29,11 +28,6 @@ class Sglang(OpenAI):
             controls_cache=True,
             inside={"engine": "sglang"},
         )
-
-    def _tokenize(self, prompt: str | Messages | Chat) -> Sequence[int] | None:
-        asked = {"prompt": prompt} if isinstance(prompt, str) else base.chat_fields(prompt)
-        answer = self.connection.ask_if_offered("/tokenize", {**self._named, **asked})
-        return answer and answer["tokens"]
 
     def _complete(self, prompt: base.Input, steps: int, cache: bool, scored: int) -> Reply:
         salt = {} if cache else {"cache_salt": secrets.token_hex(16)}

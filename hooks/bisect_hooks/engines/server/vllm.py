@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bisect_hooks.core.engine import Chat, Messages
 from bisect_hooks.core.replies import Choice, Reply
 from bisect_hooks.engines.server import base
 from bisect_hooks.engines.server.connection import Connection
-from bisect_hooks.engines.server.openai import OpenAI, reply_of
+from bisect_hooks.engines.server.openai import Tokenizing, reply_of
 
 
-class Vllm(OpenAI):
+class Vllm(Tokenizing):
     def __init__(self, connection: Connection, model: str | None) -> None:
         super().__init__(connection, model)
         version = (connection.ask_if_offered("/version") or {}).get("version")
@@ -26,11 +25,6 @@ class Vllm(OpenAI):
             controls_cache=True,
             inside={"engine": "vllm"},
         )
-
-    def _tokenize(self, prompt: str | Messages | Chat) -> Sequence[int] | None:
-        asked = {"prompt": prompt} if isinstance(prompt, str) else base.chat_fields(prompt)
-        answer = self.connection.ask_if_offered("/tokenize", {**self._named, **asked})
-        return answer and answer["tokens"]
 
     def _complete(self, prompt: Any, steps: int, cache: bool, scored: int) -> Reply:
         more: dict[str, Any] = {"return_tokens_as_token_ids": True}
