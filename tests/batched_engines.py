@@ -4,6 +4,8 @@ import os
 
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.types import Request, Site, Watch
 
 LLAMA = {"num_hidden_layers": 2, "head_dim": 32, "architectures": ["LlamaForCausalLM"]}
 
@@ -31,6 +33,17 @@ def agrees(report):
     assert report.verdict == "agree", report.summary
     assert report.coverage.cache and report.coverage.weights
     assert not report.coverage.unpaired and not report.warnings
+
+
+def check_prefix_reuse(pool, settings, reused):
+    """Of 70 tokens sent twice in a series, the first `reused` are not run again. A new run reuses none."""
+    ids = prompt(70).token_ids
+    job = Job(tuple(Request(index, (ids,), 1, series="one") for index in range(2)), Watch())
+    for _ in range(2):
+        trace = pool.runner(Side("b", settings)).record(job)
+        assert [trace.read(Site(index, 0, 0, 0, "out")).positions[0] for index in range(2)] == [0, reused]
+        assert trace.read(Site(1, 0, 0, 0, "k_cache")).held.tolist() == list(range(70))
+    agrees(compare(pool, settings, prompt(70, series="one"), prompt(75, series="one")))
 
 
 def where(report):

@@ -14,7 +14,7 @@ from bisect_cli.recording import one_side as record
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.types import Request, Site, Watch
-from tests.batched_engines import LLAMA, agrees, compare, prompt, where
+from tests.batched_engines import LLAMA, agrees, check_prefix_reuse, compare, prompt, where
 from tests.checkpoints import make_checkpoint
 from tests.conformance import check_engine
 from tests.environments import environment, interpreter
@@ -52,13 +52,7 @@ class TestLlama:
         agrees(compare(pool, settings, *(prompt(n, first, batch="one") for first, n in lengths.items())))
 
     def test_a_series_reuses_its_prefix_and_a_new_run_does_not(self, pool, settings):
-        ids = prompt(70).token_ids
-        job = Job(tuple(Request(index, (ids,), 1, series="one") for index in range(2)), Watch())
-        for _ in range(2):
-            trace = pool.runner(Side("b", settings)).record(job)
-            assert [trace.read(Site(index, 0, 0, 0, "out")).positions[0] for index in range(2)] == [0, 64]
-            assert trace.read(Site(1, 0, 0, 0, "k_cache")).held.tolist() == list(range(70))
-        agrees(compare(pool, settings, prompt(70, series="one"), prompt(75, series="one")))
+        check_prefix_reuse(pool, settings, reused=64)
 
     def test_a_misspelt_argument_is_refused_with_the_nearest(self, pool, settings):
         with pytest.raises(NoVerdict, match="Did you mean max_model_len"):
