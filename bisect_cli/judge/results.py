@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 # Strict JSON has no NaN or infinity: they become null.
 Number = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
 Verdict = Literal["agree", "diverge", "inconclusive"]
-Stage = Literal["tokens", "weights", "prefill", "decode", "sampling"]
+Stage = Literal["tokens", "inputs", "weights", "prefill", "decode", "sampling"]
 Method = Literal["replay", "drift", "fixed", "exact"]
 Letter = Literal["a", "b"]
 Blame = Literal["a", "b", "both"]

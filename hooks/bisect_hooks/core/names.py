@@ -17,6 +17,7 @@ INDEXER_CACHE = "indexer_cache"  # the keys by which sparse attention chooses it
 BY_POSITION = (*CACHES, INDEXER_CACHE)
 STATES = ("conv_state", "recurrent_state")  # carried from pass to pass; one row, at the pass's last position
 PADDING = "padding"  # `MODULE:padding` is the rows before a sequence in its batch, as one row: evidence, never judged
+TOWER = "tower:"  # begins the name of a tower's point or weight: see `core.towers`
 NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm", "final_norm")
 LINEARS = ("q", "k", "v", "attn_out", "router", "gate", "up", "mlp_out", "logits")
 BY_HEAD = ("q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache", "attn")

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bisect_hooks.core.formats import STORED, widen
-from bisect_hooks.core.names import BY_POSITION, CACHE_OF, label, unlabel
+from bisect_hooks.core.names import BY_POSITION, CACHE_OF, TOWER, label, unlabel
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sketch import projection
 from bisect_hooks.core.trace import Trace
@@ -110,6 +110,8 @@ class Recorder:
     def _rows_to_keep(self, site: Site, positions: np.ndarray, last: int) -> np.ndarray | None:
         if site.layer is None and site.tensor == "logits":
             return np.flatnonzero(positions == last + site.step)
+        if site.tensor.startswith(TOWER):
+            return None
         if self._chosen is None or site.tensor in BY_POSITION or site.tensor in self._watch.whole:
             return None
         if len(positions) == 1 and positions[0] >= last:

@@ -13,7 +13,7 @@ import numpy as np
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED, coarsest, is_format, widen
 from bisect_hooks.core.manifest import FORMAT, VERSION, Manifest, array_key, manifest_name, parse_key
-from bisect_hooks.core.names import in_order
+from bisect_hooks.core.names import TOWER, in_order
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sense import MAX_LAYERS, MAX_RANKS, MAX_WIDTH, check_manifest
 from bisect_hooks.core.tensorfile import TensorFile
@@ -46,6 +46,7 @@ class Trace:
         self._files: list[TensorFile] = []
         self._pieces: dict[tuple[Site, bool], list[_Piece]] = {}
         self._steps: dict[tuple[int, int, int | None], dict[str, list[int]]] = {}
+        self._points: dict[tuple[int, int], dict[str, None]] = {}  # of towers
         self.manifests = [self.manifest, *map(self._read_manifest, range(1, self.manifest.ranks))]  # by rank
         self._held: Counter[Site] = Counter()  # positions that a cache's `held` may list, over all steps
         parts = [(name, rank) for rank, manifest in enumerate(self.manifests) for name in manifest.parts]
@@ -63,13 +64,12 @@ class Trace:
             return self
         self.manifests = [renaming.manifest(manifest) for manifest in self.manifests]
         self.manifest = self.manifests[0]
-        pieces, self._pieces, self._steps = self._pieces, {}, {}
+        pieces, self._pieces, self._steps, self._points = self._pieces, {}, {}, {}
         for (own, sketch), found in pieces.items():
             if (site := renaming.site(own)).tensor:
                 self._pieces[site, sketch] = found
             if site.tensor and not sketch:
-                tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
-                tensors.setdefault(site.tensor, []).append(site.step)
+                self._list(site)
         return self
 
     def require_room(self, tensor: str, values: int) -> None:
@@ -91,7 +91,13 @@ class Trace:
         return forced[sequence] if forced else self.output(request, sequence).tokens
 
     def sites(self, sketch: bool = False) -> list[Site]:
-        return [site for site, sketched in self._pieces if sketched == sketch]
+        """All but the points of towers."""
+        found = (site for site, sketched in self._pieces if sketched == sketch)
+        return [site for site in found if not site.tensor.startswith(TOWER)]
+
+    def points(self, request: int, sequence: int) -> list[str]:
+        """The points of towers, in order of execution."""
+        return list(self._points.get((request, sequence), ()))
 
     def layers(self) -> list[int]:
         return sorted({layer for _, _, layer in self._steps if layer is not None})
@@ -194,14 +200,22 @@ class Trace:
             if role in ("values", "sketch"):
                 self._pieces.setdefault((site, role == "sketch"), []).append(_Piece(file, number, rank, site))
             if role == "values":
-                tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
-                tensors.setdefault(site.tensor, []).append(site.step)
+                self._list(site)
+
+    def _list(self, site: Site) -> None:
+        if site.tensor.startswith(TOWER):
+            self._points.setdefault((site.request, site.sequence), {})[site.tensor] = None
+        else:
+            tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
+            tensors.setdefault(site.tensor, []).append(site.step)
 
     def _load(self, site: Site, sketch: bool, piece: _Piece) -> Rows:
         file, key = piece.file, array_key(piece.site, piece.number, "sketch" if sketch else "values")
         values, positions = file[key], file[array_key(piece.site, piece.number, "positions")]
         request = self.request(site.request)
         end = len(request.sequences[site.sequence]) + request.steps
+        if site.tensor.startswith(TOWER):  # its rows are patches or frames, of any number
+            end = MAX_WIDTH
         if values.ndim != 2 or positions.shape != values.shape[:1] or positions.dtype.kind != "i":
             raise ValueError
         if not 0 < values.shape[1] <= MAX_WIDTH:

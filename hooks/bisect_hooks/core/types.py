@@ -14,6 +14,15 @@ Tokens = tuple[int, ...]
 
 
 @dataclass(frozen=True)
+class Media:
+    """An image or a sound, in a file on this machine."""
+
+    kind: str  # "image" or "audio"
+    path: str
+    digest: str  # of its bytes
+
+
+@dataclass(frozen=True)
 class Request:
     """One call of an engine's generation loop: a batch of prompts, each continued by `steps` tokens."""
 
@@ -27,6 +36,9 @@ class Request:
     texts: tuple[Any, ...] = ()  # [sequence]: its text, its messages, or None
     own: tuple[Tokens, ...] = ()  # [sequence]: this side's own ids for the text, if it ran on another's
     unapplied: tuple[str, ...] = ()  # its fields that could change the output, and that no side obeyed
+    media: tuple[tuple[Media, ...], ...] = ()  # [sequence]
+    # [sequence], for an encoder-decoder that reads text. `sequences` are then the decoder's first tokens.
+    encoder_ids: tuple[Tokens, ...] = ()
 
 
 class Site(NamedTuple):
@@ -70,6 +82,8 @@ class Watch:
     positions: tuple[int, ...] | None = None  # of the prompt; its last, and all after it, are always kept
     whole: tuple[str, ...] = ("k_rope", "v")  # kept at every position, since any row's attention needs them
     sketch: tuple[str, ...] = ()  # projected at every position of the prompt
+    # Of a large input to a tower: the tiles to keep besides the first and the last. None keeps every row of all.
+    tiles: tuple[int, ...] | None = ()
 
     def wants(self, layer: int | None, tensor: str) -> bool:
         if layer is None and tensor == "logits":
@@ -215,6 +229,11 @@ class Description:
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
     unloaded: tuple[str, ...] = ()  # weights that the engine did not find, and filled by itself
     operations: tuple[Operation, ...] = ()  # of a side whose names are its own. May grow during a run
+    towers: tuple[str, ...] = ()  # the paths of the towers that it can run: see `core.towers`
+    # "text", or of a model with no decoder: "embedding", "label", "score", "labels" (by token) or "features".
+    gives: str = "text"
+    labels: tuple[str, ...] = ()  # a classifier's
+    decoder_start: Tokens = ()  # of an encoder-decoder that reads text
 
 
 @dataclass(frozen=True)
