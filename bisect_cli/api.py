@@ -34,6 +34,8 @@ class RecordOptions(TypedDict, total=False):
     prompts: str | Sequence[Request]
     prompts_file: PathLike
     field: str
+    image: PathLike | Sequence[PathLike]
+    audio: PathLike | Sequence[PathLike]
     chat: bool
     steps: int
     rows: str | Sequence[int]
@@ -185,6 +187,10 @@ def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any]
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}; settings go in settings={{...}}")
     options = {key: value for key, value in given.items() if value is not None and key != "progress"}
     prompts, file = options.pop("prompts", ()), options.pop("prompts_file", None)
+    media = []
+    for kind in ("image", "audio"):
+        names = options.pop(kind, ())
+        media += [(kind, name) for name in (names if isinstance(names, list | tuple) else [names])]
     return Arguments(
         a,
         b,
@@ -198,6 +204,7 @@ def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any]
         trust=options.pop("trust", False) is True,
         field=options.pop("field", None),
         options=options,
+        media=media,
     )
 
 

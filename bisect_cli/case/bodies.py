@@ -96,6 +96,7 @@ class Reader:
     def _from_value(self, key: str, value: Any, fields: dict[str, Any]) -> list[Prompt]:
         """`fields` are the request's other fields. Each that is used is taken out, and the rest are listed."""
         chats.refuse_media(fields)
+        pair = fields.pop("text_pair", None)
         if key in _IDS and isinstance(value, str) and value.lstrip().startswith("{"):
             value = _printed_table(value)
         if isinstance(value, Mapping) and not chats.is_message(value):
@@ -106,7 +107,14 @@ class Reader:
             prompts = _as_chats(prompts, fields)
         unapplied, passed_over = sort_unused(fields)
         return [
-            replace(prompt, batch=batch, series=series, unapplied=unapplied, passed_over=passed_over)
+            replace(
+                prompt,
+                pair=pair and _text(pair),
+                batch=batch,
+                series=series,
+                unapplied=unapplied,
+                passed_over=passed_over,
+            )
             for prompt in prompts
         ]
 

@@ -12,11 +12,13 @@ from typing import Any
 from bisect_cli.case.addresses import check_key, check_options, is_server, shows_tensors
 from bisect_cli.case.bodies import Reader
 from bisect_cli.case.case_file import CaseFile
-from bisect_cli.case.entries import Given, entries
+from bisect_cli.case.entries import Entry, Given, entries
 from bisect_cli.case.files import STDIN
+from bisect_cli.case.media import read_media, with_media
 from bisect_cli.case.options import checked_options, merged_options
 from bisect_cli.case.paths import input_path
 from bisect_cli.case.prompts import as_chat, check_batches, read_prompts
+from bisect_cli.case.settings import DEFAULT_ENGINE, last
 from bisect_cli.case.sides import Draft, SideArgument, build_side, draft_side, without_model
 from bisect_cli.case.trust import Trust, check_trust
 from bisect_cli.case.types import Case, Options, Prompt, PromptFiles, Side
@@ -38,6 +40,7 @@ class Arguments:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # None: not given
     trust: Trust = False
     field: str | None = None  # the field of each request that holds its prompt
+    media: Sequence[tuple[str, Any]] = ()  # the kind and the file of each --image and --audio
 
 
 def build_case(arguments: Arguments) -> Case:
@@ -59,11 +62,13 @@ def build_case(arguments: Arguments) -> Case:
     if a.trace and b.trace and shared:
         raise CaseError(f"Both sides are traces, so {shared[0].key} cannot be set. Record them again.")
     a, b = _unshared(a, b), _unshared(b, a)
-    side_a, risky_a = build_side(a, b.engines())
-    side_b, risky_b = build_side(b, a.engines())
     files = list({draft.file.path: draft.file for draft in (a, b) if draft.file}.values())
     prompts, options, prompt_files = _input(arguments, files)
+    a, b = _for_prompts(a, prompts), _for_prompts(b, prompts)
+    side_a, risky_a = build_side(a, b.engines())
+    side_b, risky_b = build_side(b, a.engines())
     check_options(side_a, side_b, options)
+    _check_text_only([side_a, side_b], prompts)
     check_trust(risky_a + risky_b, arguments.trust)
     for side in (side_a, side_b):
         check_key(side.settings)
@@ -77,8 +82,8 @@ def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ..
         raise CaseError(
             f"{draft.trace} is a trace already. To record another side on its tokens, use --follow."
         )
-    side, risky = build_side(_unshared(draft, None), [])
     prompts, options, _ = _input(arguments, [draft.file] if draft.file else [])
+    side, risky = build_side(_for_prompts(_unshared(draft, None), prompts), [])
     if not shows_tensors(side):
         who = "A server" if is_server(side) else f"The {side.settings['engine']} engine"
         raise CaseError(
@@ -96,6 +101,21 @@ def _unshared(draft: Draft, other: Draft | None) -> Draft:
         return draft
     own = [dataclasses.replace(entry, shared=False) if entry.file else entry for entry in draft.entries]
     return dataclasses.replace(draft, entries=own)
+
+
+def _for_prompts(draft: Draft, prompts: Sequence[Prompt]) -> Draft:
+    """The built-in decoder reads ids alone, so it is not the default for a prompt that needs a processor."""
+    by_default = not last(draft.entries, "engine") and [e.name for e in draft.engines()] == [DEFAULT_ENGINE]
+    if by_default and any(prompt.media or prompt.pair is not None for prompt in prompts):
+        return dataclasses.replace(draft, entries=[*draft.entries, Entry("engine", "torch")])
+    return draft
+
+
+def _check_text_only(sides: Sequence[Side], prompts: Sequence[Prompt]) -> None:
+    for side in sides if any(prompt.media or prompt.pair is not None for prompt in prompts) else ():
+        if not shows_tensors(side):
+            who = "A server" if is_server(side) else f"The {side.settings['engine']} engine"
+            raise CaseError(f"{who} is compared on one text alone: no images, sound or pairs. Take them out.")
 
 
 def _input(
@@ -129,6 +149,9 @@ def _input(
         field = file.field
     if argv and field:
         argv += ["--field", field]
+    media = [read_media(kind, name, Path.cwd()) for kind, name in arguments.media]
+    prompts = with_media(prompts, media)
+    argv += [word for each in media for word in (f"--{each.kind}", each.path)] if argv else []
     if from_user.get("chat") or (from_files.get("chat") and any(prompt.text for prompt in prompts)):
         prompts, argv = as_chat(prompts), argv and [*argv, "--chat"]
     check_batches(prompts)

@@ -15,6 +15,7 @@ from bisect_cli.case.chats import is_conversation
 from bisect_cli.case.documents import Bare, parse_json, read_document, unpasted
 from bisect_cli.case.files import MAX_PROMPT_BYTES, read_lines
 from bisect_cli.case.ids import without_arrays
+from bisect_cli.case.media import attached
 from bisect_cli.case.paths import input_path
 from bisect_cli.case.types import Prompt
 from bisect_cli.case.values import plain_key, shown
@@ -44,21 +45,28 @@ def read_prompts(path: Path, field: str | None = None) -> list[Prompt]:
 
 
 def as_chat(prompts: Sequence[Prompt]) -> list[Prompt]:
-    if not any(prompt.text or prompt.messages for prompt in prompts):
+    if not any(prompt.text or prompt.messages or prompt.media for prompt in prompts):
         raise CaseError(
             "--chat puts a text into the model's chat template, and no prompt is a text. Add -p TEXT."
         )
-    return [
-        dataclasses.replace(prompt, text=None, messages=({"role": "user", "content": prompt.text},))
-        if prompt.text
-        else prompt
-        for prompt in prompts
-    ]
+    if any(prompt.pair is not None for prompt in prompts):
+        raise CaseError("A pair of texts has no place in a chat template. Leave out --chat.")
+    return [prompt if prompt.text is None else _as_message(prompt) for prompt in prompts]
+
+
+def _as_message(prompt: Prompt) -> Prompt:
+    message = {"role": "user", "content": prompt.text}
+    return attached(dataclasses.replace(prompt, text=None, messages=(message,), media=()), prompt.media)
 
 
 def check_batches(prompts: Sequence[Prompt]) -> None:
     series: dict[str, str | None] = {}
     for prompt in prompts:
+        if prompt.batch is not None and prompt.media:
+            raise CaseError(
+                f"A request of batch {shown(prompt.batch)} has an image or a sound, and those run one request "
+                "at a time. Take out its batch."
+            )
         if prompt.batch is not None and series.setdefault(prompt.batch, prompt.series) != prompt.series:
             raise CaseError(
                 f"The requests of batch {shown(prompt.batch)} name different series, but a batch runs at once "

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bisect_hooks.core.types import Media
 
 DEFAULT_STEPS = 16
 
@@ -36,9 +39,13 @@ class Prompt:
     # The names of the request's unused fields: those that could change the output, and the others.
     unapplied: tuple[str, ...] = field(default=(), compare=False)
     passed_over: tuple[str, ...] = field(default=(), compare=False)
+    media: tuple[Media, ...] = ()  # its text may then be empty; messages have a part for each, in order
+    pair: str | None = None  # a second text, as a reranker takes it
 
     def as_ids(self, ids: Sequence[int]) -> Prompt:
-        """The same request, with these ids for its prompt."""
+        """The same request, with these ids for its prompt. Ids cannot stand for one that needs a processor."""
+        if self.media or self.pair is not None:
+            return self
         return replace(self, text=None, messages=None, length=None, template_args=None, token_ids=tuple(ids))
 
 

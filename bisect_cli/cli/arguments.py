@@ -45,6 +45,10 @@ def arguments_of(
         options={key: value for key, value in options.items() if value not in (None, [])},
         trust=running.trust or ask_trust,
         field=input.field,
+        media=[
+            *(("image", name) for name in input.image or ()),
+            *(("audio", name) for name in input.audio or ()),
+        ],
     )
 
 

@@ -54,6 +54,8 @@ class Input:
     prompt_length: Annotated[
         Texts, _option("--prompt-length", metavar="N", help="A natural prompt of N tokens.")
     ] = None
+    image: Annotated[Texts, _option("--image", metavar="FILE", help="An image, for each request.")] = None
+    audio: Annotated[Texts, _option("--audio", metavar="FILE", help="A sound, for each request.")] = None
     chat: Annotated[bool, _option("--chat", help="Put each text into the model's chat template.")] = False
     steps: Annotated[Text, _option("--steps", metavar="N", help="New tokens. Default: 16.")] = None
     rows: Annotated[

@@ -11,7 +11,7 @@ from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.judge.recorded import Line
 from bisect_cli.recording.sources import Source
 from bisect_cli.recording.texts import arbitrary_ids, natural_text
-from bisect_hooks.core.engine import Chat, Messages
+from bisect_hooks.core.engine import Chat, Written, composite
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Request, Tokens
 from bisect_hooks.core.wire import to_json
@@ -83,11 +83,12 @@ def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None
         first = prompts[numbers[0]]
         sequences, texts = (
             tuple(ids[n] for n in numbers),
-            tuple(to_json(text_of(prompts[n])) for n in numbers),
+            tuple(to_json(_without_media(prompts[n])) for n in numbers),
         )
         unapplied = tuple(dict.fromkeys(name for n in numbers for name in prompts[n].unapplied))
         request = Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
-        requests.append(replace(request, unapplied=unapplied))
+        media = tuple(prompts[n].media for n in numbers)
+        requests.append(replace(request, unapplied=unapplied, media=media if any(media) else ()))
         lines += [
             Line(n, index, sequence, ids[n], first.batch, first.series) for sequence, n in enumerate(numbers)
         ]
@@ -155,7 +156,15 @@ def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
             raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
 
 
-def text_of(prompt: Prompt) -> str | Messages | Chat | None:
+def text_of(prompt: Prompt) -> Written | None:
+    """What an engine is asked to encode."""
+    written = _without_media(prompt)
+    return composite(written, prompt.media) if prompt.media and written is not None else written
+
+
+def _without_media(prompt: Prompt) -> Written | None:
+    if prompt.pair is not None:
+        return composite({"text": prompt.text, "pair": prompt.pair}, ())
     if prompt.messages and prompt.template_args:
         return Chat(messages=prompt.messages, template_args=prompt.template_args)
     return prompt.text if prompt.messages is None else prompt.messages

@@ -30,10 +30,14 @@ _SMALL_FILES = (
         "*processor_config.json",
         "hf_quant_config.json",
         "params.json",
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
     ),
     "*.py",  # run only by an engine that the user has told to trust remote code
 )
-_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+# More chat templates, and the steps that sentence-transformers takes after the model.
+_IN_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json", "[0-9]_*/model.safetensors")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -129,7 +133,7 @@ class _Repo:
         names = sorted(
             _matching(listed, _SMALL_FILES), key=lambda name: bool(_matching([name], _VOCABULARIES))
         )
-        names = [name for name in listed if fnmatchcase(name, _MORE_TEMPLATES)] + names
+        names = [name for name in listed if any(fnmatchcase(name, each) for each in _IN_FOLDERS)] + names
         for done, name in enumerate([*names, *shards]):
             progress(f"Downloading {self.name}: {name}", done / (len(names) + len(shards)))
             folder = self.fetch(name).parents[name.count("/")]

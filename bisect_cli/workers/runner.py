@@ -18,7 +18,7 @@ from bisect_cli.workers.launch import digest
 from bisect_cli.workers.process import Failure
 from bisect_cli.workers.store import Entry
 from bisect_cli.workers.worker import Worker
-from bisect_hooks.core.engine import Chat, Messages
+from bisect_hooks.core.engine import Written
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.tensorfile import TensorFile
@@ -74,7 +74,7 @@ class Runner:
         with self._turn():
             return self._call("question", doing, {"name": name, "arguments": to_json(arguments)})
 
-    def encode(self, prompts: Sequence[str | Messages | Chat]) -> list[Tokens]:
+    def encode(self, prompts: Sequence[Written]) -> list[Tokens]:
         if not prompts:
             return []
         # Some chat templates write today's date into the prompt.

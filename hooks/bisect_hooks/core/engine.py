@@ -6,16 +6,16 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypedDict
+from typing import Any, Protocol, TypedDict, TypeGuard
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Description, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Media, Request, Tokens, Watch, Weight
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -25,6 +25,46 @@ class Chat(TypedDict):
 
     messages: Messages
     template_args: Mapping[str, Any]
+
+
+class Composite(TypedDict):
+    """A prompt that needs a processor: a text or messages with files, or a pair of texts."""
+
+    text: str
+    pair: str | None
+    messages: Messages  # where a file stands, a message's content has a part such as `{"type": "image"}`
+    template_args: Mapping[str, Any]
+    media: Sequence[Mapping[str, str]]  # the fields of each `Media`, in the order of those parts
+
+
+Written = str | Messages | Chat | Composite
+
+
+def is_composite(prompt: Written) -> TypeGuard[Composite]:
+    return isinstance(prompt, Mapping) and "media" in prompt
+
+
+def composite(written: Any, media: Sequence[Media]) -> Composite:
+    """`written` is as `Request.texts` has it."""
+    fields = (
+        written
+        if isinstance(written, Mapping)
+        else {"text" if isinstance(written, str) else "messages": written}
+    )
+    return Composite(
+        text=fields.get("text") or "",
+        pair=fields.get("pair"),
+        messages=list(fields.get("messages") or ()),
+        template_args=fields.get("template_args") or {},
+        media=[asdict(each) for each in media],
+    )
+
+
+def composite_of(request: Request, sequence: int) -> Composite | None:
+    """None for a sequence whose ids say all."""
+    texts, media = dict(enumerate(request.texts)), dict(enumerate(request.media))
+    prompt = composite(texts.get(sequence), media.get(sequence, ()))
+    return prompt if prompt["media"] or prompt["pair"] is not None else None
 
 
 @dataclass(frozen=True)
@@ -63,6 +103,7 @@ class Engine(ABC):
 
     rank, ranks = 0, 1  # of a side that was launched as several processes
     files_used: tuple[str, ...] = ()  # patterns of the model's files that it obeys, beyond the usual ones
+    takes: tuple[str, ...] = ()  # what it runs besides ids, of "image", "audio" and "pair"
 
     @abstractmethod
     def describe(self) -> Description: ...
@@ -108,7 +149,10 @@ class Engine(ABC):
     def spec(self) -> Spec | None:
         return self.describe().spec
 
-    def encode(self, prompt: str | Messages | Chat) -> Tokens:
+    def encode(self, prompt: Written) -> Tokens:
+        """An engine that `takes` more than ids encodes such prompts itself."""
+        if is_composite(prompt):
+            raise not_taken(self, prompt) or NotImplementedError
         tokenizer = self.tokenizer()
         if tokenizer is None:
             raise Refusal(
@@ -122,6 +166,18 @@ class Engine(ABC):
         else:
             ids = tokenizer.encode_chat(prompt)
         return tuple(int(token) for token in ids)
+
+
+def not_taken(engine: Engine, prompt: Composite) -> Refusal | None:
+    """Given the ids alone, an engine would run, and answer without the file."""
+    nouns = {"image": "images", "audio": "sound", "pair": "pairs of texts"}
+    for kind in [each["kind"] for each in prompt["media"]] or ["pair"]:
+        if kind not in engine.takes:
+            return Refusal(
+                f"The {engine.describe().engine} engine takes no {nouns.get(kind, 'such files')}. "
+                "Use engine=torch, or give a text alone."
+            )
+    return None
 
 
 def _require_template_args(tokenizer: Tokenizer, chat: Chat) -> None:

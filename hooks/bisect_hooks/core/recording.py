@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bisect_hooks.core.engine import Engine, Replaying
+from bisect_hooks.core.engine import Engine, Replaying, composite_of, not_taken
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.manifest import Manifest
@@ -46,6 +46,7 @@ def record(engine: Engine, job: Job, folder: Path) -> None:
     if job.replay and job.swap:
         engine.replay(Trace(Path(job.swap)).rename(job.swap_names), job.requests, job.replay, folder)
         return
+    _check_taken(engine, job.requests)
     with engine.probing(job.probe, folder) if job.probe else nullcontext():
         _record_run(engine, job, folder)
 
@@ -105,6 +106,14 @@ def _check_fit(engine: Engine, requests: Sequence[Request]) -> None:
                 "positions that the cache or the model has. "
                 "Shorten the prompt, lower --steps, or raise the setting for the cache's length."
             )
+
+
+def _check_taken(engine: Engine, requests: Sequence[Request]) -> None:
+    for request in requests:
+        for sequence in range(len(request.sequences)):
+            prompt = composite_of(request, sequence)
+            if prompt and (refusal := not_taken(engine, prompt)):
+                raise refusal
 
 
 def _series(requests: Sequence[Request]) -> list[list[Request]]:

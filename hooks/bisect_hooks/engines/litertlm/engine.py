@@ -11,7 +11,7 @@ from typing import Any
 
 import litert_lm
 
-from bisect_hooks.core.engine import Chat, Engine, Messages
+from bisect_hooks.core.engine import Engine, Written, is_composite
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.core.releases import newer_than_tested
 from bisect_hooks.core.replies import Answer, ServerDescription
@@ -93,7 +93,9 @@ class LiteRTLM(Engine):
             notes=self._notes,
         )
 
-    def encode(self, prompt: str | Messages | Chat) -> Tokens:
+    def encode(self, prompt: Written) -> Tokens:
+        if is_composite(prompt):
+            return super().encode(prompt)
         with self._running("tokenize the prompt"):
             text = prompt if isinstance(prompt, str) else self._render(prompt)
             return self._sessions.start + self._sessions.tokenize(text)

@@ -1,21 +1,211 @@
-"""What a transformers user's processor makes of a prompt, besides its token ids."""
+"""What a transformers user's processor makes of a prompt with an image, a sound or a second text."""
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import transformers
 
-from bisect_hooks.core.types import Request
+from bisect_hooks.core.engine import Composite, composite_of
+from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.types import Media, Request, Tokens
+from bisect_hooks.core.wire import from_json
+from bisect_hooks.media.files import image_of, sound_of
+from bisect_hooks.text.auto import has_vocabulary
+from bisect_hooks.text.chat import bounded
+
+NO_TEXT = (0,)  # stands for the prompt of a model that reads none
+_PARTS = {"image": ("image_processor",), "audio": ("feature_extractor", "audio_processor")}
+_NOUNS = {"image": "images", "audio": "sound"}
+
+
+@dataclass(frozen=True)
+class Processed:
+    ids: Tokens
+    arrays: dict[str, np.ndarray]
+    by_token: tuple[str, ...] = ()  # the arrays whose second axis goes along the ids
 
 
 class Processor:
     def __init__(self, path: Path, remote_code: bool) -> None:
         self._path, self._remote_code = path, remote_code
+        self._last: tuple[Composite, Processed] | None = None
+
+    def encode(self, prompt: Composite) -> Tokens:
+        """With its placeholders expanded. Where the model takes no text with the file, the text's bare ids."""
+        return self.process(prompt).ids
 
     def inputs(self, request: Request, sequence: int) -> dict[str, np.ndarray]:
         """The model's further arguments for one sequence, each with a batch axis as the processor gives it.
 
-        `input_ids` and the text's `attention_mask` are not among them. A sound's own mask is.
+        `input_ids` and the text's `attention_mask` are not among them. A sound's own mask is. Those that have a
+        value for each token fit the request's ids, which may be another side's, or go on past the prompt.
         """
-        return {}
+        prompt = composite_of(request, sequence)
+        if prompt is None:
+            return {}
+        made, ids = self.process(prompt), (request.encoder_ids or request.sequences)[sequence]
+        if ids == made.ids or not made.by_token:
+            return dict(made.arrays)
+        places = _places(made.ids, ids, self.placeholder_ids(prompt))
+        return {
+            key: array[:, places] if key in made.by_token else array for key, array in made.arrays.items()
+        }
+
+    def process(self, prompt: Composite) -> Processed:
+        if self._last is None or self._last[0] != prompt:
+            media = [from_json(Media, each) for each in prompt["media"]]
+            with self._refusing("take this prompt"):
+                self._last = prompt, self._with_media(prompt, media) if media else self._pair(prompt)
+        return self._last[1]
+
+    def placeholder_ids(self, prompt: Composite) -> set[int]:
+        """The tokens in whose place the model puts what it makes of the prompt's files."""
+        kinds = {each["kind"] for each in prompt["media"]}
+        tokens = [token for kind in kinds if (token := getattr(self._processor, f"{kind}_token", None))]
+        return {self._tokenizer.convert_tokens_to_ids(str(token)) for token in tokens}
+
+    def part(self, kind: str) -> Any:
+        """The image processor, or the feature extractor for sound."""
+        whole = self._processor
+        if isinstance(whole, transformers.ProcessorMixin):
+            found = next((getattr(whole, name) for name in _PARTS[kind] if hasattr(whole, name)), None)
+        elif kind == "audio":
+            found = whole if hasattr(whole, "sampling_rate") else None
+        else:
+            found = whole if hasattr(whole, "preprocess") else None
+        if found is None:
+            raise Refusal(
+                f"The model in {self._path} has no processor for {_NOUNS[kind]}. Leave out --{kind}, or put "
+                "its preprocessor_config.json beside it."
+            )
+        return found
+
+    @cached_property
+    def _processor(self) -> Any:
+        if not any(self._path.glob("*processor_config.json")):
+            return None
+        return transformers.AutoProcessor.from_pretrained(self._path, trust_remote_code=self._remote_code)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        if not has_vocabulary(self._path):
+            raise Refusal(f"The model in {self._path} has no tokenizer, and so takes no text. Leave out -p.")
+        return transformers.AutoTokenizer.from_pretrained(self._path, trust_remote_code=self._remote_code)
+
+    def _pair(self, prompt: Composite) -> Processed:
+        return _with_ids(self._tokenizer(prompt["text"], prompt["pair"], return_tensors="np"))
+
+    def _with_media(self, prompt: Composite, media: Sequence[Media]) -> Processed:
+        files = self._read(media)
+        text = self._chat(prompt) if prompt["messages"] else self._with_placeholders(prompt["text"], media)
+
+        if not isinstance(self._processor, transformers.ProcessorMixin):
+            made = self._processor(
+                files.pop("images", None) or files.pop("audio"), **files, return_tensors="np"
+            )
+        else:
+            start = getattr(getattr(self._processor, "tokenizer", None), "bos_token", None)
+            # As transformers does it: a template may have written the start token already.
+            more = {"add_special_tokens": False} if start and text.startswith(start) else {}
+            made = self._processor(text=[text] if text else None, **files, **more, return_tensors="pt")
+            # The text of a transcriber or a captioner comes back as what its decoder is to say.
+            if "input_ids" in made and ("labels" not in made or self.placeholder_ids(prompt)):
+                return _with_ids(made)
+        ids = self._tokenizer(text, add_special_tokens=False)["input_ids"] if text else NO_TEXT
+        return Processed(tuple(ids), _arrays(made, without=("input_ids", "labels")))
+
+    def _read(self, media: Sequence[Media]) -> dict[str, Any]:
+        """The files, as the processor's arguments."""
+        files: dict[str, Any] = {}
+        for each in media:
+            part = self.part(each.kind)
+            if each.kind == "image":
+                files.setdefault("images", []).append(image_of(each))
+            else:
+                files["sampling_rate"] = part.sampling_rate
+                files.setdefault("audio", []).append(sound_of(each, part.sampling_rate))
+        return files
+
+    def _chat(self, prompt: Composite) -> str:
+        if not getattr(self._processor, "chat_template", None):
+            raise Refusal("The model's processor has no chat template. Give a plain prompt, without --chat.")
+        # A processor's template takes every message's content as a list of parts.
+        messages = [
+            {**message, "content": [{"type": "text", "text": message["content"]}]}
+            if isinstance(message.get("content"), str)
+            else dict(message)
+            for message in prompt["messages"]
+        ]
+        with bounded(messages, prompt["template_args"]):
+            arguments = {"add_generation_prompt": True, **prompt["template_args"]}
+            return self._processor.apply_chat_template(messages, tokenize=False, **arguments)
+
+    def _with_placeholders(self, text: str, media: Sequence[Media]) -> str:
+        """A text that does not say where its files go gets them in front."""
+        marks = [self._placeholder(each.kind) for each in media]
+        return "".join(mark for mark in marks if mark not in text) + text
+
+    def _placeholder(self, kind: str) -> str:
+        """What the chat template writes for such a file, which is not always the token that it expands to."""
+        token = str(getattr(self._processor, f"{kind}_token", None) or "")
+        if not token or not getattr(self._processor, "chat_template", None):
+            return token
+        with_file, without = (
+            self._tokenizer.tokenize(
+                self._chat(Composite(text="", pair=None, messages=[message], template_args={}, media=[]))
+            )
+            for message in (
+                {"role": "user", "content": [{"type": kind}, {"type": "text", "text": "a"}]},
+                {"role": "user", "content": [{"type": "text", "text": "a"}]},
+            )
+        )
+        added = self._tokenizer.get_added_vocab()
+        return "".join(p for p in with_file if p in added and p not in without and p.strip()) or token
+
+    @contextmanager
+    def _refusing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Refusal:
+            raise
+        except Exception as error:  # the processors of some models raise plain Exception
+            raise Refusal(
+                f"The processor in {self._path} cannot {what} under transformers {transformers.__version__}: "
+                f"{first_line(error)}."
+            ) from error
+
+
+def _arrays(made: Mapping[str, Any], without: Sequence[str]) -> dict[str, np.ndarray]:
+    return {key: np.asarray(value) for key, value in made.items() if key not in without and value is not None}
+
+
+def _with_ids(made: Mapping[str, Any]) -> Processed:
+    ids = tuple(int(token) for token in made["input_ids"][0])
+    arrays = _arrays(made, without=("input_ids", "attention_mask", "labels"))
+    by_token = (
+        key for key, array in arrays.items() if array.dtype.kind != "f" and array.shape[:2] == (1, len(ids))
+    )
+    return Processed(ids, arrays, tuple(by_token))
+
+
+def _places(own: Tokens, ids: Tokens, placeholders: set[int]) -> list[int]:
+    """For each of `ids`, the place in `own` of the same token, else of the last word before it."""
+    blocks = difflib.SequenceMatcher(None, own, ids, autojunk=False).get_matching_blocks()
+    matched = {there + step: here + step for here, there, size in blocks for step in range(size)}
+    word = next((place for place, token in enumerate(own) if token not in placeholders), 0)
+    places = []
+    for position, token in enumerate(ids):
+        if token in placeholders and token in own:
+            places.append(matched.get(position, own.index(token)))
+        else:
+            word = matched.get(position, word)
+            places.append(word)
+    return places
