@@ -40,6 +40,9 @@ class Comparison:
     def has_fault_in(self, stage: str) -> bool:
         return any(finding.stage == stage for finding in self.findings)
 
+    def has_cause(self, kind: str) -> bool:
+        return any(cause.kind == kind for finding in self.findings for cause in finding.causes)
+
     def ask(self, sent: Sequence[Sent], scored: bool = False) -> list[Reply]:
         """The server's usual reply to each request."""
         inputs = [one.given for one in sent]

@@ -11,7 +11,7 @@ from bisect_cli.explain.served import examined, measure
 from bisect_cli.explain.served_outcome import Answered, ServedOutcome
 from bisect_cli.explain.served_tokens import blame_template, count_fault, ids_fault, likely_ids
 from bisect_cli.judge.results import Finding
-from bisect_cli.judge.served import Followed, choice_fault, stop_fault, text_fault
+from bisect_cli.judge.served import Followed, choice_fault, stop_fault, text_fault, unsteady_fault
 from bisect_cli.judge.tokens import probe_fault
 from bisect_cli.recording import requests
 from bisect_cli.recording.runtime import Runtime
@@ -36,6 +36,7 @@ def with_model(comparison: Comparison, sources: Sources) -> ServedOutcome:
     for number, ids in enumerate(ran):
         if ids and isinstance(server, Runtime):
             replies[number] = server.with_rivals(model, number, ids, replies[number])
+            comparison.add(unsteady_fault(noun, number, len(ids), server.odd_steps.get(ids, ())))
         if ids and replies[number].choices:
             asked.append((number, ids, replies[number]))
     followed = model.follow(asked)
@@ -47,7 +48,8 @@ def with_model(comparison: Comparison, sources: Sources) -> ServedOutcome:
             found = blame_template(model, server, one, found)
 
     by_number = {one.number: one for one in followed}
-    _judge_sampling(comparison, model, replies, by_number)
+    if not comparison.has_cause("flaky"):  # else a choice that was passed over says nothing of the sampler
+        _judge_sampling(comparison, model, replies, by_number)
     written = [one for one, prompt in zip(sent, comparison.prompts) if requests.text_of(prompt) is not None]
     if written and not comparison.has_fault_in("tokens"):
         comparison.add(_probe_tokenizer(comparison, model))

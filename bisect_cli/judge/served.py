@@ -121,6 +121,28 @@ def tempted_fault(noun: str, reply: Reply) -> Finding | None:
     return _sampling(0, None, 0, evidence, _SAMPLER_ADVICE.format(noun))
 
 
+def unsteady_fault(noun: str, number: int, length: int, odd_steps: Sequence[int]) -> Finding | None:
+    """`odd_steps` holds, for each repetition of a greedy answer that differed, the step at which it did."""
+    if not odd_steps:
+        return None
+    step = min(odd_steps)
+    cause = Cause(
+        kind="flaky",
+        evidence=f"Asked the same again, {noun} gave another greedy answer, in {len(odd_steps)} of its tries.",
+        advice="Run it on an idle machine, or on the CPU: a race shows when the machine is busy.",
+    )
+    return Finding(
+        stage="decode" if step else "prefill",
+        request=number,
+        step=step,
+        tensor="logits",
+        position=length - 1 + step,
+        side="b",
+        method="exact",
+        causes=[cause],
+    )
+
+
 def _explained_by(penalty: float, followed: Followed, step: int) -> float:
     """The most that the penalty takes from the best logit, with a tenth more for the server's rounding."""
     if step + followed.scored >= len(followed.peaks):

@@ -31,6 +31,7 @@ class Runtime(Server):
         if rounding and same_weights:
             rounding = replace(rounding, weights="float32", head=None)
         self.description = replace(own, rounding=rounding, noun=own.kind)
+        self.odd_steps: dict[Tokens, tuple[int, ...]] = {}  # by prompt, where repeated answers differed
 
     def tokenize(self, prompt: str | Messages | Chat) -> Tokens:
         return self._source.runner.encode([prompt])[0]
@@ -43,6 +44,7 @@ class Runtime(Server):
         said = self._source.runner.question("answer", "running the model", prompt=ids, steps=steps)
         answer = from_json(Answer, said)
         self._disclose(*answer.notes)
+        self.odd_steps[ids] = self.odd_steps.get(ids, ()) + answer.odd_steps
         choices = [
             Choice(step.token, _listed(step.token, step.logprob), seen=step.seen, stops=step.stops)
             for step in answer.steps
@@ -74,7 +76,9 @@ class Runtime(Server):
             for rival, score in zip(rivals, self._scores([(ids + before, (rival,)) for rival in rivals])):
                 if score and chosen.token in chosen.top and score[0] > chosen.top[chosen.token] + TIE:
                     # The choice was made while decoding, which may round otherwise than a prefill.
-                    score = self._scores([(ids, (*before, rival))])[0][step:]
+                    asked = {"prompt": ids, "before": before, "rival": rival, "chosen": chosen.token}
+                    lead = self._source.runner.question("lead", "scoring tokens", **asked)
+                    score = [] if lead is None else [chosen.top[chosen.token] + lead]
                 top |= _listed(rival, score)
             choices[step] = replace(chosen, top=top)
         return replace(reply, choices=tuple(choices))

@@ -90,6 +90,8 @@ def _diverges(outcome: ServedOutcome, first: Finding) -> str:
         return f"DIVERGES{request}: {noun} makes other tokens of {what}"
     if first.stage == "sampling":
         return f"DIVERGES{request} at step {first.step}: {noun} does not choose or stop as the model does"
+    if first.error is None and first.method == "exact":
+        return f"DIVERGES{request} at step {first.step}: {noun} does not always give the same answer"
     if first.error is None:
         return f"DIVERGES{request} at step {first.step}: {noun}'s reply is not finite, or unlike the model's"
     size = f"{first.error:.2g} nats, allowed {first.threshold or 0:.2g}"

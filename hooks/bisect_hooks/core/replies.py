@@ -50,6 +50,7 @@ class Answer:
     steps: tuple[Step, ...]
     text: str
     notes: tuple[Note, ...] = ()
+    odd_steps: tuple[int, ...] = ()  # for each repetition that gave another answer, the step at which it did
 
 
 @dataclass(frozen=True)

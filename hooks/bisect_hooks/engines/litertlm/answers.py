@@ -19,11 +19,13 @@ def answer(sessions: Sessions, stops: Sequence[Tokens], prompt: Tokens, count: i
     """Up to `count` steps, past end-of-text. `room` is the most tokens that a session can decode up to."""
     steps: list[Step] = []
     notes: list[Note] = []
+    odd_steps: list[int] = []
     text, context = "", prompt
     while len(steps) < count and (prefill := sessions.prefill_for(context)) is not None:
         # A few more, so that the limit does not cut off a token that is held back.
         most = min(count - len(steps) + max(map(len, stops), default=1) - 1, room - len(context))
-        chunks = sessions.decode(prefill, most)
+        chunks, odd = sessions.decode(prefill, most)
+        odd_steps += [len(steps) + step for step in odd if len(steps) + step < count]
         more = list(_read(sessions, stops, context, chunks))
         tokens = tuple(step.token for step in more if step.token is not None)
         if len(tokens) == len(more) < count - len(steps):
@@ -42,7 +44,7 @@ def answer(sessions: Sessions, stops: Sequence[Tokens], prompt: Tokens, count: i
         if len(tokens) < len(more):
             break
         context += tokens
-    return Answer(tuple(steps), text, tuple(notes))
+    return Answer(tuple(steps), text, tuple(notes), tuple(odd_steps))
 
 
 def _read(sessions: Sessions, stops: Sequence[Tokens], context: Tokens, chunks: list[str]) -> Iterator[Step]:

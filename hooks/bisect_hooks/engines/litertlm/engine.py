@@ -60,7 +60,8 @@ class LiteRTLM(Engine):
                 raise Refusal(f"LiteRT-LM refuses engine_args: {error}.") from None
             with litert_lm.ModelInfo(self._path) as info:
                 sizes = [size for size in (engine.max_num_tokens, info.max_context_tokens) if size]
-            self._sessions, self._slots = Sessions(engine), min(sizes, default=sys.maxsize)
+            self._sessions = Sessions(engine, races=self._backend == "gpu")
+            self._slots = min(sizes, default=sys.maxsize)
             self._stops = [tuple(stop) for stop in engine.eos_token_ids if stop]
             self._notes = tuple(self._disclose())
 
@@ -121,6 +122,15 @@ class LiteRTLM(Engine):
         with self._running("score"):
             return [self._sessions.scores(tuple(context), tuple(targets)) for context, targets in asked]
 
+    def lead(self, prompt: Sequence[int], before: Sequence[int], rival: int, chosen: int) -> float | None:
+        """How much higher the rival scores than the chosen token, after `before` was decoded as in an answer."""
+        with self._running("score"):
+            one, other = (
+                self._sessions.scores_in_one_run(tuple(prompt), (*before, token))[len(before) :]
+                for token in (rival, chosen)
+            )
+        return one[0] - other[0] if one and other else None
+
     def _render(self, chat: Any) -> str:
         """As a conversation would: its own engine fills the template, from messages in its own form."""
         messages, args = (
@@ -155,6 +165,11 @@ class LiteRTLM(Engine):
         if self._backend == "gpu":
             yield Note(
                 "device", "A phone's GPU: this machine's ran the model, and a phone has other kernels."
+            )
+            yield Note(
+                "scoring",
+                "Log-probabilities after more than two decode steps in a row: on the GPU a race in LiteRT-LM now "
+                "and then spoils those. Tokens were scored in pairs, and everything was asked several times.",
             )
 
     def _check_scoring(self) -> None:

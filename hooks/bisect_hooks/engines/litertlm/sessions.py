@@ -1,13 +1,19 @@
 """Decoding and scoring by token ids, on a library that takes and gives only text.
 
 Each question gets a session of its own: after a second scoring in one session, or a rewind, the scores are wrong.
+
+The GPU backend has a race. A thread prepares the commands of the step after next while the next step binds its
+buffers, so on a busy machine the third decode step or prefill chunk in a row, or a later one, now and then runs on
+the wrong cache.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from os.path import commonprefix
+from typing import Any, TypeVar
 
 import litert_lm
 import numpy as np
@@ -16,11 +22,16 @@ from bisect_hooks.core.types import Tokens
 
 BROKEN = "\ufffd"  # what the library writes for a part of a character
 _FURTHEST_BORDER = 8  # tokens at a context's end that may be scored, if no prefill can end after them
+_SAFE_STEPS = 2  # a session's first steps, whose commands the GPU backend prepares as they are needed
+# A question is repeated until one reply is this far ahead. A race seldom gives the same wrong reply twice.
+_LEAD, _MOST_TRIES = 3, 15
+
+T = TypeVar("T")
 
 
 class Sessions:
-    def __init__(self, engine: Any) -> None:
-        self.engine = engine
+    def __init__(self, engine: Any, races: bool) -> None:
+        self.engine, self._races = engine, races
         start = engine.bos_token_id
         self.start: Tokens = () if start is None else (start,)  # every session begins with it
 
@@ -60,13 +71,26 @@ class Sessions:
         whole = len(self.start) + sum(len(run) for run, _ in parts) == len(ids)
         return [text for _, text in parts] if whole and parts else None
 
-    def decode(self, prefill: list[str], most: int) -> list[str]:
-        """The greedy answer as it is streamed. A chunk is one token or more."""
-        with self._session(prefill, most) as session:
-            return [response.texts[0] for response in session.run_decode_async()]
+    def decode(self, prefill: list[str], most: int) -> tuple[list[str], list[int]]:
+        """The usual greedy answer as it is streamed, and for each other one the chunk at which it left that.
+
+        A chunk is one token or more.
+        """
+        usual, *others = self._replies(lambda: self._decode(prefill, most))
+        return list(usual), [len(commonprefix([usual, other])) for other in others if other != usual]
 
     def scores(self, context: Tokens, targets: Tokens) -> list[float]:
         """The log-probability of each target after those before it, for as many as can be spelt."""
+        length = _SAFE_STEPS if self._races else max(len(targets), 1)
+        found: list[float] = []
+        for start in range(0, len(targets), length):
+            found += self.scores_in_one_run(context + targets[:start], targets[start : start + length])
+            if len(found) < start + length:
+                break
+        return found
+
+    def scores_in_one_run(self, context: Tokens, targets: Tokens) -> list[float]:
+        """Every target is decoded after one prefill, and so rounded as in an answer."""
         for border in range(len(context), max(len(context) - _FURTHEST_BORDER, 0), -1):
             if self._prefill_to_score(context[:border]) is not None:
                 break
@@ -77,7 +101,8 @@ class Sessions:
             prefill = self._prefill_to_score(done)
             if prefill is None:
                 break
-            found += self._raw_scores(prefill, text)[: len(run)]
+            usual, *_ = self._replies(functools.partial(self._raw_scores, prefill, text))
+            found += usual[: len(run)]
             done += run
         return found[len(context) - border :]
 
@@ -93,6 +118,24 @@ class Sessions:
         # With its last token twice, what is lost is the copy.
         before, last = [] if context == self.start else self.prefill_for(context), self.spelling(context[-1:])
         return None if before is None or last is None else [*before, last]
+
+    def _replies(self, ask: Callable[[], T]) -> list[T]:
+        """One reply, or several where a race can change it. The usual one is the first."""
+        if not self._races:
+            return [ask()]
+        replies: list[T] = []
+        counts: Counter[str] = Counter()  # by their text, in which NaN equals NaN
+        while len(replies) < _MOST_TRIES:
+            replies.append(ask())
+            counts[repr(replies[-1])] += 1
+            first, second, *_ = [*sorted(counts.values(), reverse=True), 0]
+            if first - second >= _LEAD:
+                break
+        return sorted(replies, key=lambda reply: -counts[repr(reply)])
+
+    def _decode(self, prefill: list[str], most: int) -> tuple[str, ...]:
+        with self._session(prefill, most) as session:
+            return tuple(response.texts[0] for response in session.run_decode_async())
 
     def _raw_scores(self, prefill: list[str], target: str) -> list[float]:
         with self._session(prefill, None) as session:

@@ -11,6 +11,14 @@ from tests.tflites import GEMMA3, INT4, INT8, LLAMA, Copy, bundled, mistaken, on
 
 TEXT = Prompt(text="Hello there, world")
 CHAT = Prompt(messages=({"role": "user", "content": "h"},))
+SHORT = Prompt(text="Hello, all")  # with its answer it fits one chunk of the prefill
+ODD_FIRST_ANSWER = """
+import itertools
+import litert_lm.session
+
+decode, tries = litert_lm.session.Session.run_decode_async, itertools.count()
+litert_lm.session.Session.run_decode_async = lambda self: list(decode(self))[:: 1 if next(tries) else -1]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +59,27 @@ def test_quantised_weights_are_no_fault(compare, tmp_path, file):
     assert report.verdict == "agree", report.summary
 
 
+def on_the_gpu():
+    driver = {key: value for key, value in on_gpu().items() if key.startswith("env.")}
+    return runtime(GEMMA3, backend="gpu", **driver)
+
+
 @pytest.mark.environment
 def test_float16_on_the_gpu_agrees_and_is_handed_over_with_its_settings(compare):
-    driver = {key: value for key, value in on_gpu().items() if key.startswith("env.")}
-    report = compare(source(GEMMA3), runtime(GEMMA3, backend="gpu", **driver))
+    """The runtime's race needs three decode steps or prefill chunks in a row. The prompt is scored in pairs."""
+    report = compare(source(GEMMA3), on_the_gpu(), SHORT, steps=2)
     assert report.verdict == "agree", report.summary
     assert {"accelerator=gpu", "precision=float16"} <= set(handed_over(report))
+
+
+@pytest.mark.environment
+def test_an_answer_that_changes_when_it_is_repeated_on_the_gpu_is_flaky(compare, tmp_path):
+    """The race cannot be brought on at will, so the library's first answer is turned round."""
+    (tmp_path / "sitecustomize.py").write_text(ODD_FIRST_ANSWER)
+    report = compare(source(GEMMA3), on_the_gpu() | {"env.PYTHONPATH": str(tmp_path)}, SHORT, steps=2)
+    assert report.summary == "DIVERGES at step 0: LiteRT-LM does not always give the same answer"
+    assert [cause.kind for finding in report.findings for cause in finding.causes] == ["flaky"]
+    assert report.requests[0].a.tokens == report.requests[0].b.tokens
 
 
 def test_a_template_that_cannot_take_parts_is_a_fault_of_the_tokens(compare):
