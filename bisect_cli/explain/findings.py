@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bisect_cli.case.types import Options
 from bisect_cli.explain.differences import differences
+from bisect_cli.explain.drafts import with_leftovers
 from bisect_cli.explain.survey import Survey
 from bisect_cli.judge.causes import explain
 from bisect_cli.judge.evidence import Evidence
@@ -60,6 +61,7 @@ def conclude(
         found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
         if found.request in by_request and found.tensor == "logits" and fault.context:
             found = _with_stray_logit(found, survey.stray_logit(by_request[found.request], evidence))
+        found = with_leftovers(found, by_request.get(found.request))
         found = found.model_copy(update={"group": _group(found.layers, spec, twin)})
         if sides := by_request.get(found.request):
             rank = rank_at_fault(fault, sides.a if found.side == "a" else sides.b)

@@ -49,7 +49,7 @@ class Launch:
 def prepare(settings: Settings, progress: Progress) -> Launch:
     settings = {key: value for key, value in settings.items() if value != REDACTED}  # as pasted from a report
     local = dict(settings)
-    for key, find in (("model", resolve), ("tokenizer", resolve_tokenizer)):
+    for key, find in (("model", resolve), ("tokenizer", resolve_tokenizer), ("draft", resolve)):
         if local.get(key):
             local[key] = str(find(str(local[key]), progress=progress))
     if local.get("dtype") == "auto":

@@ -137,8 +137,7 @@ def test_a_model_that_a_patch_returns_is_the_one_that_runs(lab):
     [
         "return model, None",
         "return lambda ids: model(ids)",
-        "model.generation_config.prompt_lookup_num_tokens = 3",
-        "import functools\nmodel.generate = functools.partial(model.generate, prompt_lookup_num_tokens=3)",
+        "model.generation_config.assistant_early_exit = 1",
     ],
 )
 def test_a_patch_that_cannot_be_followed_is_refused(lab, body):

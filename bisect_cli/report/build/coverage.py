@@ -8,6 +8,7 @@ from typing import Literal
 from bisect_cli.case.command import quote, record_words
 from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.secrets import REDACTED
+from bisect_cli.explain.drafts import untried
 from bisect_cli.explain.findings import MOST_EXPLAINED
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Note
@@ -83,6 +84,7 @@ def not_checked(outcome: Outcome) -> list[Note]:
         *unused,
         *_hidden_secrets(outcome),
         *_borders(outcome),
+        *untried(outcome.pairs),
         *_rows(outcome),
         *_stages(outcome),
     ]

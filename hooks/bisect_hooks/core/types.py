@@ -179,6 +179,26 @@ class Unrun:
 
 
 @dataclass(frozen=True)
+class Leftover:
+    """A layer's cache that had the wrong length once a step's rejected tokens should have been gone."""
+
+    layer: int
+    step: int
+    held: int
+    due: int
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """What became of the tokens that speculative decoding drafted for one request."""
+
+    request: int
+    accepted: int
+    rejected: int
+    leftovers: tuple[Leftover, ...] = ()  # the first of each layer
+
+
+@dataclass(frozen=True)
 class ModelFiles:
     """A checkpoint's folder as it was when the side loaded it."""
 
@@ -227,6 +247,7 @@ class Description:
     aliases: dict[str, str] = field(default_factory=dict)
     # By a module's path: the numbers, flags and words that it was set up with.
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    drafts: tuple[Drafts, ...] = ()  # of each request as it last ran, if the engine speculates
     unloaded: tuple[str, ...] = ()  # weights that the engine did not find, and filled by itself
     operations: tuple[Operation, ...] = ()  # of a side whose names are its own. May grow during a run
     towers: tuple[str, ...] = ()  # the paths of the towers that it can run: see `core.towers`

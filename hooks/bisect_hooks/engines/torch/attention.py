@@ -57,6 +57,10 @@ class AttentionWatcher:
             for name in [name for name in table if name != "eager"]:
                 stack.enter_context(substituted(own, name, partial(self._attend, table[name])))
 
+    def offer_states(self) -> None:
+        for layer in range(len(self._layout.layers)):
+            self.offer_state(layer)
+
     def offer_state(self, layer: int) -> None:
         for name, slots in carried_state(self.cache, layer).items():
             if keeper := self._given_cache.get(layer, {}).get(self.keeper_of_state(layer)):

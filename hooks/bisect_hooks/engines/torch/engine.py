@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Drafts, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
 from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.arrays import format_of, matmul_format
@@ -28,8 +29,14 @@ from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
 from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
 from bisect_hooks.engines.torch.dispatch import OperatorWatcher
-from bisect_hooks.engines.torch.generation import Generation
-from bisect_hooks.engines.torch.greedy import generation_of, make_greedy, stop_ids, unseen_settings
+from bisect_hooks.engines.torch.generation import Generation, Speculates
+from bisect_hooks.engines.torch.greedy import (
+    generation_of,
+    lookup_of_patch,
+    make_greedy,
+    stop_ids,
+    unseen_settings,
+)
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.operators import OperatorLog
@@ -37,6 +44,7 @@ from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.peaks import PeakWatcher
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
+from bisect_hooks.engines.torch.speculation import Speculation, drafting_options
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
 from bisect_hooks.engines.torch.weights import PLAIN, read_weights
@@ -74,7 +82,11 @@ class TorchEngine(Engine):
             every_module or (ranks == 1 and bool(self._spec.unsupported)),
         )
         self._stop_ids, self._generation = stop_ids(model), generation_of(model, Path(settings["model"]))
+        lookup = lookup_of_patch(model, Path(settings["model"]))
+        self._generation = {key: value for key, value in self._generation.items() if key not in lookup}
         self._options = make_greedy(model, settings.get("cache", "default"), self._spec.vocab)
+        self._options |= lookup | drafting_options(model, settings)
+        self._drafts: dict[int, Drafts] = {}  # by request
         if "prefill_chunk" in settings:
             prefill_in_chunks(model, settings["prefill_chunk"])
         self._description = self._describe(unloaded)
@@ -86,7 +98,7 @@ class TorchEngine(Engine):
         self._fresh = Snapshot(model)
 
     def describe(self) -> Description:
-        return self._description
+        return replace(self._description, drafts=tuple(self._drafts.values()))
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         if self.ranks > 1:
@@ -127,7 +139,16 @@ class TorchEngine(Engine):
 
     def _generate(self, request: Request, watch: Watch, tap: Tap) -> list[Tokens]:
         self._check_length(request)
-        generation = Generation(request, tap, self._description.aliases if self._layout.members else None)
+        aliases = self._description.aliases if self._layout.members else None
+        try:
+            return self._run_watched(Generation(request, tap, aliases), watch, tap)
+        except Speculates:
+            speculation = Speculation(request, tap, aliases)
+        chosen = self._run_watched(speculation, watch, tap)
+        self._drafts[request.index] = speculation.drafts
+        return chosen
+
+    def _run_watched(self, generation: Generation, watch: Watch, tap: Tap) -> list[Tokens]:
         with ExitStack() as stack:
             watcher = None
             if tap.replaces or not watch.blind:
@@ -145,6 +166,7 @@ class TorchEngine(Engine):
     def _drive(self, generation: Generation) -> None:
         model = self._model
         with ExitStack() as stack:
+            options = self._options | stack.enter_context(generation.following(model))
             stack.enter_context(
                 model.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
             )
@@ -153,7 +175,7 @@ class TorchEngine(Engine):
             try:
                 model.generate(
                     **generation.inputs(self._options["pad_token_id"], model.device),
-                    **self._options,
+                    **options,
                     max_new_tokens=generation.request.steps,
                     logits_processor=transformers.LogitsProcessorList([generation]),
                 )
@@ -181,12 +203,14 @@ class TorchEngine(Engine):
             places = (place.get(name) for place in (output, kwargs) for name in ("past_key_values", "cache"))
             cache = next((cache for cache in places if cache is not None), watcher and watcher.cache)
             offer_cache(generation, cache, self._layout, watch)
-            for layer in range(len(self._layout.layers)) if watcher else ():
-                assert watcher is not None
-                watcher.offer_state(layer)
+            if watcher:
+                generation.once_settled(watcher.offer_states)
         # Many releases widen the logits to float32 after making them in a narrower format.
         made_in = coarsest([self._description.dtype, self._autocast or "float32"])
-        generation.offer_columns(None, "logits", output["logits"][:, -1:], generation.end - 1, made_in)
+        count = len(generation.steps)
+        generation.offer_columns(
+            None, "logits", output["logits"][:, -count:], generation.end - count, made_in
+        )
 
     def _check_length(self, request: Request) -> None:
         table, longest = self._layout.position_table, max(map(len, request.sequences))

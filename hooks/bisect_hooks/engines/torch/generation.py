@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,13 @@ from bisect_hooks.core.names import label
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site
 from bisect_hooks.engines.torch.arrays import TORCH, from_host
+from bisect_hooks.engines.torch.state import substituted
 
 MOST_PADDING = 64
+
+
+class Speculates(Exception):
+    """`generate` has chosen its speculative loop, and has not run the model yet."""
 
 
 class Generation:
@@ -47,9 +53,23 @@ class Generation:
             ),
         }
 
+    @contextmanager
+    def following(self, model: Any) -> Iterator[dict[str, Any]]:
+        """Round the call of `generate`, for which it gives further arguments."""
+
+        def speculate(*args: Any, **kwargs: Any) -> None:
+            raise Speculates
+
+        # A patch may ask for drafts in many ways, all of which lead to this method.
+        with substituted(vars(model), "_get_candidate_generator", speculate):
+            yield {}
+
     def begin_pass(self, length: int) -> None:
         """A prefill may come in chunks. A later step ends at the newest token, however far back it starts."""
-        self.end = self.end + length if self.step == 0 else self._width + self.step
+        self._begin_columns(self.end + length if self.step == 0 else self._width + self.step, length)
+
+    def _begin_columns(self, end: int, length: int) -> None:
+        self.end = end
         self.start = self.first = self.end - length
         self._rows = self._unpadded(self.start, self.end)
         self.offered.clear()
@@ -67,20 +87,32 @@ class Generation:
     def ends_step(self) -> bool:
         return self.end == self._width + self.step
 
+    @property
+    def steps(self) -> range:
+        """Those whose logits the pass under way makes."""
+        return range(self.step, self.step + 1)
+
+    def once_settled(self, action: Callable[[], None]) -> None:
+        """Does it as soon as the cache holds no token that may yet be rejected."""
+        action()
+
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """The last logits processor: notes the model's own choice, then imposes the forced one."""
         if input_ids.shape[1] != self._width + self.step or not self.ends_step:
             raise Refusal(
-                "generate does not choose one token at a time, as with prompt lookup or a draft model, "
-                "and such a loop cannot be followed. If a patch asks for it, take that out."
+                "generate runs a loop that is neither transformers' greedy one nor its speculative one, "
+                "and cannot be followed. If a patch asks for it, take that out."
             )
         for chosen, token in zip(self.chosen, scores.argmax(-1).tolist()):
             chosen.append(token)
+        self.step += 1
+        return self._forced(scores, self.step - 1)
+
+    def _forced(self, scores: torch.Tensor, step: int) -> torch.Tensor:
         if self.request.forced is not None:
             scores = torch.full_like(scores, -torch.inf)
             for sequence, tokens in enumerate(self.request.forced):
-                scores[sequence, tokens[min(self.step, len(tokens) - 1)]] = 0
-        self.step += 1
+                scores[sequence, tokens[min(step, len(tokens) - 1)]] = 0
         return scores
 
     def offer(self, layer: int | None, name: str, tensor: Any, heads_first: bool = True) -> Any:

@@ -15,6 +15,7 @@ from bisect_hooks.core.types import Note, Tokens
 
 # Each of these would end the loop early or choose another loop. The least lengths act only through the stop tokens.
 _SWITCHED_OFF = ("eos_token_id", *(key for key in ENDINGS if not key.startswith("min_")), *LOOPS)
+_LOOKUP = "prompt_lookup_num_tokens"  # the one loop among them that can be followed
 
 
 def stop_ids(model: Any) -> Tokens:
@@ -28,11 +29,17 @@ def generation_of(model: Any, folder: Path) -> dict[str, Any]:
     if key := malformed(generation):
         raise Refusal(f"The model's generation config has a {key} that cannot be used. Correct it.")
     for key in LOOPS:
-        if key in generation and files and key not in files.generation:
+        if key in generation and files and key not in files.generation and key != _LOOKUP:
             raise Refusal(
                 f"The patch sets {key}, and the loop that this chooses cannot be followed. Take it out."
             )
     return generation
+
+
+def lookup_of_patch(model: Any, folder: Path) -> dict[str, Any]:
+    """As an argument for `generate`. Ask before `make_greedy`."""
+    tokens, files = getattr(model.generation_config, _LOOKUP, None), read_model_files(folder)
+    return {_LOOKUP: tokens} if tokens and files and tokens != files.generation.get(_LOOKUP) else {}
 
 
 def unseen_settings(model: Any) -> tuple[Note, ...]:
