@@ -77,9 +77,9 @@ def test_a_cache_that_is_not_rolled_back_is_found_with_its_layer(lab, cache, ent
 def test_a_recurrent_state_is_judged_once_it_is_rolled_back(lab):
     both = TORCH | {"model": Context(lab.folder).architecture("qwen3_5_text"), "dtype": "float32"}
     assert lab.run(b={"prompt_lookup": 3}, both=both, prompts=REPEATS).verdict == "agree"
-    patch = spoilt(lab, "output.cache.layers[1:2]", "type(entry).crop(entry, 0)")
+    patch = spoilt(lab, "output.cache.layers[:1]", "type(entry).crop(entry, 0)")
     first = lab.run(b={"prompt_lookup": 3, "patch": patch}, both=both, prompts=REPEATS).first
-    assert (first.layer, first.tensor) == (1, "conv_state")
+    assert (first.layer, first.tensor) == (0, "conv_state")
     assert "was not rolled back" in first.causes[0].evidence
 
 
