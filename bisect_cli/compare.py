@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from bisect_cli.case.addresses import shows_tensors
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
-from bisect_cli.explain import confirm, disturbance, line, overflow, rounding, witness
+from bisect_cli.explain import compilation, confirm, disturbance, line, overflow, rounding, witness
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
@@ -122,7 +122,8 @@ def compare_in(
     faults, shared, doubts = witness.review(faults, evidence, passes, referee, options.referee is not None)
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
     survey.take_own(own, passes.work.lines)
-    faults, warnings = disturbance.check(passes, own, pairs, faults)
+    compiled = compilation.check(passes, pairs, faults, survey, closely=confirming)
+    faults, warnings = disturbance.check(passes, own, pairs, compiled.faults, compiled.sides)
     # A search's trials need no headroom, but are told apart by their causes.
     peaks = (
         overflow.operator_peaks(passes, traces, faults)
@@ -142,7 +143,7 @@ def compare_in(
         evidence,
         faults,
         decision,
-        warnings + doubts,
+        compiled.notes + warnings + doubts,
         more,
         shared,
         headroom=overflow.headroom_of(peaks),

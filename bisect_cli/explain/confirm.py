@@ -36,7 +36,9 @@ def trials(
     if (
         first.side == "both"
         or (sparse and first.stage != "decode")
-        or any(c.kind in ("flaky", "replicas") for c in first.causes)  # no one set of rows is the side's
+        or any(
+            c.kind in ("flaky", "replicas", "compile") for c in first.causes
+        )  # the rows are not the side's
     ):
         return []
     bad: Letter = "a" if first.side == "a" else "b"

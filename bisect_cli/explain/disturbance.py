@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,11 +27,13 @@ RECOMPILED_FLOOR = 2e-4
 
 
 def check(
-    passes: Passes, own: Traces, pairs: Sequence[Pair], faults: list[Fault]
+    passes: Passes, own: Traces, pairs: Sequence[Pair], faults: list[Fault], settled: Collection[Letter] = ()
 ) -> tuple[list[Fault], list[Note]]:
-    """The faults, with what this shows added, and any warning."""
-    faults, warnings = _check("b", passes, own.b, [p.b for p in pairs], faults)
-    if faults or passes.alone or (passes.a.live and not passes.a.description.disturbed):
+    """The faults, with what this shows added, and any warning. The sides in `settled` need no check."""
+    faults, warnings = (
+        (faults, []) if "b" in settled else _check("b", passes, own.b, [p.b for p in pairs], faults)
+    )
+    if faults or passes.alone or "a" in settled or (passes.a.live and not passes.a.description.disturbed):
         return faults, warnings
     return _check("a", passes, own.a, [p.a for p in pairs], faults)
 
@@ -44,7 +46,7 @@ def _check(
     source, watched, who = passes.source(side), lines[0].trace, side.upper()
     if not source.live:
         return _check_recorded(side, watched, lines, faults)
-    disturbed = source.description.disturbed
+    disturbed = source.description.disturbed or watched.manifest.description.compiled
     if own is watched and not disturbed:
         return faults, []
     forced, unwatched = passes.work.following(watched), own
@@ -53,20 +55,20 @@ def _check(
         _same_steps(line, own) <= (line.steps - 1 if disturbed else last_needed) for line in lines
     ):
         unwatched = source.record(Job(forced, UNWATCHED))
-    moved = _moved(lines, watched, unwatched)
-    if moved is None:
+    apart = moved(lines, watched, unwatched)
+    if apart is None:
         return faults, []
 
     passes.progress(f"Running {who} again, since it differs from itself", None)
     repeated = source.record(Job(forced, Watch(tensors=CACHES)), fresh=True)
-    flaky = _moved(lines, unwatched, repeated)
-    flaky = flaky or _moved(lines, watched, source.record(Job(forced, watched.manifest.watch), fresh=True))
-    request, logits = flaky or moved
+    flaky = moved(lines, unwatched, repeated)
+    flaky = flaky or moved(lines, watched, source.record(Job(forced, watched.manifest.watch), fresh=True))
+    request, logits = flaky or apart
     found = finding(logits, request, "drift", side, None)
     size = f"{found.error:.2g}" if found.error is not None else "a value that is not finite"
     if flaky:
-        apart = f"{size} apart in step {found.step}'s logits"
-        evidence = f"{who} differs from itself: two runs on the same tokens are {apart}."
+        gap = f"{size} apart in step {found.step}'s logits"
+        evidence = f"{who} differs from itself: two runs on the same tokens are {gap}."
         cause = Cause(
             kind="flaky", evidence=evidence, advice="Look for uninitialised memory, a race or dropout."
         )
@@ -82,7 +84,7 @@ def _check(
         f"Watching changes {who}: unwatched, its logits at step {found.step} are {size} away from the watched ones, "
         "each time. The layers were judged on the watched run, so they may not show the deployed one's fault."
     )
-    return faults or [_in_cache(side, lines, repeated) or Fault(found)], [
+    return faults or [in_cache(side, lines, repeated) or Fault(found)], [
         Note(kind="watching", message=message)
     ]
 
@@ -93,10 +95,10 @@ def _check_recorded(
     folder = watched.path / UNWATCHED_FOLDER
     unwatched = Trace(folder) if is_trace(folder) else None
     asked = [[(r.index, r.sequences) for r in t.manifest.requests] for t in (watched, unwatched or watched)]
-    moved = _moved(lines, watched, unwatched) if unwatched and asked[0] == asked[1] else None
-    if moved is None:
+    apart = moved(lines, watched, unwatched) if unwatched and asked[0] == asked[1] else None
+    if apart is None:
         return faults, []
-    found = finding(moved[1], moved[0], "drift", side, None)
+    found = finding(apart[1], apart[0], "drift", side, None)
     message = (
         f"{side.upper()}'s unwatched run has other logits than its watched one at step {found.step}. "
         "The layers were judged on the watched run, so they may not show the deployed one's fault."
@@ -113,23 +115,25 @@ def _same_steps(watched: Recorded, other: Trace) -> int:
     return watched.steps if parted is None else min(parted + 1, watched.steps)
 
 
-def _moved(lines: Sequence[Recorded], first: Trace, second: Trace) -> tuple[int, Compared] | None:
+def narrowest_format(recorded: Recorded) -> str:
+    weights = recorded.trace.manifest.weights.values()
+    inputs = (weight.input_format or "float32" for weight in weights)
+    return coarsest([recorded.description.dtype, recorded.description.matmul, *inputs])
+
+
+def moved(lines: Sequence[Recorded], first: Trace, second: Trace) -> tuple[int, Compared] | None:
     for recorded in lines:
         steps = min(_same_steps(recorded, trace) for trace in (first, second))
         one, two = (Recorded(trace, recorded.line, steps).table(None, "logits") for trace in (first, second))
         if one and two and (logits := pair(None, "logits", one, two)):
-            description = recorded.description
-            formats = [description.dtype, description.matmul, one.format]
-            formats += [
-                weight.input_format or "float32" for weight in recorded.trace.manifest.weights.values()
-            ]
+            formats = [narrowest_format(recorded), one.format]
             limit = max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)
             if (logits := logits.allowing(np.full(len(logits.errors), limit))).failing.any():
                 return recorded.line.number, logits
     return None
 
 
-def _in_cache(side: Letter, lines: Sequence[Recorded], unwatched: Trace) -> Fault | None:
+def in_cache(side: Letter, lines: Sequence[Recorded], unwatched: Trace) -> Fault | None:
     """The cache can be read without hooks, and brackets the fault: it lies before the first entry that jumps."""
     for recorded in lines:
         again = Recorded(unwatched, recorded.line, recorded.steps, recorded.vocab)

@@ -45,6 +45,8 @@ def runs_torch(source: Source) -> bool:
 def _line(
     sources: Sources, passes: Passes, traces: Traces, referee: Referee, found: Finding
 ) -> CulpritLine | None:
+    if any(cause.kind == "compile" for cause in found.causes):
+        return found.line  # operators are logged uncompiled, where it is right
     bad: Letter = "a" if found.side == "a" else "b"
     good: Letter = "b" if bad == "a" else "a"
     wrong, other = passes.source(bad), passes.source(good)

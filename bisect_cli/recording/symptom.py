@@ -24,7 +24,8 @@ def own_outputs(passes: Passes, traces: Traces, needed: bool, watched: bool = Tr
             and all(trace.fed(r.index, n) == trace.output(r.index, n).tokens for n in range(len(r.sequences)))
             for r in asked
         )
-        if not same or (side == "b" and watched and (needed or source.description.disturbed)):
+        suspect = side == "b" and (needed or source.description.disturbed)
+        if not same or (watched and (suspect or trace.manifest.description.compiled)):
             passes.progress(f"Running {side.upper()} on its own", None)
             found[side] = source.record(Job(asked, UNWATCHED))
     return Traces(found["a"], found["b"])

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_hooks.core.compiled import Compiling
 from bisect_hooks.core.tensorfile import TensorFile, write_tensors
 from bisect_hooks.core.wire import from_json, to_json
 
@@ -36,6 +37,7 @@ class Probe:
     log: Scope | None = None
     peaks: bool = False  # note each operator's largest float16 result
     keep_float32: tuple[str, ...] = ()  # as the setting of that name
+    compiling: Compiling | None = None
 
 
 @dataclass(frozen=True)

@@ -235,6 +235,7 @@ class Description:
     patchable: bool = False  # it puts in place the rows that a tap returns
     exact_scores: bool = False  # attention is known to keep its scores in float32, as fused kernels do
     disturbed: bool = False  # watching recompiles the model or switches its mode
+    compiled: bool = False  # by torch.compile: only an unwatched run is, and it answers `Probe.compiling`
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
     attention_inputs: str = "float32"  # what attention's products round their operands to, if narrower
     narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 import transformers
 
 from bisect_hooks.core.audit import named
+from bisect_hooks.core.compiled import Compiling
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest
@@ -27,6 +28,7 @@ from bisect_hooks.engines.torch.arrays import format_of, matmul_format
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
+from bisect_hooks.engines.torch.compilation import Compilation
 from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
 from bisect_hooks.engines.torch.dispatch import OperatorWatcher
 from bisect_hooks.engines.torch.generation import Generation, Speculates
@@ -52,13 +54,16 @@ from bisect_hooks.engines.torch.widen import keep_in_float32
 
 
 def load(settings: Settings) -> Engine:
-    patch = load_function(settings["patch"]) if "patch" in settings else None
+    compilation = Compilation(patched="patch" in settings)
+    with compilation.noticing():
+        patch = load_function(settings["patch"]) if "patch" in settings else None
     ranks = rank_count(settings)
     model, unloaded, unused = load_model(settings, ranks)
     if patch is not None:
-        with torch.no_grad():  # so that it can change weights in place
+        with torch.no_grad(), compilation.noticing():  # no_grad, so that it can change weights in place
             model = patched(patch, model, torch.nn.Module, "generate")
-    return TorchEngine(model, settings, ranks, unloaded, unused=unused)
+    model = compilation.prepare(model, settings.get("compile"))
+    return TorchEngine(model, settings, ranks, unloaded, unused=unused, compilation=compilation)
 
 
 class TorchEngine(Engine):
@@ -70,7 +75,10 @@ class TorchEngine(Engine):
         unloaded: Sequence[str] = (),
         every_module: bool = False,
         unused: Sequence[str] = (),
+        compilation: Compilation | None = None,
     ) -> None:
+        self._compilation = compilation or Compilation()
+        self._cache_index: dict[int, int] = {}  # as the last watched run found it
         self._model, self._settings, self._unused = model, settings, unused
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
@@ -98,7 +106,7 @@ class TorchEngine(Engine):
         self._fresh = Snapshot(model)
 
     def describe(self) -> Description:
-        return replace(self._description, drafts=tuple(self._drafts.values()))
+        return self._compilation.described(replace(self._description, drafts=tuple(self._drafts.values())))
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         if self.ranks > 1:
@@ -120,7 +128,8 @@ class TorchEngine(Engine):
         self._watchers = [OperatorLog(self._model, self._layout, probe.log)] if probe.log else []
         self._watchers += [PeakWatcher(self._model, self._layout)] if probe.peaks else []
         try:
-            yield
+            with self._compilation.probing(probe.compiling, folder) if probe.compiling else nullcontext():
+                yield
             for watcher in self._watchers:
                 watcher.write(folder)
         finally:
@@ -150,25 +159,32 @@ class TorchEngine(Engine):
 
     def _run_watched(self, generation: Generation, watch: Watch, tap: Tap) -> list[Tokens]:
         with ExitStack() as stack:
-            watcher = None
-            if tap.replaces or not watch.blind:
+            watcher, hooked = None, tap.replaces or not watch.blind
+            changed = hooked or self._watchers or self._probe.keep_float32
+            compiling = None if changed else self._probe.compiling or Compiling()
+            outside = self._compilation.enter(stack, self._model, self._layout, generation, compiling)
+            if not hooked:
+                generation.cache_index = self._cache_index
+            else:
+                self._cache_index = generation.cache_index
                 wants = (lambda layer, tensor: True) if tap.replaces else watch.wants
                 watcher = hooks.install(stack, self._layout, self._description, generation, wants)
             end = partial(self._end, generation, watch, watcher)
-            stack.enter_context(self._model.register_forward_hook(end, with_kwargs=True))
+            stack.enter_context(outside.register_forward_hook(end, with_kwargs=True))
             if self._probe.keep_float32:
                 keep_in_float32(stack, self._model, self._layout, self._probe.keep_float32)
             for operators in self._watchers:
                 operators.install(stack, generation)
-            self._drive(generation)
+            self._drive(generation, outside)
         return [tuple(tokens) for tokens in generation.chosen]
 
-    def _drive(self, generation: Generation) -> None:
-        model = self._model
+    def _drive(self, generation: Generation, outside: torch.nn.Module | None = None) -> None:
+        """`outside` takes the model's hooks, where they would be compiled with it."""
+        model, passes = self._model, self._model if outside is None else outside
         with ExitStack() as stack:
             options = self._options | stack.enter_context(generation.following(model))
             stack.enter_context(
-                model.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
+                passes.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
             )
             if self._autocast:
                 stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
@@ -199,7 +215,7 @@ class TorchEngine(Engine):
     ) -> None:
         if not generation.ends_step:
             return
-        if not watch.blind and self._options.get("use_cache", True):
+        if (self._probe.compiling or not watch.blind) and self._options.get("use_cache", True):
             places = (place.get(name) for place in (output, kwargs) for name in ("past_key_values", "cache"))
             cache = next((cache for cache in places if cache is not None), watcher and watcher.cache)
             offer_cache(generation, cache, self._layout, watch)
@@ -259,9 +275,13 @@ class TorchEngine(Engine):
 
     def _notes(self) -> tuple[Note, ...]:
         notes, cache = [], self._model.generation_config.cache_implementation
-        if self._model.device.type != "cpu" and cache in ("static", "hybrid", "sliding_window"):
+        by_itself = self._model.device.type != "cpu" and cache in ("static", "hybrid", "sliding_window")
+        if by_itself and not self._compilation.is_on:
             notes.append(
-                Note("compile", "transformers would compile decoding with this cache; it ran uncompiled.")
+                Note(
+                    "compile",
+                    "transformers would compile decoding with this cache. Set compile=true to check that.",
+                )
             )
         if any(parameter.dtype not in PLAIN for parameter in self._model.parameters()):
             notes.append(Note("weights", "Weights that transformers keeps quantised were not read."))

@@ -218,6 +218,16 @@ class Generation:
             site = Site(self.request.index, sequence, self.step, layer, name)
             self._tap(site, positions, values[sequence, skip:].flatten(1), format, TORCH)
 
+    def rows_of(self, tensor: torch.Tensor) -> Iterator[tuple[int, np.ndarray, torch.Tensor]]:
+        """Each sequence, its positions, and [position, channel]. What has no row for each token is the last one's."""
+        by_token = self._by_token(tensor, heads_first=True)
+        for sequence, skip, positions in self._rows:
+            if by_token is not None:
+                yield sequence, positions, by_token[sequence, skip:].reshape(len(positions), -1)
+            else:
+                own = tensor[sequence] if tensor.shape[:1] == (len(self._padding),) else tensor
+                yield sequence, positions[-1:], own.reshape(1, -1)
+
     def _unpadded(self, start: int, end: int) -> list[tuple[int, int, np.ndarray]]:
         """Each sequence with tokens in these columns, how many columns to skip, and the positions of the rest."""
         return [

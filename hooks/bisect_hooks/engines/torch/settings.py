@@ -23,6 +23,7 @@ INFO = EngineInfo(
         Setting(
             "autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16"), lossy=True
         ),
+        Setting("compile", object, "torch.compile the model: true, or a backend's name.", lossy=True),
         Setting("keep_float32", str, "Modules to run in float32 whatever dtype is: lm_head,*.self_attn"),
         Setting(
             "patch",
