@@ -10,11 +10,13 @@ from threadpoolctl import threadpool_limits
 
 from bisect_cli.case.addresses import shows_tensors
 from bisect_cli.case.types import Case, Options
+from bisect_cli.compare_encoders import compare_encoders
 from bisect_cli.errors import CaseError
 from bisect_cli.explain import compilation, confirm, disturbance, line, overflow, rounding, witness
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
+from bisect_cli.explain.towers import with_tower_faults
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.outputs import DEFAULT_MAX_KL
 from bisect_cli.judge.recorded import Pair
@@ -24,15 +26,17 @@ from bisect_cli.recording import symptom, zoom
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.plan import must_take_turns
 from bisect_cli.recording.related import require_common_weights, require_whole_checkpoint
-from bisect_cli.recording.sources import Sources
+from bisect_cli.recording.sources import Sources, for_prompts
 from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import examine, plain_rule
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.match import match
+from bisect_cli.referee.towers import examine_towers
 from bisect_cli.report.build.plan import dry_run
 from bisect_cli.report.build.report import write_report
 from bisect_cli.report.model import Report
 from bisect_cli.workers.pool import Pool
+from bisect_hooks.core.trace import Trace
 
 Inspect = Callable[[Outcome], None]  # called while the outcome's traces still exist
 
@@ -63,8 +67,10 @@ def compare_in(
         raise CaseError(
             "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
         )
+    recorded = [Trace(side.trace) for side in (case.a, case.b) if side.trace]
     options, sources = case.options, Sources(pool, must_take_turns(case))
-    a, b = sources.add(case.a), sources.add(case.b, fresh=rerun_b)
+    a = sources.add(for_prompts(case.a, case.prompts, recorded))
+    b = sources.add(for_prompts(case.b, case.prompts, recorded), fresh=rerun_b)
     for source in () if sources.in_turn else (a, b):
         if source.live:
             source.runner.start()
@@ -72,6 +78,8 @@ def compare_in(
     passes = Passes(a, b, case, progress)
     passes.prepare()
     require_whole_checkpoint(a.description)
+    if a.description.gives != "text" or b.description.gives != "text":
+        return compare_encoders(sources, passes, case)
     survey = Survey(passes, options, sources.in_turn)
     survey.sift()
     traces = passes.record()
@@ -87,14 +95,15 @@ def compare_in(
             referee = prepared(referee, passes, traces)
         sources.make_way()
         with _blas_threads():
-            return (
-                traces,
-                pairs,
-                examine(a, b, pairs, referee, options, passes.progress) if pairs else Evidence(),
-            )
+            evidence = examine(a, b, pairs, referee, options, passes.progress) if pairs else Evidence()
+            evidence.towers = examine_towers(passes, traces, [p.b.line for p in pairs], referee, options)
+        return traces, pairs, evidence
 
     traces, pairs, evidence = look(traces)
     if survey.examine_the_rest(pairs, evidence, look, after_fault=confirming):
+        traces, pairs, evidence = look(passes.record())
+    if evidence.towers.suspect_tiles and not evidence.towers.faults and b.live:
+        passes.tiles = evidence.towers.suspect_tiles
         traces, pairs, evidence = look(passes.record())
     rows: set[int] = set()
     more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
@@ -119,6 +128,7 @@ def compare_in(
     survey.take_evidence(pairs, evidence)
     with _blas_threads():
         faults = conclude(evidence, pairs, passes, referee, options, survey)
+    faults = with_tower_faults(faults, evidence.towers, passes)
     faults, shared, doubts = witness.review(faults, evidence, passes, referee, options.referee is not None)
     own = symptom.own_outputs(passes, traces, needed=bool(faults))
     survey.take_own(own, passes.work.lines)
@@ -150,7 +160,7 @@ def compare_in(
     )
     if confirming and decision.rounding:
         outcome = replace(outcome, costliest=rounding.costliest(passes, traces, survey.answers))
-    if confirming and faults:
+    if confirming and faults and not evidence.towers.faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
         outcome = replace(outcome, faults=line.with_lines(sources, passes, traces, referee, faults))
     if inspect:

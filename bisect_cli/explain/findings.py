@@ -48,7 +48,7 @@ def conclude(
     faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
     if not faults:
         faults = _in_outputs(pairs, evidence, survey)
-    if in_tokens := _in_tokens(passes, options):  # another tokenizer accounts for another text
+    if in_tokens := tokenizer_faults(passes, options):  # another tokenizer accounts for another text
         faults = in_tokens + [fault for fault in faults if fault.finding.tensor != "text"]
     faults = sorted(faults, key=lambda fault: fault.order)
 
@@ -78,7 +78,7 @@ def token_faults(passes: Passes, options: Options) -> list[Finding]:
     return [found for number, (a, b) in enumerate(both) if (found := token_fault(number, a, b))]
 
 
-def _in_tokens(passes: Passes, options: Options) -> list[Fault]:
+def tokenizer_faults(passes: Passes, options: Options) -> list[Fault]:
     if matches(options.ignore, None, "tokens") or None in (passes.own_ids("a"), passes.own_ids("b")):
         return []
     if in_prompts := token_faults(passes, options):

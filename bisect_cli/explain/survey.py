@@ -118,7 +118,7 @@ class Survey:
         for line in lines:
             for side in ("a", "b"):
                 trace = own.of(side)
-                prompt = trace.request(line.request).sequences[line.sequence]
+                prompt = trace.request(line.request).prompts[line.sequence]
                 self.said[line.number, side] = Said(prompt, trace.output(line.request, line.sequence))
 
     def take_evidence(self, pairs: Sequence[Pair], evidence: Evidence) -> None:

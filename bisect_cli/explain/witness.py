@@ -23,7 +23,7 @@ def review(
     faults: Sequence[Fault], evidence: Evidence, passes: Passes, referee: Referee, named: bool
 ) -> tuple[list[Fault], Finding | None, list[Note]]:
     """The faults with only the blame that has a witness, the first fault that both sides share, and any warning."""
-    shared = [fault.finding for fault in evidence.shared.ordered()]
+    shared = [fault.finding for fault in (*evidence.towers.shared, *evidence.shared.ordered())]
     doubt = None if named else _doubt(passes.a, passes.b, referee, evidence)
     if doubt is None:
         return list(faults), next(iter(shared), None), []
@@ -49,7 +49,8 @@ def _doubt(a: Source, b: Source, referee: Referee, evidence: Evidence) -> str | 
             return "The referee ran B's release of transformers, and A ran another"
     if from_a and (a.live or a.files_are_untouched):
         return None
-    findings = [fault.finding for fault in (*evidence.faults.ordered(), *evidence.shared.ordered())]
+    towers = *evidence.towers.faults, *evidence.towers.shared
+    findings = [fault.finding for fault in (*towers, *evidence.faults.ordered(), *evidence.shared.ordered())]
     other_weights = any(found.stage == "weights" and found.side != "b" for found in findings)
     if not other_weights and _same_config(a, b, referee, from_a) and (from_a or _tells_weights(a)):
         return None

@@ -11,6 +11,7 @@ from bisect_cli.judge.faults import Faults
 from bisect_cli.judge.results import Cost, Headroom, Letter, TensorSummary
 from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.stray_logit import Stray
+from bisect_cli.judge.towers import TowerEvidence
 
 MAX_RATIO = 1e6
 
@@ -67,3 +68,4 @@ class Evidence:
     weights: int = 0
     costs: list[Cost] = field(default_factory=list)
     headroom: list[Headroom] = field(default_factory=list)
+    towers: TowerEvidence = field(default_factory=TowerEvidence)

@@ -57,13 +57,18 @@ class Fault:
     finding: Finding
     context: FaultContext | WeightContext | None = None
     rank: float | None = None  # in its layer's order of execution, for a tensor that has no name of ours
+    in_tower: bool = (
+        False  # then `rank` is its place among all points of the towers, which precede the decoder
+    )
 
     @property
     def order(self) -> tuple[float, ...]:
         """The earliest request, then step, then tensor in execution order, then position."""
         found = self.finding
         tensor = found.tensor.split(".")[0] if found.stage == "weights" else found.tensor
-        if found.layer is None and tensor not in OUTSIDE and self.rank is not None:
+        if self.in_tower:
+            place = (-1.5, self.rank or 0.0)
+        elif found.layer is None and tensor not in OUTSIDE and self.rank is not None:
             place = (
                 -1.0 if self.rank < 0 else np.inf,
                 self.rank % 1 - 1,

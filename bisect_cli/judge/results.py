@@ -110,6 +110,11 @@ class Finding(Model):
     method: Method
     module: str | None = None
     """The innermost module whose own code or state is at fault, by its path in transformers."""
+    tower: str | None = None
+    """In an encoder or another tower: the path of its stack of layers, or "" outside one. Null in the decoder.
+
+    `position` then counts that tower's rows: its tokens, patches or frames.
+    """
     line: CulpritLine | None = None
     names: Names = Names()
     sources: Names = Names()

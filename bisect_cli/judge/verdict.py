@@ -44,6 +44,8 @@ class Gap:
         "unknown pattern",
         "required",
         "encoder",
+        "towers",
+        "tiles",
         "unsteady",
     ]
     layer: int | None = None
@@ -100,6 +102,10 @@ def _gaps(evidence: Evidence, pairs: Sequence[Pair], demands: Demands) -> Iterat
     for files in (pairs[0].a.description.files, pairs[0].b.description.files):
         if files and files.encoder and files.unrun:
             yield Gap("encoder", tensor=files.unrun[0].name)
+    if evidence.towers.unjudged:
+        yield Gap("towers")
+    if evidence.towers.suspect_tiles:
+        yield Gap("tiles", rows=evidence.towers.suspect_tiles)
     if unjudged := set(demands.rows) - set(pairs[0].b.trace.manifest.watch.positions or ()):
         yield Gap("rows", rows=unjudged)
     for sides in pairs:

@@ -15,7 +15,7 @@ from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.recording import requests, watch
 from bisect_cli.recording.passes import unforced
-from bisect_cli.recording.sources import Source, Sources
+from bisect_cli.recording.sources import Source, Sources, for_prompts
 from bisect_cli.workers.launch import digest
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.runner import Runner
@@ -40,15 +40,18 @@ def record_side(
     if leader and prompts:
         requests.require_same_prompts(leader, prompts)
     with Pool(options.cache, options.timeout, progress) as pool:
-        source = Sources(pool).add(side)
+        source = Sources(pool).add(for_prompts(side, prompts, [leader] if leader else []))
         progress("Loading the model", None)
         if leader:
             asked = _following(source, leader, options.steps)
         else:
             prompts = prompts or (requests.DEFAULT_PROMPT,)
-            asked = requests.work_for(prompts, requests.tokenize(source, prompts), options.steps).requests
+            work = requests.work_for(prompts, requests.tokenize(source, prompts), options.steps)
+            asked = work.fitted_to(source.description).requests
         also = leader.manifest.watch.positions if leader else ()
         chosen = watch.choose(source.description, asked, "all" if also is None else options.rows, also or ())
+        if leader and options.rows != "all":
+            chosen = replace(chosen, tiles=leader.manifest.watch.tiles)
         progress("Running the model", None)
         try:
             with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as beside:
@@ -73,7 +76,7 @@ def _following(source: Source, leader: Trace, steps: int | None) -> tuple[Reques
     """The leader's requests and tokens, with the ids that this side would have made of the same texts."""
     work, prompts = requests.work_of(leader, steps), requests.prompts_of(leader)
     own = unforced(work, requests.try_tokenize(source, prompts) or [()] * len(prompts))
-    return tuple(replace(r, own=o.sequences) for r, o in zip(work.following(leader), own))
+    return tuple(replace(r, own=o.prompts) for r, o in zip(work.following(leader), own))
 
 
 def _record_rank(runner: Runner, job: Job, out: Path, beside: Path) -> None:

@@ -50,6 +50,7 @@ class Passes:
         self.work = self.all  # the part of it whose layers are examined
         self._own_ids: dict[Letter, Sequence[Tokens] | None] = {}
         self._last: Traces | None = None
+        self.tiles: set[int] = set()  # of a large image, to record besides the usual ones
 
     def prepare(self) -> None:
         """Tokenize the prompts."""
@@ -86,7 +87,8 @@ class Passes:
         ids = requests.try_tokenize(source, self.prompts)
         # A made-up prompt of a given length is the leader's ids, whatever text they came from.
         return ids and [
-            line.prompt if p.length else own for p, own, line in zip(self.prompts, ids, self.all.lines)
+            self.all.prompt_of(line) if p.length else own
+            for p, own, line in zip(self.prompts, ids, self.all.lines)
         ]
 
     def record(self, also: Collection[int] = (), both: bool = True) -> Traces:
@@ -101,6 +103,7 @@ class Passes:
             source = self.source(side)
             self.progress(f"Running {side.upper()}", None)
             chosen = watch.choose(source.description, self.work.requests, self._options.rows, also)
+            chosen = chosen if chosen.tiles is None else replace(chosen, tiles=tuple(sorted(self.tiles)))
             found[side] = source.record(self.job(side, chosen, found.get(self.leader)))
             replayable = self.a.description.spec or source.description.spec
             if source.live and replayable and watch.lacks_context(found[side]):
@@ -135,8 +138,10 @@ class Passes:
             self.progress("Loading the model", None)
             ids = requests.try_tokenize(leader, self.prompts)
             ids = ids or requests.try_tokenize(self.source(self.follower), self.prompts)
-            return requests.work_for(self.prompts, ids or requests.tokenize(leader, self.prompts), steps)
+            work = requests.work_for(self.prompts, ids or requests.tokenize(leader, self.prompts), steps)
+            return work.fitted_to(leader.description)
         requests.require_same_prompts(leader.recording, self.prompts)
+        steps = steps if leader.description.gives == "text" else None
         work, other = requests.work_of(leader.recording, steps), self.source(self.follower).recording
         if other:
             requests.require_same_prompts(other, requests.prompts_of(leader.recording))
@@ -152,7 +157,8 @@ class Passes:
 
     def _common_steps(self, traces: Traces, line: Line) -> int:
         """Two recordings may have been fed different tokens, and all after the first of those is noise."""
-        if any(t.request(line.request).sequences[line.sequence] != line.prompt for t in (traces.a, traces.b)):
+        asked = [trace.request(line.request).alone(line.sequence) for trace in (traces.a, traces.b)]
+        if any(one.sequences != (line.prompt,) or one.prompts != asked[0].prompts for one in asked):
             return 0
         fed = [trace.fed(line.request, line.sequence) for trace in (traces.a, traces.b)]
         parted = first_difference(*fed)
@@ -171,8 +177,10 @@ def _cache_free_steps(asked: Sequence[Request]) -> tuple[int, ...]:
 
 def unforced(work: Work, ids: Sequence[Tokens] | None) -> tuple[Request, ...]:
     """The requests as a side would get them if left to itself: on its own ids, choosing its own tokens."""
-    own = {(line.request, line.sequence): ids[line.number] if ids else line.prompt for line in work.lines}
+    if not ids:
+        return work.requests
+    own = {(line.request, line.sequence): ids[line.number] for line in work.lines}
     return tuple(
-        replace(r, sequences=tuple(own[r.index, sequence] for sequence in range(len(r.sequences))))
+        r.with_prompts(tuple(own[r.index, sequence] for sequence in range(len(r.sequences))))
         for r in work.requests
     )

@@ -13,7 +13,7 @@ from bisect_cli.recording.sources import Source
 from bisect_cli.recording.texts import arbitrary_ids, natural_text
 from bisect_hooks.core.engine import Chat, Written, composite
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Request, Tokens
+from bisect_hooks.core.types import Description, Request, Tokens
 from bisect_hooks.core.wire import to_json
 
 DEFAULT_PROMPT = Prompt(length=32)
@@ -35,6 +35,21 @@ class Work:
             )
             for r in self.requests
         )
+
+    def fitted_to(self, model: Description) -> Work:
+        """A model with no decoder has one step. An encoder-decoder's text goes to its encoder."""
+        if model.gives != "text":
+            return Work(tuple(replace(r, steps=1) for r in self.requests), self.lines)
+        if not (start := model.decoder_start):
+            return self
+        requests = (
+            replace(r, encoder_ids=r.sequences, sequences=(start,) * len(r.sequences)) for r in self.requests
+        )
+        return Work(tuple(requests), tuple(replace(line, prompt=start) for line in self.lines))
+
+    def prompt_of(self, line: Line) -> Tokens:
+        """The ids that the user's text became, which are the encoder's where it reads them."""
+        return next(r for r in self.requests if r.index == line.request).prompts[line.sequence]
 
     def around(self, lines: Sequence[Line]) -> Work:
         """Those lines, with the batches and series that they belong to."""
@@ -121,7 +136,9 @@ def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
     for line in work_of(trace, None).lines:
         request = trace.request(line.request)
         prompt = _recorded_prompt(dict(enumerate(request.texts)).get(line.sequence))
-        prompts.append(replace(prompt or Prompt(token_ids=line.prompt), unapplied=request.unapplied))
+        prompts.append(
+            replace(prompt or Prompt(token_ids=request.prompts[line.sequence]), unapplied=request.unapplied)
+        )
     return tuple(prompts)
 
 
@@ -139,7 +156,7 @@ def _recorded_prompt(text: object) -> Prompt | None:
 
 def own_ids_of(trace: Trace) -> list[Tokens] | None:
     """The prompts as a recorded side tokenizes them. None if it could not, and took another's ids."""
-    found = [r.own[n] if n < len(r.own) else r.sequences[n] for r, n in trace.manifest.places()]
+    found = [r.own[n] if n < len(r.own) else r.prompts[n] for r, n in trace.manifest.places()]
     return found if all(found) else None
 
 
@@ -151,7 +168,8 @@ def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
         raise CaseError(f"The trace {trace.path} has {len(lines)} requests, not {len(prompts)}. {advice}")
     for prompt, own, line in zip(prompts, prompts_of(trace), lines):
         texts = [to_json(text) for text in (text_of(prompt), text_of(own)) if text is not None]
-        same_ids = prompt.token_ids in (None, line.prompt) and prompt.length in (None, len(line.prompt))
+        ids = trace.request(line.request).prompts[line.sequence]
+        same_ids = prompt.token_ids in (None, ids) and prompt.length in (None, len(ids))
         if not same_ids or texts[:1] != texts[-1:]:
             raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_cli.case.secrets import redact, redact_loaded
-from bisect_cli.case.types import Side
+from bisect_cli.case.types import Prompt, Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.weights import compare_fingerprints
 from bisect_cli.workers.models import resolve
@@ -169,6 +169,15 @@ class Source:
                 found = self.runner.weights(later, missing)
                 self._fetched |= {(later, name): found.get(name) for name in missing}
         return {name: weight for name in names if (weight := self._fetched[layer, name])}
+
+
+def for_prompts(side: Side, prompts: Sequence[Prompt], traces: Sequence[Trace]) -> Side:
+    """With an image or a sound, transformers has to load the whole model, and not its language model alone."""
+    recorded = (media for trace in traces for request in trace.manifest.requests for media in request.media)
+    has_media = any(prompt.media for prompt in prompts) or any(recorded)
+    if not has_media or side.settings.get("engine") not in ("torch", "reference"):
+        return side
+    return replace(side, settings={"model_class": "architectures", **side.settings})
 
 
 def _local(model: object) -> Path | None:

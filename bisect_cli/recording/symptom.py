@@ -20,7 +20,7 @@ def own_outputs(passes: Passes, traces: Traces, needed: bool, watched: bool = Tr
             continue
         asked = unforced(passes.work, passes.own_ids(side))
         same = all(
-            trace.request(r.index).sequences == r.sequences
+            trace.request(r.index).prompts == r.prompts
             and all(trace.fed(r.index, n) == trace.output(r.index, n).tokens for n in range(len(r.sequences)))
             for r in asked
         )

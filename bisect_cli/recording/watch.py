@@ -63,8 +63,8 @@ def choose(
     if spec and spec.unsupported:  # a layer of which nothing is known may look at every row of its input
         whole += ("embed", "out")
     rows = default_rows(description, (len(prompt) for request in requests for prompt in request.sequences))
-    if rows is None or asked == "all":
-        return Watch(whole=whole)
+    if rows is None or asked == "all" or description.gives != "text":
+        return Watch(whole=whole, tiles=None if asked == "all" else ())
     rows |= {*also, *(() if isinstance(asked, str) else asked)}
     return Watch(positions=tuple(sorted(rows)), whole=whole, sketch=("out",))
 

@@ -31,6 +31,7 @@ _LEAVE_NO_MARK = (
     "prefill_chunk",
     "autocast",
     "names",
+    "model_class",
 )
 _SETS_A_SIZE = re.compile(
     r"^config\..*(layers?|experts|heads|_dim|quantization_config|(hidden|intermediate|vocab)_size)(\.|$)"
@@ -41,6 +42,9 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
     """The checkpoint's config as written is the standard, so that a side that misreads it is the one blamed."""
     spec = a.description.spec
     known = spec is not None and not spec.unsupported
+    has_towers = bool(a.description.towers or b.description.towers)
+    if named is not None and has_towers:
+        return _reference(sources, resolve(named), {}, a, b)
     if named is not None:
         try:
             return DecoderReferee.on_checkpoint(Checkpoint(resolve(named)))
@@ -48,11 +52,11 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
             if known:
                 raise NoVerdict(f"The referee cannot be used. {error}", refused=True) from None
             return _reference(sources, resolve(named), {}, a, b)
-    if a.checkpoint:
+    if not has_towers and a.checkpoint:
         return DecoderReferee.on_checkpoint(a.checkpoint)
     if spec and known and a.live and trace_a.manifest.weights:
         return DecoderReferee(spec, a)
-    if (spec is None or known) and b.checkpoint:
+    if not has_towers and (spec is None or known) and b.checkpoint:
         return DecoderReferee.on_checkpoint(b.checkpoint)
     owner = next((side for side in (a, b) if side.folder and (side.folder / "config.json").is_file()), None)
     if owner is None or owner.folder is None:
@@ -97,6 +101,10 @@ def reference_source(
     """A trace's settings are a stranger's, so only a live side lends its release."""
     settings: dict[str, Any] = {"engine": "reference", "model": str(folder)}
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
+    if classes := [each.settings["model_class"] for each in (side, b) if "model_class" in each.settings]:
+        settings["model_class"] = str(
+            classes[0]
+        )  # a name, which the reference looks up among transformers' own
     if not side.live and any(_SETS_A_SIZE.search(key) for key in settings):
         raise NoVerdict(
             "the trace overrides a size of its model; name its checkpoint with --referee", refused=True

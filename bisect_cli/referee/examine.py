@@ -70,7 +70,7 @@ def examine(
             "b": truth.examine("b", b, own["b"], offset),
         }
         evidence.weights += len(weights["b"].distances)
-        wrong = _wrong_weights(weights, plain, options.ignore, layer)
+        wrong = wrong_weights(weights, plain, options.ignore, layer)
         # A weight that is merely stored in another way is no fault, and excuses none.
         for name, side in list(wrong.items()):
             if _is_stored_otherwise(name, truth.values.get(name), weights["a" if side == "a" else "b"], ()):
@@ -95,7 +95,7 @@ def examine(
             ):
                 evidence.conventions.add(name)
             elif not _is_folded(name, replays):
-                _add_weight_fault(evidence, referee, truth, weights, name, side)
+                add_weight_fault(evidence, referee, truth, weights, name, side)
         if "b" in replayed[0]:
             evidence.costs += _costs(layer, truth, weights["b"], replayed[0]["b"])
         for mapped in (*traces, referee):
@@ -103,7 +103,7 @@ def examine(
     return evidence
 
 
-def _wrong_weights(
+def wrong_weights(
     weights: Mapping[Letter, SideWeights], plain: PlainRule | None, ignore: Sequence[str], layer: int | None
 ) -> dict[str, Blame | None]:
     """None: both sides have the same wrong weight, which is no difference between them."""
@@ -176,7 +176,7 @@ def _is_laid_out_otherwise(name: str, weights: SideWeights, replays: Sequence[Re
     )
 
 
-def _add_weight_fault(
+def add_weight_fault(
     evidence: Evidence,
     referee: Referee,
     truth: TrueWeights,

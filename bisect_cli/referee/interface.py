@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from bisect_cli.judge.recorded import Pair
+from bisect_cli.judge.recorded import Line, Pair
 from bisect_cli.judge.replayed import Replayer
 from bisect_cli.judge.results import Letter
+from bisect_cli.judge.towers import Measurement
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.weights import TrueWeights, differing_names
@@ -37,6 +38,10 @@ class Referee:
 
     def replayers(self, sides: Pair) -> dict[Letter, Replayer]:
         return {}
+
+    def tower_measurements(self, side: Letter, line: Line) -> list[Measurement]:
+        """The points of the side's towers that were replayed, in order of execution."""
+        return []
 
     def true_weights(self, layer: int | None, stage: str, prints: Fingerprints, replays: bool) -> TrueWeights:
         values = self.weights(layer, differing_names(prints["a"], prints["b"]))

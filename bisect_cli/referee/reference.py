@@ -10,10 +10,11 @@ import numpy as np
 
 from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.faults import FaultContext
-from bisect_cli.judge.recorded import Pair, Recorded, stage_of
+from bisect_cli.judge.recorded import Line, Pair, Recorded, stage_of
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
 from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Compared, align
+from bisect_cli.judge.towers import Measurement
 from bisect_cli.judge.weights import SAME_SKETCH, compare_fingerprints
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.sources import Source
@@ -23,10 +24,11 @@ from bisect_cli.referee.weights import TrueWeights
 from bisect_hooks.core.distance import distance
 from bisect_hooks.core.engine import Replaying
 from bisect_hooks.core.history import History
-from bisect_hooks.core.measured import ReplayFacts, from_rows
+from bisect_hooks.core.measured import Measured, ReplayFacts, errors_site, from_rows
 from bisect_hooks.core.names import BY_POSITION, label
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.towers import tower_site
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Operation, Site
 from bisect_hooks.core.wire import from_json
@@ -61,7 +63,7 @@ class ReferenceReferee(Referee):
             self._replays["a"] = replay("a", None)
         a = self._replays["a"]
         b = replay("b", True if _facts(a).stepwise else None)
-        uses_cache = not passes.alone and passes.a.settings.get("cache") != "none"
+        uses_cache = bool(a.layers()) and not passes.alone and passes.a.settings.get("cache") != "none"
         if _facts(a).failed and not _facts(a).stepwise and uses_cache:
             # Some models honestly decode in another way than they prefill.
             in_steps = replay("a", True)
@@ -76,6 +78,20 @@ class ReferenceReferee(Referee):
     def replayers(self, sides: Pair) -> dict[Letter, Replayer]:
         both: dict[Letter, Recorded] = {"b": sides.b, "a": sides.a}
         return {k: _Reader(side, self._replays[k]) for k, side in both.items() if self._replays[k].layers()}
+
+    def tower_measurements(self, side: Letter, line: Line) -> list[Measurement]:
+        replay, place, found = self._replays[side], (line.request, line.sequence), []
+        facts = _facts(replay)
+        causes = {e.tensor: e.causes for e in facts.explanations if (e.request, e.sequence) == place}
+        for point in (point for point in facts.tower_points if (point.request, point.sequence) == place):
+            site = tower_site(*place, point.name)
+            rows, failing = replay.pieces(errors_site(site))[0], replay.pieces(site)
+            compared = _as_compared(None, point.name, from_rows(failing)) if failing else None
+            errors, allowances = rows.values.T
+            found.append(
+                Measurement(point, rows.positions, errors, allowances, compared, causes.get(point.name, ()))
+            )
+        return found
 
     def true_weights(self, layer: int | None, stage: str, prints: Fingerprints, replays: bool) -> TrueWeights:
         """Values are fetched only where a side's fingerprint is not that of the checkpoint's weight, rounded."""
@@ -169,21 +185,23 @@ class _Reader:
         ]
         if not pieces:
             return None
-        found = from_rows(pieces)
-        rows = Compared(
-            layer,
-            tensor,
-            found.steps,
-            found.positions,
-            found.expected,
-            found.actual,
-            found.scale,
-            distance(found.expected, found.actual, found.scale),
-            found.allowances,
-            found.format,
-        )
+        rows = _as_compared(layer, tensor, from_rows(pieces))
         # The sides may have been fed different tokens from some step on.
         return replace(rows, errors=np.where(rows.steps < self._side.steps, rows.errors, np.nan))
+
+
+def _as_compared(layer: int | None, tensor: str, found: Measured) -> Compared:
+    errors = distance(found.expected, found.actual, found.scale)
+    arrays = (
+        found.steps,
+        found.positions,
+        found.expected,
+        found.actual,
+        found.scale,
+        errors,
+        found.allowances,
+    )
+    return Compared(layer, tensor, *arrays, found.format)
 
 
 def _has_plain_heads(spec: Spec | None, caches: Sequence[History]) -> bool:

@@ -17,7 +17,7 @@ from bisect_cli.judge.weights import (
 )
 from bisect_cli.recording.sources import Source
 from bisect_hooks.core.formats import FLOATS, round_to, widen
-from bisect_hooks.core.names import unlabel
+from bisect_hooks.core.names import TOWER, unlabel
 from bisect_hooks.core.sketch import fingerprint, sketch_weight
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Fingerprint, Weight
@@ -34,6 +34,8 @@ def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprin
 
 
 def stage_of_weight(layer: int | None, weight: str) -> str:
+    if weight.startswith(TOWER):
+        return TOWER
     name = weight.split(".")[0]
     return "out" if layer is not None else name if name in ("final_norm", "logits") else "embed"
 

@@ -37,6 +37,10 @@ class Impact(Model):
     top1_agreement: Number = None
     max_kl: Number = None
     """The limit that `kl` was held to."""
+    cosine: Number = None
+    """Between the sides' embeddings, where it is least. Only for a model with no decoder."""
+    same_order: bool | None = None
+    """Whether the sides rank the requests alike: by score, or by the likeness of each embedding to the first."""
     costs: list[Cost] = []
     costliest: Widening | None = None
     """Of a divergence with no faulty operation: the module whose rounding costs most."""
@@ -49,6 +53,8 @@ class Coverage(Model):
     tensors: list[str] = []
     """Names of the tensors that were compared, in at least one layer."""
     layers: int = 0
+    towers: dict[str, int] = {}
+    """The stacks of encoders and other towers that were compared, each with its number of layers."""
     compared: int = 0
     """Tensors compared, counting each layer's."""
     weights: int = 0
@@ -198,6 +204,8 @@ class Report(Model):
     summary: str = ""
     """The verdict in one sentence."""
     error: Error | None = None
+    output: str = "text"
+    """What the model gives: text, or with no decoder an embedding, a label, a score, labels or features."""
     first: Finding | None = None
     causes: list[Cause] = []
     findings: list[Finding] = []

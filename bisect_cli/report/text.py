@@ -92,6 +92,8 @@ def joined(pieces: Iterable[str]) -> str:
 
 def place_of(finding: Finding) -> str:
     tensor = shown(finding.tensor)
+    if finding.tower and finding.layer is not None:
+        return f"layer {finding.layer} of {finding.tower}, {finding.tensor}"
     return tensor if finding.layer is None else f"layer {finding.layer}, {tensor}"
 
 

@@ -15,12 +15,12 @@ from bisect_cli.report.model import Generation, RequestReport, Step
 
 def request_reports(passes: Passes, survey: Survey) -> tuple[list[RequestReport], float | None]:
     """Also the share of steps at which both sides choose the same token."""
-    reports = []
+    reports, asked = [], {request.index: request for request in passes.all.requests}
     for line in passes.all.lines:
         answer = survey.answers.get(line.number)
         reports.append(
             RequestReport(
-                token_ids=list(line.prompt),
+                token_ids=list(asked[line.request].prompts[line.sequence]),
                 a=_generation(survey.said[line.number, "a"], passes.b),
                 b=_generation(survey.said[line.number, "b"], passes.a),
                 steps=list(_steps(answer, passes)) if answer else [],

@@ -17,6 +17,7 @@ from bisect_cli.report.build.left_out import left_out
 from bisect_cli.report.build.names import unmatched_names
 from bisect_cli.report.build.outputs import request_reports
 from bisect_cli.report.build.summary import rounding_cause, shared_fault, summary
+from bisect_cli.report.build.towers import tower_coverage, tower_notes
 from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
 from bisect_cli.report.text import place_of
 from bisect_hooks.core.names import shown as shown_name
@@ -57,8 +58,12 @@ def write_report(outcome: Outcome) -> Report:
             costs=costs[:MOST_LISTED],
             costliest=outcome.costliest,
         ),
-        coverage=coverage(outcome),
-        not_checked=[*left_out(outcome, generation), *not_checked(outcome)],
+        coverage=tower_coverage(coverage(outcome), evidence.towers),
+        not_checked=[
+            *left_out(outcome, generation),
+            *tower_notes(evidence.towers, passes.b.live),
+            *not_checked(outcome),
+        ],
         warnings=[*outcome.warnings, *_warnings(outcome), *unmatched_names(outcome)],
         headroom=_least([*evidence.headroom, *outcome.headroom]),
         differences=[*differences(passes.a, passes.b, passes.alone), *generation],

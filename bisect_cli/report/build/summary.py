@@ -21,13 +21,13 @@ LARGE_PART = 0.05  # of a model's weights
 def summary(outcome: Outcome) -> str:
     decision = outcome.decision
     if outcome.faults:
-        return _diverges(outcome.faults[0].finding, len(outcome.passes.all.lines) > 1)
+        return diverges(outcome.faults[0].finding, len(outcome.passes.all.lines) > 1)
     if decision.verdict == "diverge":
         found = "" if decision.rounding and _replayed(outcome) else " found"
         why = f"KL {decision.kl:.3g} is above the limit of {decision.max_kl:.3g}"
         return f"DIVERGES with no faulty operation{found}: {why}"
     if decision.gap:
-        return f"NO VERDICT: no fault was found, but {_gap(decision.gap, outcome.evidence)}"
+        return f"NO VERDICT: no fault was found, but {gap_in_words(decision.gap, outcome.evidence)}"
     return _agrees(outcome)
 
 
@@ -93,7 +93,7 @@ def _caveats(outcome: Outcome) -> Iterator[str]:
         yield f"{side.upper()} could not apply a chat template, and was given the other side's ids"
 
 
-def _gap(gap: Gap, evidence: Evidence) -> str:
+def gap_in_words(gap: Gap, evidence: Evidence) -> str:
     what = "the logits" if gap.layer is None else f"layer {gap.layer}'s output"
     advice = f"Record `{gap.tensor}`, or map the engine's own name for it with `names`."
     match gap.kind:
@@ -110,6 +110,12 @@ def _gap(gap: Gap, evidence: Evidence) -> str:
             return f"at some step {what} could not be compared: absent, of another width, or not finite. {advice}"
         case "encoder":
             return f"the model's output depends on its encoder ({gap.tensor}), which was never run."
+        case "towers":
+            return "the sides have no tensor of their encoders or towers in common. Name a checkpoint with --referee."
+        case "tiles":
+            return (
+                f"the sides seem to part in tile {min(gap.rows)} of the image. Record them with --rows all."
+            )
         case "unsteady":
             return f"request {gap.request} failed once, and passed when it was run again. Look for a race."
         case "all ignored":
@@ -122,7 +128,7 @@ def _gap(gap: Gap, evidence: Evidence) -> str:
             return f"--require {gap.tensor} asks for tensors that were not compared, or are ignored."
 
 
-def _diverges(first: Finding, several: bool) -> str:
+def diverges(first: Finding, several: bool) -> str:
     request = f"request {first.request}, " if several else ""
     side = {"a": "; A is the wrong side", "both": "; both sides are wrong"}.get(first.side or "", "")
     if first.stage == "tokens":

@@ -82,10 +82,11 @@ def _engine_and_format(side: SideReport) -> str:
 def _where(report: Report, first: Finding) -> Section:
     place = f"the weight of {place_of(first)}" if first.stage == "weights" else place_of(first)
     if module := first.module or (first.names.a if first.side == "a" else first.names.b):
-        place += f" ({module})"
+        place += f" ({module})" if module != first.tensor else ""
     parts = [place]
     if first.position is not None:
-        parts.append(f"token {first.position}" + ("" if first.token is None else f" {quoted(first.token)}"))
+        row = "token" if first.tower is None or first.token else "position"
+        parts.append(f"{row} {first.position}" + ("" if first.token is None else f" {quoted(first.token)}"))
     if first.step:
         parts.append(f"{first.stage} step {first.step}")
     if first.request or len(report.requests) > 1:

@@ -86,7 +86,14 @@ def failures(report: Report) -> Section:
 def impact(report: Report) -> Section:
     measured, facts = report.impact, []
     if measured.top1_agreement is not None:
-        facts.append(f"same top token at {number(100 * measured.top1_agreement)}% of steps")
+        share = number(100 * measured.top1_agreement)
+        facts.append(
+            f"same top token at {share}% of steps" if report.output == "text" else f"{share}% the same label"
+        )
+    if measured.cosine is not None:
+        facts.append(f"cosine {number(measured.cosine, 6)}{' at the least' if report.requests[1:] else ''}")
+    if measured.same_order is not None:
+        facts.append(f"the results come in {'the same' if measured.same_order else 'another'} order")
     if measured.kl is not None:
         limit = "" if measured.max_kl is None else f" (limit {number(measured.max_kl)})"
         facts.append(f"mean KL {number(measured.kl)}{limit}")
@@ -161,7 +168,11 @@ def checked(report: Report) -> Section:
         what = "log-probabilities" if coverage.depth == "logprobs" else "tokens"
         return Section("Checked", [", over ".join([f"no layer, only the {what}", *steps]), *coverage.replies])
     facts = []
-    if coverage.compared:
+    towers = [f"{counted(count, 'layer')} of {stack}" for stack, count in coverage.towers.items()]
+    if report.output != "text" and coverage.compared:
+        facts.append(f"{listed(towers, 4) or 'the output'} ({counted(coverage.compared, 'tensor')})")
+    elif coverage.compared:
+        facts += towers[:4]
         rows = (
             "every prompt position" if coverage.rows is None else f"prompt positions {spans(coverage.rows)}"
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,19 @@ class Explanation:
 
 
 @dataclass(frozen=True)
+class TowerPoint:
+    """A point of a tower that was measured. They are listed in order of execution."""
+
+    request: int
+    sequence: int
+    name: str
+    module: str  # whose own code makes it
+    layer: int | None  # within that module's stack
+    unit: str | None  # the path of its layer, or of the outermost module round it that holds no layers
+    sampled: bool  # the side kept only some of its rows
+
+
+@dataclass(frozen=True)
 class ReplayFacts:
     """What a replay found out besides its rows. It stands in the place of its manifest's settings."""
 
@@ -53,6 +66,22 @@ class ReplayFacts:
     failed: bool  # some row is over its allowance
     conventions: tuple[str, ...]
     explanations: tuple[Explanation, ...]
+    tower_points: tuple[TowerPoint, ...] = ()
+
+    def with_towers(self, points: Sequence[TowerPoint], explanations: Sequence[Explanation]) -> ReplayFacts:
+        return replace(
+            self, tower_points=(*self.tower_points, *points), explanations=(*self.explanations, *explanations)
+        )
+
+
+def errors_site(site: Site) -> Site:
+    return site._replace(tensor=f"{site.tensor}:errors")
+
+
+def to_tower_rows(site: Site, positions: np.ndarray, errors: np.ndarray, allowances: np.ndarray) -> Rows:
+    """A tower's values are many, so only those of a point that fails are written, by `to_rows`."""
+    with np.errstate(over="ignore"):
+        return Rows(errors_site(site), positions, np.column_stack([errors, allowances]).astype(np.float32))
 
 
 def to_rows(site: Site, measured: Measured) -> Rows:

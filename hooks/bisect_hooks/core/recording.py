@@ -15,7 +15,7 @@ from bisect_hooks.core.engine import Engine, Replaying, composite_of, not_taken
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.manifest import Manifest
-from bisect_hooks.core.names import label
+from bisect_hooks.core.names import TOWER, label
 from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sketch import extremes, fingerprint
@@ -93,7 +93,7 @@ def fingerprints(engine: Engine) -> dict[str, Fingerprint]:
 def _check_fit(engine: Engine, requests: Sequence[Request]) -> None:
     description = engine.describe()
     for request in requests:
-        for tokens in (*request.sequences, *(request.forced or ())):
+        for tokens in (*request.sequences, *request.encoder_ids, *(request.forced or ())):
             vocab = description.spec.vocab if description.spec else None
             if vocab and (outside := [token for token in tokens if not 0 <= token < vocab]):
                 raise Refusal(
@@ -158,9 +158,8 @@ def _run_cache_free(engine: Engine, request: Request, job: Job, tap: Tap) -> lis
     chosen = [list(tokens) for tokens in request.forced]
     for sequence, prompt in enumerate(request.sequences):
         for step in job.cache_free:
-            alone = replace(
-                request, sequences=(prompt + request.forced[sequence][:step],), steps=1, forced=None
-            )
+            so_far = prompt + request.forced[sequence][:step]
+            alone = replace(request.alone(sequence), sequences=(so_far,), steps=1, forced=None)
             try:
                 chosen[sequence][step] = engine.run([alone], job.watch, _AsStep(tap, sequence, step))[0][0][0]
             except Refusal:
@@ -185,7 +184,7 @@ class _AsStep:
         arrays: Arrays = HOST,
         shard: Shard | None = None,
     ) -> Rows | None:
-        if site.step == 0:
+        if site.step == 0 and not (self._step and site.tensor.startswith(TOWER)):
             moved = site._replace(sequence=self._sequence, step=self._step)
             self._tap(moved, positions, values, format, arrays, shard)
         return None

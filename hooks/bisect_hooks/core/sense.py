@@ -92,13 +92,17 @@ def _check_request(request: Request, outputs: tuple[Output, ...]) -> None:
     name, steps = f"request {request.index}", request.steps
     if steps < 1 or not request.sequences or not all(request.sequences):
         raise ValueError(f"{name} is empty")
+    if not {len(request.encoder_ids), len(request.media)} <= {0, len(request.sequences)}:
+        raise ValueError(f"{name} needs encoder_ids and media for each sequence, or none")
+    if not all(request.encoder_ids):
+        raise ValueError(f"{name} has an empty text for its encoder")
     chosen = [output.tokens for output in outputs]
     for rows in (chosen, request.forced):
         if rows is not None and [len(row) for row in rows] != [steps] * len(request.sequences):
             raise ValueError(f"{name} needs {steps} tokens for each sequence")
     if max(map(len, request.sequences)) + steps > MAX_POSITIONS:
         raise ValueError(f"{name} is over the limit of {MAX_POSITIONS:,} positions")
-    for row in (*request.sequences, *chosen, *(request.forced or ())):
+    for row in (*request.sequences, *request.encoder_ids, *chosen, *(request.forced or ())):
         if min(row) < 0 or max(row) >= 2**31:
             raise ValueError(f"{name} has a token id that is negative or too large")
     for prompt, output in zip(request.sequences, outputs):

@@ -23,7 +23,11 @@ from bisect_hooks.core.types import Site
 
 OUTPUT = f"{TOWER}output"
 INPUTS = f"{TOWER}inputs."
+HIDDEN = f"{TOWER}last_hidden_state"  # where pooling follows
 SHAPE = ":shape"
+# `tower:PATH:cache` is offered where the cache of a cross-attention no longer holds what it was given. Its one row
+# is the step, the layer, 0 for keys or 1 for values, the positions written, those held, and the largest error.
+CROSS_CACHE = ":cache"
 _KINDS = "fib"  # of an input's values: floats, whole numbers, or flags
 
 

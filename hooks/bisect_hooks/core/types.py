@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,28 @@ class Request:
     media: tuple[tuple[Media, ...], ...] = ()  # [sequence]
     # [sequence], for an encoder-decoder that reads text. `sequences` are then the decoder's first tokens.
     encoder_ids: tuple[Tokens, ...] = ()
+
+    @property
+    def prompts(self) -> tuple[Tokens, ...]:
+        """[sequence]: the ids that the user's text became."""
+        return self.encoder_ids or self.sequences
+
+    def with_prompts(self, prompts: tuple[Tokens, ...]) -> Request:
+        return replace(self, encoder_ids=prompts) if self.encoder_ids else replace(self, sequences=prompts)
+
+    def alone(self, sequence: int) -> Request:
+        """One of its sequences, in a batch of its own."""
+        one = slice(sequence, sequence + 1)
+        return replace(
+            self,
+            sequences=self.sequences[one],
+            forced=self.forced and self.forced[one],
+            numbers=self.numbers[one],
+            texts=self.texts[one],
+            own=self.own[one],
+            media=self.media[one],
+            encoder_ids=self.encoder_ids[one],
+        )
 
 
 class Site(NamedTuple):

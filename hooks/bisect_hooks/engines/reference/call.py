@@ -41,6 +41,7 @@ class Run:
         default_factory=dict
     )  # the twin's first, by each point that follows it
     modules: dict[Key, str] = field(default_factory=dict)  # the path of the module that makes each point
+    offered: dict[Key, int] = field(default_factory=dict)  # how many rows each point of a tower has
     until: Key | None = None  # the run ends here
     output: Any = None
 

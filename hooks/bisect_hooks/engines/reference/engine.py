@@ -2,45 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import transformers
+import torch
 
 from bisect_hooks.core.engine import Engine, Replaying
-from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.formats import FLOATS
+from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.measured import ReplayFacts
-from bisect_hooks.core.names import label, unlabel
+from bisect_hooks.core.names import label
 from bisect_hooks.core.settings import Settings
-from bisect_hooks.core.sketch import fingerprint
+from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
-from bisect_hooks.core.types import Description, Fingerprint, Output, Request, Weight
+from bisect_hooks.core.types import Description, Output, Request, Tokens, Watch, Weight
 from bisect_hooks.core.wire import to_json
+from bisect_hooks.engines.reference.encoder import ReferenceEncoder
+from bisect_hooks.engines.reference.fingerprints import AsHeld
 from bisect_hooks.engines.reference.loading import load_reference
 from bisect_hooks.engines.reference.operations import operations_of
 from bisect_hooks.engines.reference.quantized import HeldWeights
 from bisect_hooks.engines.reference.replay import Learned, Replay
-from bisect_hooks.engines.reference.side import Stretch, stretches
+from bisect_hooks.engines.reference.side import Stretch, is_foreign, stretches
+from bisect_hooks.engines.reference.tower_replay import TowerReplay
+from bisect_hooks.engines.reference.towers import (
+    Ran,
+    as_refusal,
+    recorded_inputs,
+    run_towers,
+    stand_in_for_towers,
+)
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.engine import TorchEngine
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Member
+from bisect_hooks.engines.torch.model_class import generates
 from bisect_hooks.engines.torch.state import Snapshot, substituted
+from bisect_hooks.engines.torch.towers.inputs import Inputs
 
 
 def load(settings: Settings) -> Engine:
     if settings.get("dtype", "float32") != "float32":
         raise Refusal("The reference runs in float32 only. For another format, use engine=torch.")
-    return ReferenceEngine(*load_reference(settings), settings)
+    model, weights = load_reference(settings)
+    return (ReferenceEngine if generates(model, settings) else ReferenceEncoder)(model, weights, settings)
 
 
 class ReferenceEngine(TorchEngine):
@@ -52,7 +64,8 @@ class ReferenceEngine(TorchEngine):
         paths = {member.path for member in self._layout.members}
         # The layers, and the outermost of the modules beside them.
         self._units = [member for member in self._layout.members if member.caller not in paths]
-        self._fingerprints: dict[tuple[str, str], Fingerprint] = {}
+        self._as_held = AsHeld(self)
+        self._ran: dict[tuple[Path, int, int], Ran] = {}  # by a trace's path, request and sequence
         for module in {unit.module for unit in self._units}:
             vars(module)["_call_impl"] = partial(self._call_widened, module, module._call_impl)
         self._fresh = Snapshot(model)
@@ -66,31 +79,56 @@ class ReferenceEngine(TorchEngine):
         with self._stored.as_stored():
             return super().weights(layer)
 
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        with self._stored.rounded(list(self._towers.parameters().values()), lambda name: torch.float32):
+            return super().run(requests, watch, tap)
+
     def replay(self, side: Trace, requests: Sequence[Request], how: Replaying, folder: Path) -> None:
-        own = side.manifest.description
-        foreign = (
-            own.engine not in ("torch", "reference")
-            or own.versions.get("transformers") != transformers.__version__
-        )
+        foreign = is_foreign(side)
         stepwise = self._needs_steps(side) if how.stepwise is None else how.stepwise
         writer, failed = TraceWriter(folder), False
         held = HeldWeights(side, how.weights, self._stored)
         sequences: list[Learned] = []
+        towers: list[TowerReplay] = []
+        self._ran = {key: ran for key, ran in self._ran.items() if key[0] == side.path}
         for request in requests:
             for sequence in range(len(request.sequences)):
                 sequences.append(learned := Learned())
+                inputs = recorded_inputs(side, request.index, sequence)
+                if ran := self._run_towers(side, request, sequence, inputs):
+                    towers.append(ran.replay)
                 for stretch in stretches(side, request, sequence):
                     replay = Replay(
                         stretch, self._stored, held, self._description.origins, learned, writer, foreign
                     )
-                    self._follow(stretch, stepwise, replay, held)
+                    self._follow(stretch, stepwise, replay, held, inputs, ran)
                     failed |= replay.failed
         conventions = tuple(sorted({name for learned in sequences for name in learned.conventions}))
         explanations = tuple(found for learned in sequences for found in learned.explanations)
-        facts = to_json(ReplayFacts(stepwise, foreign, failed, conventions, explanations))
+        facts = ReplayFacts(stepwise, foreign, failed, conventions, explanations)
+        for tower in towers:
+            facts = facts.with_towers(tower.points, tower.explanations)
+            for rows in tower.rows:
+                writer.add(rows)
         outputs = tuple(tuple(Output(tokens) for tokens in request.forced or ()) for request in requests)
-        prints = dict(self._fingerprints_as_held(side))
-        writer.finish(Manifest(self.describe(), tuple(requests), outputs, settings=facts, weights=prints))
+        prints = self._as_held.by(side)
+        writer.finish(
+            Manifest(self.describe(), tuple(requests), outputs, settings=to_json(facts), weights=prints)
+        )
+
+    def _run_towers(self, side: Trace, request: Request, sequence: int, inputs: Inputs) -> Ran | None:
+        """Once for a trace, however often its decoder is replayed."""
+        key, recorded = (side.path, request.index, sequence), side.points(request.index, sequence)
+        if self._towers.roots and (inputs or request.encoder_ids) and key not in self._ran:
+            replay = TowerReplay(side, request.index, sequence, self._towers, self._stored, self._description)
+            generation = Generation(replace(request.alone(sequence), steps=1, forced=None), replay)
+            try:
+                self._ran[key] = run_towers(
+                    self._towers, replay, recorded, partial(self._drive, generation, [inputs])
+                )
+            finally:
+                self._fresh.restore()
+        return self._ran.get(key)
 
     def _call_widened(self, module: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._stored.widened(module):
@@ -102,11 +140,21 @@ class ReferenceEngine(TorchEngine):
         has_state = any(site.tensor.endswith("_state") for site in side.sites())
         return has_state or "dynamic" in kinds or "longrope" in kinds
 
-    def _follow(self, stretch: Stretch, stepwise: bool, replay: Replay, held: HeldWeights) -> None:
+    def _follow(
+        self,
+        stretch: Stretch,
+        stepwise: bool,
+        replay: Replay,
+        held: HeldWeights,
+        inputs: Inputs,
+        ran: Ran | None,
+    ) -> None:
         generation = _Following(stretch.as_request(stepwise), replay, _aliases_without_rows(stretch.trace))
         steps_at_once = 1 if stepwise else len(stretch.steps)
         with ExitStack() as stack:
             stack.callback(self._fresh.restore)
+            if ran:
+                stand_in_for_towers(stack, self._towers, ran)
             watcher = hooks.install(
                 stack, self._layout, self._description, generation, lambda layer, tensor: True
             )
@@ -126,27 +174,8 @@ class ReferenceEngine(TorchEngine):
             stack.enter_context(
                 self._model.register_forward_hook(partial(_offer_logits, generation, steps_at_once))
             )
-            try:
-                self._drive(generation)
-            except (RuntimeError, ValueError, TypeError, IndexError, KeyError, AttributeError) as error:
-                raise Refusal(
-                    f"transformers {transformers.__version__} failed in the replay: {first_line(error)}."
-                ) from error
-
-    def _fingerprints_as_held(self, side: Trace) -> Iterator[tuple[str, Fingerprint]]:
-        """Of the checkpoint's weights, each rounded to the format in which the side holds it."""
-        by_layer: dict[int | None, dict[str, str]] = {}
-        for text, held in side.manifest.weights.items():
-            layer, name = unlabel(text)
-            by_layer.setdefault(layer, {})[name] = held.format
-        for layer, formats in by_layer.items():
-            for name, weight in self.weights(layer).items():
-                if name in formats:
-                    format = formats[name] if formats[name] in FLOATS.keys() - {weight.format} else "float32"
-                    key = label(layer, name), format
-                    if key not in self._fingerprints:
-                        self._fingerprints[key] = fingerprint(weight, None if format == "float32" else format)
-                    yield key[0], self._fingerprints[key]
+            with as_refusal():
+                self._drive(generation, [inputs])
 
 
 class _Following(Generation):

@@ -69,7 +69,7 @@ def _skeleton(loaded: Any, exact: dict[str, torch.Tensor]) -> Any:
     for name, buffer in model.named_buffers():
         if name in saved:
             buffer.data = exact.get(name, saved[name]).to(buffer.dtype)
-    model.generation_config = loaded.generation_config
+    model.generation_config = getattr(loaded, "generation_config", None)
     return model.eval()
 
 

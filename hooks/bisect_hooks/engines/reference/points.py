@@ -10,6 +10,7 @@ from bisect_hooks.core.distance import CEILING, distance, median
 from bisect_hooks.engines.reference.side import Given
 
 Key = tuple[int | None, str]  # layer and tensor
+LEAST_ROUNDINGS = 1.5  # in u: a point that is nearer than this needs no twin
 MARGIN = 3  # an allowance over the twins' largest error
 FLIP = 10  # over the median row's error: a twin that is this far off in a row has made another choice there
 

@@ -24,7 +24,7 @@ from bisect_hooks.engines.reference.causes import explain
 from bisect_hooks.engines.reference.causes.culprit import Culprit
 from bisect_hooks.engines.reference.conventions import without_conventions
 from bisect_hooks.engines.reference.pairs import PAIRED, in_reference_order
-from bisect_hooks.engines.reference.points import Key, Point
+from bisect_hooks.engines.reference.points import LEAST_ROUNDINGS, Key, Point
 from bisect_hooks.engines.reference.quantized import HeldWeights
 from bisect_hooks.engines.reference.side import Given, Stretch
 from bisect_hooks.engines.reference.state_layouts import StateLayouts
@@ -35,7 +35,6 @@ from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Member
 from bisect_hooks.modules.state import carried_state
 
-LEAST_ROUNDINGS = 1.5  # in u: a point that is nearer than this needs no twin
 OUTER_ROUNDINGS = 4  # in u: for the few operations between the layers, which have no twin
 MOST_EXPLAINED = 6  # points of one sequence whose causes are tested
 _ROTATED = ("q_rope", "k_rope", "k_cache:input", "attn:query", "attn:key")

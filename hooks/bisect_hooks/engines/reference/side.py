@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+import transformers
 
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.names import BY_POSITION
@@ -37,12 +38,14 @@ class Stretch:
 
     def as_request(self, stepwise: bool) -> Request:
         """Alone in its batch. Unless `stepwise`, all its tokens are one prefill, which leans on no cache."""
-        prompt = self.trace.request(self.request).sequences[self.sequence]
-        fed = self.trace.fed(self.request, self.sequence)
+        alone = self.trace.request(self.request).alone(self.sequence)
+        prompt, fed = alone.sequences[0], self.trace.fed(self.request, self.sequence)
         if not stepwise:
-            return Request(self.request, (prompt + fed[: self.steps[-1]],), 1)
+            return replace(alone, sequences=(prompt + fed[: self.steps[-1]],), steps=1, forced=None)
         start, stop = self.steps.start, self.steps.stop
-        return Request(self.request, (prompt + fed[:start],), len(self.steps), (fed[start:stop],))
+        return replace(
+            alone, sequences=(prompt + fed[:start],), steps=len(self.steps), forced=(fed[start:stop],)
+        )
 
     def in_full(self, positions: np.ndarray) -> np.ndarray:
         return self.trace.manifest.watch.keeps_in_full(positions, self.prompt_length)
@@ -70,6 +73,15 @@ class Stretch:
             return None
         steps, places, values = (np.concatenate(column) for column in zip(*parts))
         return Given(steps, places, values, coarsest(formats))
+
+
+def is_foreign(side: Trace) -> bool:
+    """Whether it ran on another library or release than the reference."""
+    own = side.manifest.description
+    return (
+        own.engine not in ("torch", "reference")
+        or own.versions.get("transformers") != transformers.__version__
+    )
 
 
 def stretches(trace: Trace, request: Request, sequence: int) -> Iterator[Stretch]:

@@ -61,6 +61,11 @@ class StoredWeights:
         parameters = [p for p in module.parameters() if p.is_floating_point() and p in self._stored]
         return self._replaced(parameters, lambda p: self._stored[p].to(dtype_of(self.names[p])))
 
+    def rounded(self, parameters: list[nn.Parameter], dtype_of: Callable[[str], torch.dtype]) -> Any:
+        """In float32, after rounding to another format."""
+        floats = [p for p in parameters if p.is_floating_point() and p in self._stored]
+        return self._replaced(floats, lambda p: self._stored[p].to(dtype_of(self.names[p])).float())
+
     def as_stored(self) -> Any:
         return self._replaced(list(self._stored), self._stored.__getitem__)
 

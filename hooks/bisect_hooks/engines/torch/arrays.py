@@ -36,6 +36,18 @@ def from_host(values: np.ndarray, like: torch.Tensor) -> torch.Tensor:
     return torch.tensor(widen(values)).to(like.device, like.dtype)
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def writable_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Rows can be written into it, even where the tensor was an expanded view."""
+    return tensor.clone(
+        memory_format=torch.contiguous_format if 0 in tensor.stride() else torch.preserve_format
+    )
+
+
 class TorchArrays(Arrays):
     """Chooses rows and makes sketches on the tensor's own device."""
 

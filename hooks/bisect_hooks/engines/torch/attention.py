@@ -78,7 +78,7 @@ class AttentionWatcher:
         cache = next((value for value in arguments if is_cache(value)), None)
         if cache is None or member.layer is None:
             return
-        self.cache = cache
+        self.cache = cache = getattr(cache, "self_attention_cache", cache)
         if member.path != self._layout.layers[member.layer].path and getattr(arguments[0], "ndim", 0) == 3:
             self._generation.offer_padding(member.layer, f"{member.name}:{PADDING}", arguments[0])
         self._given_cache.setdefault(member.layer, {})[member.path] = member

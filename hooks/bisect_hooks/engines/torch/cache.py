@@ -24,7 +24,7 @@ def offer_cache(generation: Generation, cache: Any, layout: Layout, watch: Watch
         if layout.members and number not in generation.cache_index:
             continue  # it wrote no keys: it is recurrent, or reads another layer's
         index = generation.cache_index.get(number, number)
-        for name, slots in zip(CACHES, _keys_and_values(cache if own is None else own, index)):
+        for name, slots in zip(CACHES, keys_and_values(cache if own is None else own, index)):
             readable = isinstance(slots, torch.Tensor) and slots.ndim == 4 and len(slots) >= batch
             if readable and watch.wants(number, name):
                 held = min(slots.shape[2], end)
@@ -45,7 +45,7 @@ def _quantized_format(cache: Any, layer: int) -> str | None:
     return None if bits is None else f"int{bits}/row"
 
 
-def _keys_and_values(cache: Any, layer: int) -> Iterable[Any]:
+def keys_and_values(cache: Any, layer: int) -> Iterable[Any]:
     """Each [sequence, head, slot, channel], where the layer has them."""
     cache = getattr(cache, "self_attention_cache", cache)
     if isinstance(cache, tuple | list):

@@ -46,10 +46,12 @@ def prefill_in_chunks(model: Any, tokens: int) -> None:
     model.generation_config.prefill_chunk_size = tokens
 
 
-def spec_of(model: Any) -> Spec:
+def spec_of(model: Any, with_towers: bool = False) -> Spec:
     """Of an architecture that the built-in decoder lacks, the running model tells the sizes that matter."""
     try:
         spec = read_spec(as_loaded(model.config))
+        if with_towers:
+            spec = replace(spec, unsupported=(*spec.unsupported, "encoders"))
         if not spec.unsupported:
             return spec
     except Refusal:

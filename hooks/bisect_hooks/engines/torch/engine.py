@@ -15,7 +15,7 @@ import transformers
 
 from bisect_hooks.core.audit import named
 from bisect_hooks.core.compiled import Compiling
-from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.engine import Engine, Tokenizer, Written, is_composite
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.operators import Probe
@@ -31,6 +31,7 @@ from bisect_hooks.engines.torch.cache import offer_cache
 from bisect_hooks.engines.torch.compilation import Compilation
 from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
 from bisect_hooks.engines.torch.dispatch import OperatorWatcher
+from bisect_hooks.engines.torch.encoder import EncoderEngine
 from bisect_hooks.engines.torch.generation import Generation, Speculates
 from bisect_hooks.engines.torch.greedy import (
     generation_of,
@@ -41,14 +42,25 @@ from bisect_hooks.engines.torch.greedy import (
 )
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
+from bisect_hooks.engines.torch.model_class import generates, runs_towers
 from bisect_hooks.engines.torch.operators import OperatorLog
 from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.peaks import PeakWatcher
+from bisect_hooks.engines.torch.processor import NO_TEXT, Processor
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
 from bisect_hooks.engines.torch.speculation import Speculation, drafting_options
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
+from bisect_hooks.engines.torch.towers.inputs import (
+    Inputs,
+    first_tokens,
+    generate_of,
+    generation_arguments,
+    start_token,
+)
+from bisect_hooks.engines.torch.towers.run import offer_inputs, tower_weights, watch_towers
+from bisect_hooks.engines.torch.towers.structure import Towers, find_towers, has_encoder
 from bisect_hooks.engines.torch.weights import PLAIN, read_weights
 from bisect_hooks.engines.torch.widen import keep_in_float32
 
@@ -59,14 +71,19 @@ def load(settings: Settings) -> Engine:
         patch = load_function(settings["patch"]) if "patch" in settings else None
     ranks = rank_count(settings)
     model, unloaded, unused = load_model(settings, ranks)
+    has_decoder = generates(model, settings)
     if patch is not None:
         with torch.no_grad(), compilation.noticing():  # no_grad, so that it can change weights in place
-            model = patched(patch, model, torch.nn.Module, "generate")
+            model = patched(patch, model, torch.nn.Module, "generate" if has_decoder else "config")
     model = compilation.prepare(model, settings.get("compile"))
+    if not has_decoder:
+        return EncoderEngine(model, settings, unloaded, unused)
     return TorchEngine(model, settings, ranks, unloaded, unused=unused, compilation=compilation)
 
 
 class TorchEngine(Engine):
+    takes = ("image", "audio", "pair")
+
     def __init__(
         self,
         model: Any,
@@ -82,7 +99,9 @@ class TorchEngine(Engine):
         self._model, self._settings, self._unused = model, settings, unused
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
-        self._spec = spec_of(model)
+        self._towers = find_towers(model, generates=True) if runs_towers(model, settings) else Towers((), ())
+        self._spec = spec_of(model, with_towers=bool(self._towers.roots))
+        self._reads_text = has_encoder(model) and model.main_input_name == "input_ids"
         self._layout = find_layout(
             model,
             self._spec,
@@ -120,7 +139,8 @@ class TorchEngine(Engine):
         if layer is not None and layer >= len(self._layout.layers):
             return {}
         with torch.no_grad():
-            return read_weights(self._model, self._layout, layer, self._autocast)
+            found = read_weights(self._model, self._layout, layer, self._autocast)
+            return found | tower_weights(self._towers) if layer is None else found
 
     @contextmanager
     def probing(self, probe: Probe, folder: Path) -> Iterator[None]:
@@ -141,6 +161,21 @@ class TorchEngine(Engine):
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
 
+    def encode(self, prompt: Written) -> Tokens:
+        if not is_composite(prompt):
+            return super().encode(prompt)
+        if prompt["media"] and not self._towers.roots:
+            raise Refusal("This model reads only text. Leave out --image and --audio.")
+        made = self.processor.process(prompt)
+        if not has_encoder(self._model) or self._reads_text:
+            return made.ids
+        return first_tokens(self._model, made.arrays) + (() if made.ids == NO_TEXT else made.ids)
+
+    @cached_property
+    def processor(self) -> Processor:
+        path = Path(self._settings.get("tokenizer", self._settings["model"]))
+        return Processor(path, bool(self._settings.get("engine_args.trust_remote_code")))
+
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         path = Path(self._settings.get("tokenizer", self._settings["model"]))
@@ -158,11 +193,19 @@ class TorchEngine(Engine):
         return chosen
 
     def _run_watched(self, generation: Generation, watch: Watch, tap: Tap) -> list[Tokens]:
+        request = generation.request
+        inputs = [self.processor.inputs(request, sequence) for sequence in range(len(request.sequences))]
+        if has_encoder(self._model) and not (request.encoder_ids or inputs[0]):
+            raise Refusal("This model's encoder reads no text. Give it --audio FILE or --image FILE.")
         with ExitStack() as stack:
             watcher, hooked = None, tap.replaces or not watch.blind
             changed = hooked or self._watchers or self._probe.keep_float32
             compiling = None if changed else self._probe.compiling or Compiling()
             outside = self._compilation.enter(stack, self._model, self._layout, generation, compiling)
+            if self._towers.roots:
+                offer_inputs(tap, request.index, inputs)
+                if hooked:
+                    watch_towers(stack, self._towers, generation, tap, watch, self._description)
             if not hooked:
                 generation.cache_index = self._cache_index
             else:
@@ -175,12 +218,16 @@ class TorchEngine(Engine):
                 keep_in_float32(stack, self._model, self._layout, self._probe.keep_float32)
             for operators in self._watchers:
                 operators.install(stack, generation)
-            self._drive(generation, outside)
+            self._drive(generation, inputs, outside)
         return [tuple(tokens) for tokens in generation.chosen]
 
-    def _drive(self, generation: Generation, outside: torch.nn.Module | None = None) -> None:
+    def _drive(
+        self, generation: Generation, inputs: Sequence[Inputs], outside: torch.nn.Module | None = None
+    ) -> None:
         """`outside` takes the model's hooks, where they would be compiled with it."""
         model, passes = self._model, self._model if outside is None else outside
+        pad = self._options["pad_token_id"]
+        tokens = generation.inputs(pad, model.device)
         with ExitStack() as stack:
             options = self._options | stack.enter_context(generation.following(model))
             stack.enter_context(
@@ -189,8 +236,8 @@ class TorchEngine(Engine):
             if self._autocast:
                 stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
             try:
-                model.generate(
-                    **generation.inputs(self._options["pad_token_id"], model.device),
+                generate_of(model)(
+                    **generation_arguments(model, generation.request, tokens, inputs, pad),
                     **options,
                     max_new_tokens=generation.request.steps,
                     logits_processor=transformers.LogitsProcessorList([generation]),
@@ -271,6 +318,8 @@ class TorchEngine(Engine):
             every_module=bool(self._layout.members),
             attributes=attributes_of(model, self._layout),
             unloaded=tuple(unloaded),
+            towers=self._towers.roots,
+            decoder_start=start_token(model) if self._reads_text else (),
         )
 
     def _notes(self) -> tuple[Note, ...]:
@@ -299,7 +348,7 @@ def _usual_dtype(model: Any) -> torch.dtype:
 
 
 def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    tokens = args[0] if args else kwargs.get("input_ids")
+    tokens = kwargs.get("decoder_input_ids", args[0] if args else kwargs.get("input_ids"))
     generation.begin_pass((kwargs["inputs_embeds"] if tokens is None else tokens).shape[1])
 
 

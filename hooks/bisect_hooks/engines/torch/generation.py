@@ -16,7 +16,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import label
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site
-from bisect_hooks.engines.torch.arrays import TORCH, from_host
+from bisect_hooks.engines.torch.arrays import TORCH, from_host, version_of, writable_copy
 from bisect_hooks.engines.torch.state import substituted
 
 MOST_PADDING = 64
@@ -138,7 +138,7 @@ class Generation:
         if tensor.is_complex() or tensor.dtype is torch.bool or by_key:
             return tensor
         reference, version, earlier = self._seen.get(id(tensor), (None, 0, ""))
-        same = reference is not None and reference() is tensor and version == _version(tensor)
+        same = reference is not None and reference() is tensor and version == version_of(tensor)
         if same and (layer, name) not in self.offered and self.is_alias(label(layer, name), earlier):
             self.offered.add((layer, name))
             return tensor
@@ -147,7 +147,7 @@ class Generation:
     def remember(self, layer: int | None, name: str, tensor: torch.Tensor) -> None:
         """If `tensor` turns up again unchanged, it is an alias of this name."""
         if self._aliases is not None and (layer, name) in self.offered:
-            self._seen[id(tensor)] = weakref.ref(tensor), _version(tensor), label(layer, name)
+            self._seen[id(tensor)] = weakref.ref(tensor), version_of(tensor), label(layer, name)
 
     def is_alias(self, own: str, earlier: str) -> bool:
         if self._aliases is None or self._tap.replaces:
@@ -198,7 +198,7 @@ class Generation:
             site = Site(self.request.index, sequence, self.step, layer, name)
             given = self._tap(site, positions, values.flatten(1) if values.ndim > 2 else values, None, TORCH)
             if given is not None:
-                result = _copy(tensor) if result is tensor else result
+                result = writable_copy(tensor) if result is tensor else result
                 places = torch.as_tensor(given.positions - positions[0] + skip, device=tensor.device)
                 view(result)[sequence, places] = from_host(given.values, tensor).reshape(
                     -1, *values.shape[1:]
@@ -262,15 +262,3 @@ class Generation:
         found = [(b, t) for b, t in found if b < t] or found
         # With as many heads as tokens, the tokens are those that lie further apart in memory.
         return tensor.movedim(max(found, key=lambda pair: tensor.stride(pair[1])), (0, 1)) if found else None
-
-
-def _version(tensor: torch.Tensor) -> int:
-    """It rises with each change in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    """Rows can be written into it, even where the tensor was an expanded view."""
-    return tensor.clone(
-        memory_format=torch.contiguous_format if 0 in tensor.stride() else torch.preserve_format
-    )

@@ -14,7 +14,12 @@ from bisect_hooks.core.sampling import ENDINGS, LOOPS, in_effect, malformed
 from bisect_hooks.core.types import Note, Tokens
 
 # Each of these would end the loop early or choose another loop. The least lengths act only through the stop tokens.
-_SWITCHED_OFF = ("eos_token_id", *(key for key in ENDINGS if not key.startswith("min_")), *LOOPS)
+_SWITCHED_OFF = (
+    "eos_token_id",
+    "forced_decoder_ids",
+    *(key for key in ENDINGS if not key.startswith("min_")),
+    *LOOPS,
+)
 _LOOKUP = "prompt_lookup_num_tokens"  # the one loop among them that can be followed
 
 

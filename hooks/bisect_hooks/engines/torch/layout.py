@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,12 @@ from torch import nn
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import IN_LAYER
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.engines.torch.towers.structure import CONTAINERS, caller_of, is_within, tower_roots
 from bisect_hooks.modules.places import ACTIVATIONS, Place, find_places
 
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
 _OTHER_MODALITIES = ("vision", "visual", "audio", "multi_modal")
 _BLOCK_OUTPUTS = {"attention": "attn_out", "mlp": "mlp_out", "moe": "mlp_out"}
-CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,15 @@ def is_other_modality(path: str) -> bool:
     return any(word in path for word in _OTHER_MODALITIES)
 
 
+def is_in_tower(path: str, roots: Sequence[str]) -> bool:
+    """Some models keep a tower inside their decoder, where only its name tells it."""
+    return is_other_modality(path) or any(is_within(path, root) for root in roots)
+
+
 def text_modules(model: Any) -> dict[str, nn.Module]:
     """By path. A module that layers share is there once for each of them."""
-    modules = model.named_modules(remove_duplicate=False)
-    return {path: module for path, module in modules if not is_other_modality(path)}
+    modules, towers = model.named_modules(remove_duplicate=False), tower_roots(model)
+    return {path: module for path, module in modules if not is_in_tower(path, towers)}
 
 
 def find_stack(modules: Mapping[str, nn.Module]) -> str:
@@ -176,11 +181,3 @@ def _members(
             output = "act:function"
         input = None if (path, "input") in at or module is head else f"{name}:input"
         yield Member(layer, name, path, module, caller_of(path, modules), output, input)
-
-
-def caller_of(path: str, modules: Mapping[str, nn.Module]) -> str:
-    """The nearest module round this one that has code of its own."""
-    path = path.rpartition(".")[0]
-    while isinstance(modules.get(path), CONTAINERS):
-        path = path.rpartition(".")[0]
-    return path

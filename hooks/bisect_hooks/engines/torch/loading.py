@@ -17,6 +17,7 @@ from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.decoder.checkpoint import require_no_bom
 from bisect_hooks.engines.torch.config import RELEASE, load_config
 from bisect_hooks.engines.torch.layout import is_other_modality
+from bisect_hooks.engines.torch.model_class import class_for, runs_towers
 from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
 
 # What transformers and torch raise over a config, a setting or a file that they cannot use.
@@ -44,12 +45,14 @@ def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list
     if "attn_implementation" not in arguments:
         _choose_attention(settings.get("attention", "default"), config, arguments)
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = class_for(settings, config).from_pretrained(
             folder, config=config, output_loading_info=True, **arguments
         )
     except _BAD_INPUT as error:
         raise _cannot(f"load {folder}", error, "the settings, and that config and weights match") from error
-    missing = sorted(key for key in report["missing_keys"] if not is_other_modality(key))
+    missing = sorted(
+        key for key in report["missing_keys"] if runs_towers(model, settings) or not is_other_modality(key)
+    )
     if ranks > 1:
         check_sharded(model)
     return (model if device is None else model.to(device)).eval(), missing, sorted(report["unexpected_keys"])

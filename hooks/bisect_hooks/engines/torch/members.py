@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,12 +11,10 @@ import torch
 
 from bisect_hooks.core.names import label
 from bisect_hooks.core.types import Origin
+from bisect_hooks.engines.torch.arguments import judged_arguments
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Layout, Member
 from bisect_hooks.engines.torch.origins import source_of
-
-# Arguments that layers share. They are no points: a wrong table is the fault of the first module that uses it.
-_TABLES = re.compile(r"mask|position|bias|alibi|cos$|sin$|freq|rope|rotary|past|cache")
 
 
 class MemberWatcher:
@@ -30,8 +26,7 @@ class MemberWatcher:
 
     def install(self, stack: ExitStack) -> None:
         for member in self._layout.members:
-            parameters = _parameter_names(member.module)
-            before = partial(self._before, member, parameters)
+            before = partial(self._before, member)
             stack.enter_context(member.module.register_forward_pre_hook(before, with_kwargs=True))
             stack.enter_context(member.module.register_forward_hook(partial(self._after, member)))
 
@@ -44,7 +39,6 @@ class MemberWatcher:
     def _before(
         self,
         member: Member,
-        parameters: list[str],
         module: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -56,13 +50,9 @@ class MemberWatcher:
         self.running.append(member)
         values = [*args, *kwargs.values()]
         self.on_enter(member, values)
-        keys = [*parameters[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
-        # By their order in the signature, so that a name does not depend on how the call is written.
-        order = sorted(
-            range(len(keys)), key=lambda n: parameters.index(keys[n]) if keys[n] in parameters else n + 99
-        )
-        tensors = [n for n in order if isinstance(values[n], torch.Tensor) and not _TABLES.search(keys[n])]
-        names = {n: f"{member.name}:{keys[n] or f'input{n}'}" for n in tensors[1:]}
+        keys = judged_arguments(module, args, kwargs)
+        tensors = list(keys)
+        names = {n: f"{member.name}:{keys[n]}" for n in tensors[1:]}
         if tensors and member.input:
             names = {tensors[0]: member.input, **names}
         for name in names.values():
@@ -135,12 +125,3 @@ def _in_order_of_choice(tensors: dict[int, torch.Tensor]) -> dict[int, torch.Ten
     order = by_weight.gather(-1, by_index)
     weights = {n: tensors[n].gather(-1, order) for n in alike[-1:]}
     return {**tensors, chosen: indices, **weights}
-
-
-def _parameter_names(module: torch.nn.Module) -> list[str]:
-    """Of the class's own forward, which a patch's wrapper stands in for."""
-    try:
-        parameters = list(inspect.signature(type(module).forward).parameters.values())[1:]
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

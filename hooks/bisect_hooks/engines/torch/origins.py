@@ -8,7 +8,8 @@ from typing import Any
 
 from bisect_hooks.core.names import CACHES, label
 from bisect_hooks.core.types import Origin
-from bisect_hooks.engines.torch.layout import Layout, caller_of, text_modules
+from bisect_hooks.engines.torch.layout import Layout, text_modules
+from bisect_hooks.engines.torch.towers.structure import caller_of
 
 _LIBRARIES = (
     "torch",

@@ -4,7 +4,7 @@ from bisect_hooks.core.settings import EngineInfo, Setting
 
 INFO = EngineInfo(
     name="torch",
-    summary="Any causal language model of transformers 4.38 or later, through its own generate.",
+    summary="Any model of transformers 4.38 or later: language, vision, speech, embeddings.",
     modules=("torch", "transformers"),
     install="pip install torch transformers",
     settings=(
@@ -24,6 +24,11 @@ INFO = EngineInfo(
             "autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16"), lossy=True
         ),
         Setting("compile", object, "torch.compile the model: true, or a backend's name.", lossy=True),
+        Setting(
+            "model_class",
+            str,
+            "A class of transformers, or `architectures` for the config's. Default: by the model and the prompts.",
+        ),
         Setting("keep_float32", str, "Modules to run in float32 whatever dtype is: lm_head,*.self_attn"),
         Setting(
             "patch",

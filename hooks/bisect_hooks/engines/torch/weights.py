@@ -10,8 +10,9 @@ import torch
 from bisect_hooks.core.names import LINEARS
 from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.torch.arrays import format_of, to_host
-from bisect_hooks.engines.torch.layout import Layout, Point, is_other_modality
+from bisect_hooks.engines.torch.layout import Layout, Point, is_in_tower
 from bisect_hooks.engines.torch.ranks import slab_of, whole
+from bisect_hooks.engines.torch.towers.structure import tower_roots
 
 PLAIN = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _EXPERT_PARTS = {"gate": ("w1", "gate_proj"), "up": ("w3", "up_proj"), "mlp_out": ("w2", "down_proj")}
@@ -25,7 +26,9 @@ def find_weights(model: Any, layout: Layout, layer: int | None) -> list[_Found]:
     if layer is None:
         found += _embeddings(model, layout)
         stacked = tuple(f"{each.path}." for each in layout.layers)
-        rest = [(path, path, p) for path, p in model.named_parameters() if not path.startswith(stacked)]
+        towers = tower_roots(model)
+        outside = [(path, p) for path, p in model.named_parameters() if not path.startswith(stacked)]
+        rest = [(path, path, p) for path, p in outside if not is_in_tower(path, towers)]
     else:
         block = layout.layers[layer]
         found += _experts(*block.experts) if block.experts else ()
@@ -34,7 +37,7 @@ def find_weights(model: Any, layout: Layout, layer: int | None) -> list[_Found]:
     found += [
         (name, whole(p), path, [p])
         for name, path, p in rest
-        if id(p) not in named and not is_other_modality(path)
+        if id(p) not in named and not is_in_tower(path, ())
     ]
     return found
 

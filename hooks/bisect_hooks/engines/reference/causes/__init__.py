@@ -20,7 +20,8 @@ def explain(culprit: Culprit) -> list[Reproduction]:
             return list(itertools.islice(state.of_state(culprit), 1))
         if found := attributes.differing(culprit):
             return found
-        for causes in (state.of_output, routing.causes, steps.children, attributes.changed, steps.operators):
+        with_state = () if culprit.watcher is None else (state.of_output,)
+        for causes in (*with_state, routing.causes, steps.children, attributes.changed, steps.operators):
             if found := list(itertools.islice(causes(culprit), 1)):
                 return found
     return []

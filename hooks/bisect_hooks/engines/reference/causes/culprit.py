@@ -16,7 +16,6 @@ from bisect_hooks.core.names import STATES
 from bisect_hooks.engines.reference.call import Call, Run
 from bisect_hooks.engines.reference.points import Point
 from bisect_hooks.engines.reference.side import Stretch
-from bisect_hooks.engines.torch.attention import AttentionWatcher
 
 LEFT_OVER = 1 / 3  # of the error, at most
 Change = AbstractContextManager[Any]
@@ -41,7 +40,7 @@ class Culprit:
     path: str  # of the blamed module
     module: torch.nn.Module
     stretch: Stretch
-    watcher: AttentionWatcher
+    watcher: Any  # the decoder's AttentionWatcher; None in a tower
     positions: range  # of the pass under way
 
     @property

@@ -1,0 +1,168 @@
+"""One comparison of a model with no decoder: a few requests at a time, each in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bisect_cli.case.types import Case
+from bisect_cli.errors import NoVerdict
+from bisect_cli.explain import witness
+from bisect_cli.explain.disturbance import RECOMPILED, RECOMPILED_FLOOR
+from bisect_cli.explain.encoder_outcome import EncoderOutcome
+from bisect_cli.explain.findings import tokenizer_faults
+from bisect_cli.explain.towers import with_tower_faults
+from bisect_cli.judge.encoders import LEAST_COSINE, Result, result_of
+from bisect_cli.judge.evidence import Evidence
+from bisect_cli.judge.faults import Fault, finding
+from bisect_cli.judge.outputs import DEFAULT_MAX_KL
+from bisect_cli.judge.recorded import Line
+from bisect_cli.judge.results import Finding, Letter, Note
+from bisect_cli.judge.towers import TowerEvidence, merged, side_by_side
+from bisect_cli.judge.verdict import Decision, Gap
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.recording.related import require_common_weights
+from bisect_cli.recording.sources import Sources
+from bisect_cli.referee.choice import choose_referee, prepared
+from bisect_cli.referee.examine import plain_rule
+from bisect_cli.referee.interface import Referee
+from bisect_cli.referee.match import match
+from bisect_cli.referee.towers import examine_towers
+from bisect_cli.report.build.encoders import write_encoder_report
+from bisect_cli.report.model import Report
+from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.names import TOWER, matches
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.towers import OUTPUT, tower_site
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import UNWATCHED, Rows
+
+AT_ONCE, ROWS_AT_ONCE = 8, 2048  # requests and tokens in one pass
+
+
+def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
+    a, b, options = passes.a, passes.b, case.options
+    if "text" in (a.description.gives, b.description.gives):
+        raise NoVerdict(
+            "A and B are different models: one has a decoder, and the other has none. "
+            "Compare two configurations or conversions of one model.",
+            refused=True,
+        )
+    referee: Referee | None = None
+    evidence, results, warnings, done = TowerEvidence(), {}, [], 0
+    for work in passes.all.split(AT_ONCE, ROWS_AT_ONCE):
+        passes.progress("Checking the layers", done / len(passes.all.lines))
+        part, done = passes.part(work), done + len(work.lines)
+        traces = part.record()
+        if referee is None:
+            require_common_weights(traces.a.manifest, traces.b.manifest)
+            referee = choose_referee(sources, a, b, traces.a, options.referee)
+            a.rename(match(traces.a, referee), traces.a)
+            b.rename(match(traces.b, referee), traces.b)
+        lines = [line for line in work.lines if _has_same_prompt(traces, line)]
+        if not plain_rule(options):
+            referee = prepared(referee, part, traces)
+        found = examine_towers(part, traces, lines, referee, options)
+        ran = traces.a.manifest.description, traces.b.manifest.description
+        for line in lines:
+            outputs = [_output(trace, line) for trace in (traces.a, traces.b)]
+            if outputs[0] and outputs[1] and outputs[0].values.shape == outputs[1].values.shape:
+                results[line.number] = result_of(ran[0].gives, outputs[0].values, outputs[1].values)
+            elif outputs[0] and outputs[1]:
+                found.faults.append(_other_shape(line))
+        for fault, note in _unwatched(part, traces, lines):
+            found.faults += [] if found.faults else [fault]
+            warnings = [note]
+        _add(evidence, found)
+        part.discard(traces)
+
+    assert referee is not None
+    passes.progress("Testing causes", None)
+    faults = with_tower_faults(tokenizer_faults(passes, options), evidence, passes)
+    faults, shared, doubts = witness.review(
+        faults, Evidence(towers=evidence), passes, referee, bool(options.referee)
+    )
+    decision = _decide(faults, evidence, list(results.values()), passes, case)
+    return write_encoder_report(
+        EncoderOutcome(
+            case, passes, ran, referee, evidence, results, faults, decision, shared, warnings + doubts
+        )
+    )
+
+
+def _has_same_prompt(traces: Traces, line: Line) -> bool:
+    return all(t.request(line.request).sequences[line.sequence] == line.prompt for t in (traces.a, traces.b))
+
+
+def _output(trace: Trace, line: Line) -> Rows | None:
+    return trace.read(tower_site(line.request, line.sequence, OUTPUT))
+
+
+def _other_shape(line: Line) -> Fault:
+    found = Finding(stage="prefill", request=line.number, tensor="output", method="exact", tower="")
+    return Fault(found.model_copy(update={"shape": "the sides' outputs differ in shape"}), None, np.inf, True)
+
+
+def _unwatched(passes: Passes, traces: Traces, lines: Sequence[Line]) -> Iterator[tuple[Fault, Note]]:
+    """A side that watching changes, such as a graph whose fusions it undoes, runs again as it is deployed."""
+    sides: tuple[Letter, ...] = ("b",) if passes.alone else ("a", "b")
+    for side in sides:
+        source, watched = passes.source(side), traces.of(side)
+        if not source.live or not source.description.disturbed:
+            continue
+        unwatched, manifest = source.record(Job(passes.work.requests, UNWATCHED)), watched.manifest
+        formats = [manifest.description.dtype, manifest.description.matmul]
+        formats += [weight.input_format or "float32" for weight in manifest.weights.values()]
+        limit = max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)
+        for line in lines:
+            between = side_by_side("output", _output(watched, line), _output(unwatched, line))
+            if between and (between := between.allowing(np.full(len(between.errors), limit))).failing.any():
+                found = finding(between, line.number, "drift", side, None).model_copy(update={"tower": ""})
+                message = (
+                    f"Watching changes {side.upper()}: unwatched, it has another output. The layers were judged "
+                    "on the watched run, so they may not show the deployed one's fault."
+                )
+                yield Fault(found, None, np.inf, True), Note(kind="watching", message=message)
+
+
+def _add(evidence: TowerEvidence, part: TowerEvidence) -> None:
+    evidence.faults, evidence.shared = (
+        merged(evidence.faults + part.faults),
+        merged(evidence.shared + part.shared),
+    )
+    evidence.compared |= part.compared
+    evidence.weights = part.weights
+    evidence.sampled |= part.sampled
+    evidence.unjudged |= part.unjudged
+
+
+def _decide(
+    faults: Sequence[Fault], evidence: TowerEvidence, results: Sequence[Result], passes: Passes, case: Case
+) -> Decision:
+    options = case.options
+    divergences = [result.kl for result in results if result.kl is not None]
+    max_kl = DEFAULT_MAX_KL if options.max_kl is None else options.max_kl
+    decision = Decision("diverge", float(np.mean(divergences)) if divergences else None, max_kl)
+    if faults:
+        return decision
+    points = [(point.layer, point.name.removeprefix(TOWER)) for point in evidence.compared.values()]
+    judged = [point for point in points if not matches(options.ignore, *point)]
+    unknown = [
+        pattern for pattern in options.require if not any(matches([pattern], *point) for point in judged)
+    ]
+    gap = None
+    if len(results) < len(passes.all.lines):
+        gap = Gap("prompts")
+    elif evidence.unjudged or all(point.layer is None for point in evidence.compared.values()):
+        gap = Gap("towers")
+    elif not judged:
+        gap = Gap("all ignored")
+    elif unknown:
+        gap = Gap("required", tensor=unknown[0])
+    decision = replace(decision, gap=gap, ignored=len(judged) < len(points))
+    cosines = [result.cosine for result in results if result.cosine is not None]
+    if (decision.kl or 0) > max_kl or min(cosines, default=1) < LEAST_COSINE:
+        return replace(decision, rounding=None if gap or decision.ignored else "precision")
+    return replace(decision, verdict="inconclusive" if gap else "agree")

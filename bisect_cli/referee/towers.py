@@ -1,0 +1,194 @@
+"""Walks the towers of both sides: their weights, then their points in order of execution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bisect_cli.case.types import Options
+from bisect_cli.judge import towers
+from bisect_cli.judge.drift import Jumps, PlainRule
+from bisect_cli.judge.evidence import Evidence
+from bisect_cli.judge.faults import Fault
+from bisect_cli.judge.recorded import Line
+from bisect_cli.judge.results import Letter, Names
+from bisect_cli.judge.rows import Compared
+from bisect_cli.judge.towers import Measurement, TowerEvidence
+from bisect_cli.recording.passes import Passes, Traces
+from bisect_cli.referee.examine import add_weight_fault, plain_rule, wrong_weights
+from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_hooks.core.formats import coarsest, roundoff
+from bisect_hooks.core.names import TOWER, matches
+from bisect_hooks.core.tap import read_through_alias
+from bisect_hooks.core.towers import CROSS_CACHE, INPUTS, tower_site
+from bisect_hooks.core.trace import Trace
+
+_SIDES: tuple[Letter, Letter] = ("a", "b")
+
+
+def examine_towers(
+    passes: Passes, traces: Traces, lines: Sequence[Line], referee: Referee, options: Options
+) -> TowerEvidence:
+    evidence = TowerEvidence()
+    ran = [line for line in lines if any(_points(traces.of(side), line) for side in _SIDES)]
+    if not ran:
+        return evidence
+    plain = plain_rule(options)
+    weights = _weight_faults(passes, traces, referee, options, evidence)
+    for line in ran:
+        measured = {side: [] if plain else referee.tower_measurements(side, line) for side in _SIDES}
+        if measured["b"]:
+            faults = _replayed(traces, line, measured, weights, evidence)
+        else:
+            faults = _side_by_side(traces, line, plain, evidence)
+        faults += _cross_caches(traces, line)
+        for fault in faults:
+            found = fault.finding
+            if not any(
+                matches(options.ignore, found.layer, name) for name in (found.tensor, found.module or "")
+            ):
+                (
+                    evidence.shared if found.side is None and found.method == "replay" else evidence.faults
+                ).append(fault)
+    evidence.faults, evidence.shared = towers.merged(evidence.faults), towers.merged(evidence.shared)
+    return evidence
+
+
+def _points(trace: Trace, line: Line) -> list[str]:
+    names = trace.points(line.request, line.sequence)
+    return [name for name in names if not name.startswith(INPUTS) and not name.endswith(CROSS_CACHE)]
+
+
+def _between(traces: Traces, line: Line, name: str) -> Compared | None:
+    site = tower_site(line.request, line.sequence, name)
+    return towers.side_by_side(name, *(read_through_alias(traces.of(side), site) for side in _SIDES))
+
+
+def _replayed(
+    traces: Traces,
+    line: Line,
+    measured: dict[Letter, list[Measurement]],
+    weights: dict[Letter, set[str]],
+    evidence: TowerEvidence,
+) -> list[Fault]:
+    failures = {side: list(towers.own_failures(measured[side], weights[side])) for side in _SIDES}
+    names = [each.point.name for each in (*measured["b"], *measured["a"])]
+    alike = {each.point.name for each in failures["a"] if _are_level(traces, line, each, measured["b"])}
+    for each in measured["b"]:
+        evidence.compared[each.point.name] = each.point
+        evidence.sampled |= each.point.sampled
+    _look_at_other_tiles(traces, line, measured["b"], evidence)
+    return [
+        _named(towers.tower_fault(each, line.number, side, names.index(each.point.name)), traces, each)
+        for each, side in towers.blame(failures, alike)
+    ]
+
+
+def _are_level(traces: Traces, line: Line, in_a: Measurement, of_b: Sequence[Measurement]) -> bool:
+    """Whether B is off from the referee as A is, or so coarse that A's error is within its rounding."""
+    in_b = next((each for each in of_b if each.point.name == in_a.point.name), None)
+    between = _between(traces, line, in_a.point.name)
+    if in_b is None or between is None:
+        return False
+    error, apart = np.nanmax(in_a.errors), np.nanmax(between.errors, initial=0)
+    if in_b.compared is None:
+        return bool(error <= np.nanmedian(in_b.allowances))
+    return bool(np.isfinite(error) and apart <= max(error / 4, 2 * np.nanmedian(in_b.allowances)))
+
+
+def _look_at_other_tiles(
+    traces: Traces, line: Line, of_b: Sequence[Measurement], evidence: TowerEvidence
+) -> None:
+    """Where a point is kept whole after layers of which only some tiles were, the sides can be compared in all."""
+    for each in of_b:
+        unknown = np.isnan(each.errors)
+        if unknown.any() and not unknown.all() and (drift := _between(traces, line, each.point.name)):
+            evidence.other_tiles = True
+            tile = towers.suspect_tile(drift, each.positions[~unknown], drift.format)
+            evidence.suspect_tiles |= set() if tile is None else {tile}
+            return
+
+
+def _side_by_side(
+    traces: Traces, line: Line, plain: PlainRule | None, evidence: TowerEvidence
+) -> list[Fault]:
+    """With no replay: the first point at which the sides part, by the user's rule or else by a jump."""
+    rule = plain or Jumps(coarsest(traces.of(side).manifest.description.dtype for side in _SIDES))
+    origins, compared = traces.b.manifest.description.origins, False
+    for rank, name in enumerate(_points(traces.b, line)):
+        if (between := _between(traces, line, name)) is None:
+            continue
+        between, compared = rule.apply(between), True
+        point = towers.point_by_its_name(name, origins[name].module if name in origins else None)
+        evidence.compared[name] = point
+        if between.failing.any():
+            each = Measurement(point, between.positions, between.errors, between.allowances, between)
+            fault = towers.tower_fault(each, line.number, None, rank, "fixed" if plain else "drift")
+            return [_named(fault, traces, each)]
+    evidence.unjudged |= not compared
+    return []
+
+
+def _named(fault: Fault, traces: Traces, measured: Measurement) -> Fault:
+    origins = {side: traces.of(side).manifest.description.origins.get(measured.point.name) for side in _SIDES}
+    names = Names(**{side: origin.name for side, origin in origins.items() if origin})
+    sources = Names(**{side: origin.source for side, origin in origins.items() if origin})
+    return replace(fault, finding=fault.finding.model_copy(update={"names": names, "sources": sources}))
+
+
+def _cross_caches(traces: Traces, line: Line) -> Iterator[Fault]:
+    """A cache that only rounds what it is given, or that both sides spoil alike, is left to the replay."""
+    changed = {
+        side: [
+            name for name in traces.of(side).points(line.request, line.sequence) if name.endswith(CROSS_CACHE)
+        ]
+        for side in _SIDES
+    }
+    for side, other in (_SIDES, _SIDES[::-1]):
+        trace = traces.of(side)
+        for name in (name for name in changed[side] if name not in changed[other]):
+            rows = trace.read(tower_site(line.request, line.sequence, name))
+            module = name.removeprefix(TOWER).removesuffix(CROSS_CACHE)
+            found = rows and towers.changed_cross_cache(
+                module, rows.values[0], line.number, side, len(line.prompt)
+            )
+            rounds = "cache" in trace.manifest.settings and "quant" in str(trace.manifest.settings["cache"])
+            if (
+                found
+                and not rounds
+                and (found.error or np.inf) > 2 * roundoff(trace.manifest.description.dtype)
+            ):
+                yield Fault(found)
+
+
+def _weight_faults(
+    passes: Passes, traces: Traces, referee: Referee, options: Options, evidence: TowerEvidence
+) -> dict[Letter, set[str]]:
+    """Adds them to the evidence. Returns, by side, the modules that own a wrong weight."""
+    prints: Fingerprints = {
+        side: {
+            name: held for name, held in traces.of(side).manifest.weights.items() if name.startswith(TOWER)
+        }
+        for side in _SIDES
+    }
+    plain = plain_rule(options)
+    truth = referee.true_weights(None, TOWER, prints, plain is None)
+    weights = {side: truth.examine(side, passes.source(side), prints[side], 0.0) for side in _SIDES}
+    evidence.weights = len(weights["b"].distances)
+    owners: dict[Letter, set[str]] = {"a": set(), "b": set()}
+    for name, side in wrong_weights(weights, plain, options.ignore, None).items():
+        found = Evidence()
+        add_weight_fault(found, referee, truth, weights, name, side)
+        [fault] = (found.shared if side is None else found.faults).ordered()
+        path = name.removeprefix(TOWER)
+        point = towers.point_by_its_name(name.removesuffix(".weight"), path.rpartition(".")[0])
+        tower, tensor = towers.place_of_point(point)
+        update = {"layer": point.layer, "tensor": tensor, "module": point.module or None, "tower": tower}
+        rank = list(prints["a" if side == "a" else "b"]).index(name) - len(prints["a"]) - len(prints["b"])
+        fault = Fault(fault.finding.model_copy(update=update), fault.context, rank, in_tower=True)
+        (evidence.shared if side is None else evidence.faults).append(fault)
+        for letter in _SIDES if side in (None, "both") else ("a" if side == "a" else "b",):
+            owners[letter].add(point.module)
+    return owners

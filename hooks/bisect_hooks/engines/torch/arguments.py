@@ -1,0 +1,42 @@
+"""Which arguments of a module's call are points."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+# Arguments that layers share. They are no points: a wrong table is the fault of the first module that uses it.
+_TABLES = re.compile(r"mask|position|bias|alibi|cos$|sin$|freq|rope|rotary|past|cache")
+
+
+def judged_arguments(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, str]:
+    """Each one's name, by its place among `[*args, *kwargs.values()]`.
+
+    They come in the order of the signature, so that which is first does not depend on how the call is written.
+    """
+    kind: Any = type(module)
+    parameters, values = _parameter_names(kind), [*args, *kwargs.values()]
+    keys = [*parameters[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
+    order = sorted(
+        range(len(keys)), key=lambda n: parameters.index(keys[n]) if keys[n] in parameters else n + 99
+    )
+    return {
+        n: keys[n] or f"input{n}"
+        for n in order
+        if isinstance(values[n], torch.Tensor) and not _TABLES.search(keys[n])
+    }
+
+
+@functools.cache
+def _parameter_names(kind: Any) -> list[str]:
+    """Of the class's own forward, which a patch's wrapper stands in for."""
+    try:
+        parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

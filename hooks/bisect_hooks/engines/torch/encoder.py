@@ -1,0 +1,181 @@
+"""The torch engine for a model with no decoder: one pass, whose output stands for the logits."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bisect_hooks.core.audit import named
+from bisect_hooks.core.engine import Engine, Tokenizer, Written, is_composite
+from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.formats import coarsest, widen
+from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.engines.torch.arrays import format_of, matmul_format, to_host
+from bisect_hooks.engines.torch.attributes import CONFIG, plain_attributes
+from bisect_hooks.engines.torch.processor import Processor
+from bisect_hooks.engines.torch.state import Snapshot
+from bisect_hooks.engines.torch.tokenizer import open_tokenizer
+from bisect_hooks.engines.torch.towers.inputs import Inputs, as_arguments, batch_of, padded_texts
+from bisect_hooks.engines.torch.towers.run import offer_inputs, tower_weights
+from bisect_hooks.engines.torch.towers.structure import find_towers
+from bisect_hooks.engines.torch.towers.watcher import TowerWatcher
+from bisect_hooks.modules.readout import offer_output, read_steps
+
+_NO_TEXT = "This model reads no text. Give it --image FILE or --audio FILE."
+
+
+class EncoderEngine(Engine):
+    takes = ("image", "audio", "pair")
+    files_used = ("sentence_bert_config.json", "config_sentence_transformers.json")
+
+    def __init__(
+        self, model: Any, settings: Settings, unloaded: Sequence[str] = (), unused: Sequence[str] = ()
+    ) -> None:
+        self._model, self._settings = model, settings
+        self._autocast: str | None = settings.get("autocast")
+        self._towers = find_towers(model, generates=False)
+        self._steps = read_steps(Path(settings["model"]))
+        self._text_files = Path(settings.get("tokenizer", settings["model"]))
+        self._remote_code = bool(settings.get("engine_args.trust_remote_code"))
+        self._processor = Processor(self._text_files, self._remote_code)
+        self._tokenizer: Tokenizer | None = None
+        self._reads_text = "input_ids" in inspect.signature(type(model).forward).parameters
+        self._description = self._describe(unloaded, unused)
+        self._fresh = Snapshot(model)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def tokenizer(self) -> Tokenizer | None:
+        if self._tokenizer is None and self._reads_text:
+            self._tokenizer = open_tokenizer(self._text_files, self._remote_code)
+        return self._tokenizer
+
+    def encode(self, prompt: Written) -> Tokens:
+        if is_composite(prompt):
+            return self._processor.encode(prompt)
+        if not self._reads_text:
+            raise Refusal(_NO_TEXT)
+        return super().encode(prompt)
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        return tower_weights(self._towers) if layer is None else {}
+
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        try:
+            return [self._run(request, watch, tap) for request in requests]
+        finally:
+            self._fresh.restore()
+
+    def _run(self, request: Request, watch: Watch, tap: Tap) -> list[Tokens]:
+        inputs = [self._processor.inputs(request, n) for n in range(len(request.sequences))]
+        if not self._reads_text and not inputs[0]:
+            raise Refusal(_NO_TEXT)
+        offer_inputs(tap, request.index, inputs)
+        with ExitStack() as stack:
+            if tap.replaces or not watch.blind:
+                batch = batch_of(request.index, request.sequences)
+                TowerWatcher(self._towers, tap, batch, self._description, watch.tiles).install(stack)
+            outputs = self._forward(request, inputs)
+        format = coarsest([self._description.dtype, self._autocast or "float32"])
+        chosen = []
+        for sequence, output in enumerate(outputs):
+            values = offer_output(tap, request.index, sequence, to_host(output), self._steps, format)
+            is_label = self._description.gives == "label"
+            chosen.append((int(widen(values).argmax()) if is_label else 0,) * request.steps)
+        return chosen
+
+    def _forward(self, request: Request, inputs: Sequence[Inputs]) -> list[torch.Tensor]:
+        """[sequence][row, channel], without padding."""
+        model, batch = self._model, batch_of(request.index, request.sequences)
+        arguments: dict[str, Any] = {}
+        if self._reads_text:
+            self._check_text(request.sequences)
+            pad = getattr(model.config, "pad_token_id", None) or 0
+            arguments = padded_texts(request.sequences, batch.width, pad, model.device)
+        arguments |= as_arguments(inputs, batch.width, model)
+        if self._steps and model.base_model is not model:
+            arguments["output_hidden_states"] = True
+        with torch.no_grad(), ExitStack() as stack:
+            if self._autocast:
+                stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
+            try:
+                output = self._output_of(model(**arguments))
+            except (ValueError, TypeError) as error:
+                raise Refusal(
+                    f"{type(model).__name__} cannot run on this input: {first_line(error)}. "
+                    "Give it all that it reads: -p, --image or --audio."
+                ) from error
+        if len(batch.lengths) == 1:
+            return [output.reshape(-1, output.shape[-1])]
+        return [own[None] if own.ndim == 1 else own[:n] for own, n in zip(output, batch.lengths)]
+
+    def _output_of(self, outputs: Any) -> torch.Tensor:
+        found = {key: value for key, value in outputs.items() if isinstance(value, torch.Tensor)}
+        if self._steps:
+            return (
+                found["last_hidden_state"] if "last_hidden_state" in found else outputs["hidden_states"][-1]
+            )
+        if "start_logits" in found:
+            found = {"logits": torch.stack([found["start_logits"], found["end_logits"]], -1)}
+        embeddings = [value for key, value in found.items() if key.endswith("_embeds") and value.ndim == 2]
+        output = found.get("logits", torch.cat(embeddings) if embeddings else next(iter(found.values())))
+        gives = "embedding" if output.ndim == 2 else "features"
+        if "logits" in found:
+            gives = "labels" if output.ndim > 2 else "label" if output.shape[-1] > 1 else "score"
+        self._description = replace(self._description, gives=gives)
+        return output
+
+    def _check_text(self, texts: Sequence[Tokens]) -> None:
+        config = self._model.config.get_text_config()
+        vocab, longest = getattr(config, "vocab_size", None), max(map(len, texts))
+        if vocab and (outside := [token for tokens in texts for token in tokens if not 0 <= token < vocab]):
+            raise Refusal(
+                f"Token id {outside[0]} is outside the model's vocabulary. Use ids from 0 to {vocab - 1}."
+            )
+        for path, module in self._model.named_modules():
+            if isinstance(module, torch.nn.Embedding) and "position" in path and "vision" not in path:
+                # Some tables begin after the padding's id, or after a few spare rows.
+                spare = getattr(module, "offset", 0) if module.padding_idx is None else module.padding_idx + 1
+                limit = module.num_embeddings - spare
+                if longest > limit and module.num_embeddings >= getattr(config, "max_position_embeddings", 0):
+                    raise Refusal(
+                        f"A text of {longest:,} tokens does not fit the {limit:,} positions that the model has "
+                        "learned. Shorten it."
+                    )
+
+    def _describe(self, unloaded: Sequence[str], unused: Sequence[str]) -> Description:
+        model, device = self._model, self._model.device
+        chosen = {
+            "dtype": format_of(model.dtype),
+            "attention": getattr(model.config, "_attn_implementation", None),
+            "device": str(device),
+        }
+        owners = {part.path: part.module for part in self._towers.parts} | {CONFIG: model.config}
+        labels = getattr(model.config, "id2label", None) or {}
+        passed_over = Note("weights", f"transformers passed over these tensors: {named(unused)}.")
+        return Description(
+            engine="torch",
+            dtype=format_of(model.dtype),
+            matmul=self._autocast or matmul_format(device),
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
+            settings={key: value for key, value in chosen.items() if key not in self._settings},
+            notes=(passed_over,) if unused else (),
+            patchable=True,
+            every_module=True,
+            attributes={path: found for path, owner in owners.items() if (found := plain_attributes(owner))},
+            unloaded=tuple(unloaded),
+            towers=self._towers.roots,
+            gives="embedding" if self._steps else "features",
+            labels=tuple(str(labels[number]) for number in sorted(labels)),
+        )
