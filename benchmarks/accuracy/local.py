@@ -15,6 +15,8 @@ from typing import Any
 
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
+from bisect_cli.progress import silent
+from bisect_cli.workers.adapters import with_base
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.audit import load_audited
 from bisect_hooks.core.engine import Chat, Engine, Messages
@@ -22,6 +24,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Tokens, Weight
+from bisect_hooks.core.updates import fetch_weights
 
 LOCAL_ENGINES = ("jax", "torch", "reference", "python", "mlx")
 NEED_A_PROCESS = ("requires", "python", "env.", "tensor_parallel")
@@ -93,8 +96,9 @@ class _Local:
     """A Runner without a worker."""
 
     def __init__(self, side: Side, pool: LocalPool) -> None:
-        self.side, self.model, self._pool = side, Path(side.settings["model"]), pool
-        self._key = json.dumps(dict(side.settings), sort_keys=True)
+        settings = with_base(side.settings, silent)
+        self.side, self.model, self._pool = side, Path(settings["model"]), pool
+        self._key = json.dumps(settings, sort_keys=True)
 
     @functools.cached_property
     def _engine(self) -> Engine:
@@ -125,7 +129,7 @@ class _Local:
         return None if tokenizer is None else list(tokenizer.pieces(ids))
 
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
-        return {name: weight for name, weight in self._engine.weights(layer).items() if name in names}
+        return fetch_weights(self._engine, layer, names)
 
     def record(self, job: Job, fresh: bool = False) -> Trace:
         key, shared = (self._key, repr(job)), self.side.name not in ("b", "referee") and not fresh

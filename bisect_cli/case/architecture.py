@@ -16,8 +16,11 @@ from bisect_hooks.decoder.families import FAMILIES
 def decoder_lacks(model: str) -> bool:
     """False too where the config cannot be read: the default engine then says what is wrong with it."""
     from bisect_hooks.decoder.checkpoint import read_json  # late, since it imports numpy
+    from bisect_hooks.modules.adapter_files import CONFIG, is_adapter
 
     path = Path(model) / "config.json" if Path(model).is_dir() else _on_the_hub(model, "config.json")
+    if is_adapter(path.parent) if path else _on_the_hub(model, CONFIG):
+        return True
     try:
         config = read_json(path) if path else {}
         kind = text_config(config).get("model_type")

@@ -24,6 +24,7 @@ _INDEX = "model.safetensors.index.json"
 _OF_A_CHECKPOINT = re.compile(
     r"model(\.safetensors)?(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
     r"|(generation_|tokenizer_)?config\.json|tokenizer\.json|README\.md"
+    r"|adapter_config\.json|adapter_model\.safetensors"
 )
 # As `report.text.without_home` leaves it: not inside a word or a path.
 _HOME = r"(?<![\w.\\/~-])~"
@@ -56,6 +57,8 @@ def whole_checkpoint(text: str, base: Path) -> str:
             base / repo.partition("/")[0]
         )
         return repo if on_hub and _OF_A_CHECKPOINT.fullmatch(file) else text
+    if path.name in ("adapter_config.json", "adapter_model.safetensors"):
+        return str(path.parent)
     if not path.with_name("config.json").is_file() or not (loaded := _loaded_weights(path.parent)):
         return text
     if path.name in (*loaded, _INDEX, "config.json"):

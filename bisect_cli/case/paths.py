@@ -83,7 +83,7 @@ def setting_path(key: str, text: str, base: Path) -> str:
         return f"{existing(f'The {key} file', match[1], base)}:{match[2]}"
     if key in ("patch", "entry"):
         raise CaseError(f"{key} must name a file and a function in it, as in {key}=my_change.py:apply.")
-    if key in ("model", "tokenizer", "draft"):
+    if key in ("model", "tokenizer", "draft", "adapter"):
         return model_or_hub_id(f"The {key}", text, base)
     return text if "://" in text else str(existing(f"The {key}", text, base))
 

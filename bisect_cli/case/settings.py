@@ -55,7 +55,7 @@ def engine_of(entries: Sequence[Entry]) -> EngineInfo:
             raise entry.error(error) from None
     model = last(entries, "model")
     name = default_engine(model and model.value)
-    if name == DEFAULT_ENGINE and model and _needs_transformers(model):
+    if name == DEFAULT_ENGINE and model and (last(entries, "adapter") or _needs_transformers(model)):
         name = "torch"
     return engine_info(name)
 

@@ -14,6 +14,7 @@ from bisect_cli.judge.outputs import DEFAULT_MAX_KL, kl
 from bisect_cli.judge.recorded import Line, Recorded
 from bisect_cli.judge.results import Finding, Letter, Trial
 from bisect_cli.judge.vocabulary import shared_vocabulary
+from bisect_cli.recording.adapted import AdaptedCheckpoint
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.sources import Source, Sources
 from bisect_cli.referee.interface import Referee
@@ -69,7 +70,8 @@ def trials(
         found.append(Trial(kind="heal", confirmed=gap.closes(apart), message=message, kl=gap.kl))
     healthy: Source | None = passes.source(good)
     if healthy and not (healthy.live and healthy.description.patchable):
-        model = referee.checkpoint and str(referee.checkpoint.folder)
+        is_plain = referee.checkpoint and not isinstance(referee.checkpoint, AdaptedCheckpoint)
+        model = str(referee.checkpoint.folder) if referee.checkpoint and is_plain else None
         config = {key: value for key, value in healthy.settings.items() if key.startswith("config.")}
         healthy = sources.add(Side("referee", {"engine": "jax", "model": model, **config})) if model else None
     if carried := run(healthy, traces.of(bad)):

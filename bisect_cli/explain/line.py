@@ -103,10 +103,13 @@ def _can_witness(other: Source, passes: Passes, found: Finding) -> bool:
     """The other side is loaded already. Without a cache, its decode steps have other shapes."""
     is_loaded = runs_torch(other) or (other.live and other.description.engine == "reference")
     has_like_steps = found.step == 0 or other.settings.get("cache") != "none"
-    return is_loaded and has_like_steps and not passes.alone and found.side != "both"
+    adapted_alike = passes.a.description.updates.keys() == passes.b.description.updates.keys()
+    return is_loaded and has_like_steps and adapted_alike and not passes.alone and found.side != "both"
 
 
 def _reference(sources: Sources, referee: Referee, wrong: Source, other: Source) -> Source | None:
+    if wrong.description.updates or other.description.updates:
+        return None  # stock transformers would part from the side at the adapter's first line
     if referee.owner and referee.owner.side.settings.get("engine") == "reference":
         return referee.owner
     owner = next((side for side in (other, wrong) if side.checkpoint), None)

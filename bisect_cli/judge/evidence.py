@@ -66,6 +66,7 @@ class Evidence:
     # By request, then each side whose logits were replayed: its first single logit that is wrong.
     stray_logits: dict[int, dict[Letter, Stray | None]] = field(default_factory=dict)
     weights: int = 0
+    faint_updates: set[str] = field(default_factory=set)  # weights that could lack an adapter's update unseen
     costs: list[Cost] = field(default_factory=list)
     headroom: list[Headroom] = field(default_factory=list)
     towers: TowerEvidence = field(default_factory=TowerEvidence)

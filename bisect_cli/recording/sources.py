@@ -13,6 +13,7 @@ from bisect_cli.case.secrets import redact, redact_loaded
 from bisect_cli.case.types import Prompt, Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.weights import compare_fingerprints
+from bisect_cli.recording.adapted import AdaptedCheckpoint
 from bisect_cli.workers.models import resolve
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.runner import Runner
@@ -25,6 +26,7 @@ from bisect_hooks.core.settings import family
 from bisect_hooks.core.sketch import fingerprint
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, ModelFiles, Weight
+from bisect_hooks.core.updates import UPDATE
 from bisect_hooks.decoder.checkpoint import Checkpoint
 
 
@@ -51,6 +53,7 @@ class Source:
         self.side, self._sources, self._fresh = side, sources, fresh
         self.recording = Trace(side.trace) if side.trace else None
         self._fetched: dict[tuple[int, str], Weight | None] = {}
+        self._updates: tuple[int | None, dict[str, Weight | None]] = None, {}  # of the layer last asked for
         self.renaming = Renaming()
 
     @property
@@ -77,6 +80,8 @@ class Source:
     @functools.cached_property
     def folder(self) -> Path | None:
         """The side's model, if it is a folder on this machine, with the config that the side ran."""
+        if self.description.updates and not self.live:
+            return None  # it lacks the adapter, which only a running side can show
         return None if self.folder_has_changed else self._named_folder
 
     @property
@@ -115,6 +120,8 @@ class Source:
             checkpoint = Checkpoint(self.folder, family(self.settings, "config."))
             for layer in (None, 0, len(checkpoint.spec.layers) - 1):
                 checkpoint.weights(layer)
+            if self.description.updates:
+                return AdaptedCheckpoint(checkpoint, self.description, self.updates)
             return None if self._has_other_weights(checkpoint) else checkpoint
         except Refusal:
             return None
@@ -157,6 +164,16 @@ class Source:
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
         own = {self.renaming.own_weight(layer, name): name for name in names}
         return {own[name]: weight for name, weight in self._own_weights(layer, list(own)).items()}
+
+    def updates(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
+        """What the side's adapter adds to those of these weights that it changes."""
+        if not self.description.updates:
+            return {}
+        known = self._updates[1] if self._updates[0] == layer else {}
+        own = {self.renaming.own_weight(layer, name) + UPDATE: name for name in names if name not in known}
+        found = self._own_weights(layer, list(own))
+        self._updates = layer, known | {name: found.get(key) for key, name in own.items()}
+        return {name: update for name in names if (update := self._updates[1][name])}
 
     def _own_weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
         if not self.live or not names:

@@ -30,6 +30,7 @@ _LEAVE_NO_MARK = (
     "cache",
     "prefill_chunk",
     "autocast",
+    "adapter",
     "names",
     "model_class",
 )
@@ -92,7 +93,9 @@ def _nobody(a: Source, error: NoVerdict) -> Referee:
 
 
 def _reference(sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source, b: Source) -> Referee:
-    return ReferenceReferee(reference_source(sources, folder, shown, side, b))
+    return ReferenceReferee(
+        reference_source(sources, folder, shown, side, b), side if folder == side.folder else None
+    )
 
 
 def reference_source(

@@ -14,6 +14,7 @@ from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
 from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Compared
+from bisect_cli.recording.adapted import AdaptedCheckpoint
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.related import require_known_tokens
 from bisect_cli.referee.interface import Fingerprints, Referee
@@ -60,6 +61,9 @@ class DecoderReferee(Referee):
 
     def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
         return self.checkpoint.weights(layer) if self.checkpoint else super().weights(layer, names)
+
+    def unadapted(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
+        return self.checkpoint.base.weights(layer) if isinstance(self.checkpoint, AdaptedCheckpoint) else {}
 
     def operations(self, layer: int | None) -> Sequence[Operation]:
         if layer is not None and layer >= len(self.spec.layers):

@@ -21,6 +21,7 @@ from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints
 from bisect_cli.progress import Progress
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_cli.referee.updates import UpdateReview
 from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage_of_weight
 from bisect_hooks.core.distance import distance, median, norms, scales
 from bisect_hooks.core.formats import integer_format
@@ -69,6 +70,7 @@ def examine(
             "a": truth.examine("a", a, own["a"], offset),
             "b": truth.examine("b", b, own["b"], offset),
         }
+        of_updates = UpdateReview(a, b, referee, truth, weights).causes(evidence)
         evidence.weights += len(weights["b"].distances)
         wrong = wrong_weights(weights, plain, options.ignore, layer)
         # A weight that is merely stored in another way is no fault, and excuses none.
@@ -90,7 +92,9 @@ def examine(
         for name, side in wrong.items():
             blamed: Letter = "a" if side == "a" else "b"
             replays = [each.get(blamed) for each in replayed]
-            if _is_stored_otherwise(name, truth.values.get(name), weights[blamed], replays) or (
+            if name in of_updates and side == "b":
+                add_weight_fault(evidence, referee, truth, weights, name, side, of_updates[name])
+            elif _is_stored_otherwise(name, truth.values.get(name), weights[blamed], replays) or (
                 referee.is_foreign(blamed) and _is_laid_out_otherwise(name, weights[blamed], replays)
             ):
                 evidence.conventions.add(name)
@@ -183,6 +187,7 @@ def add_weight_fault(
     weights: Mapping[Letter, SideWeights],
     name: str,
     side: Blame | None,
+    cause: Cause | None = None,
 ) -> None:
     blamed, layer = weights["a" if side == "a" else "b"], truth.layer
     found, worst = blamed.distances[name], blamed.distances[name].worst
@@ -196,7 +201,11 @@ def add_weight_fault(
         threshold=float(worst.allowances[0]) if worst else found.allowance,
         method="exact",
         module=referee.owner_of(layer, name, truth.values[name].name if name in truth.values else ""),
-        causes=[_unloaded(side)] if blamed.fingerprints[name].name in blamed.unloaded else [],
+        causes=[_unloaded(side)]
+        if blamed.fingerprints[name].name in blamed.unloaded
+        else [cause]
+        if cause
+        else [],
         names=Names(
             **{k: w.fingerprints[name].name or name for k, w in weights.items() if name in w.fingerprints}
         ),

@@ -50,6 +50,10 @@ class Referee:
     def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
         return self.owner.weights(layer, names) if self.owner else {}
 
+    def unadapted(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
+        """The same without A's adapter, where the referee has added that itself."""
+        return {}
+
     def operations(self, layer: int | None) -> Sequence[Operation]:
         """Its modules, with its names for their tensors and weights, for `match`."""
         return ()

@@ -16,10 +16,12 @@ from bisect_cli.judge.results import Letter
 from bisect_cli.judge.rows import Compared, align
 from bisect_cli.judge.towers import Measurement
 from bisect_cli.judge.weights import SAME_SKETCH, compare_fingerprints
+from bisect_cli.recording.adapted import with_updates
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.dequantised import dequantised
 from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_cli.referee.updates import adapted, adapted_names
 from bisect_cli.referee.weights import TrueWeights
 from bisect_hooks.core.distance import distance
 from bisect_hooks.core.engine import Replaying
@@ -30,7 +32,7 @@ from bisect_hooks.core.recording import Job
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.towers import tower_site
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Operation, Site
+from bisect_hooks.core.types import Operation, Site, Weight
 from bisect_hooks.core.wire import from_json
 
 
@@ -39,9 +41,11 @@ class ReferenceReferee(Referee):
     own_weights = True
     optional = True
 
-    def __init__(self, reference: Source) -> None:
+    def __init__(self, reference: Source, side: Source | None = None) -> None:
+        """`side` runs the reference's checkpoint, and any adapter of its is part of the standard."""
         super().__init__(reference.description.spec, reference)
-        self._reference = reference
+        self._reference, self._side = reference, side
+        self._adapted: dict[int | None, set[str]] = {}
         self._replays: dict[Letter, Trace] = {}
         self._replayed: dict[Letter, Trace] = {}  # the traces that those are of
 
@@ -50,11 +54,19 @@ class ReferenceReferee(Referee):
             if trace.manifest.watch.positions is not None and "out" not in trace.manifest.watch.whole:
                 raise NoVerdict("a side lacks most rows of its layers' outputs; use --rows all", refused=True)
 
+        self._adapted = adapted_names(traces)
+        own, sized = self._side and self._side.description, self.spec
+        if own and own.updates and own.spec and sized and own.spec.vocab != sized.vocab:
+            raise NoVerdict("the adapter changes the size of the vocabulary", refused=True)
+
         def replay(side: Letter, stepwise: bool | None) -> Trace:
             passes.progress(f"Replaying {side.upper()}", None)
             trace = traces.of(side)
-            with dequantised(passes.source(side), trace) as weights:
-                how = Replaying(stepwise, weights)
+            with (
+                dequantised(passes.source(side), trace) as weights,
+                adapted(passes.source(side), self._adapted, self) as updated,
+            ):
+                how = Replaying(stepwise, weights, updated)
                 return self._reference.record(
                     Job(passes.work.following(trace), swap=str(trace.path), replay=how)
                 )
@@ -105,7 +117,19 @@ class ReferenceReferee(Referee):
                     (same[side] if compare_fingerprints(due, held).error <= SAME_SKETCH else differing).add(
                         name
                     )
+        for name in self._adapted.get(layer, set()) & {*prints["a"], *prints["b"]}:
+            differing.add(name)
+            same = {side: names - {name} for side, names in same.items()}
         return TrueWeights(layer, self.weights(layer, sorted(differing)), {}, list(prints.values()), same)
+
+    def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
+        weights = self.unadapted(layer, names)
+        if self._side is None:
+            return weights
+        return with_updates(weights, self._side.updates(layer, names), self._side.description)
+
+    def unadapted(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:
+        return self._reference.weights(layer, names)
 
     def operations(self, layer: int | None) -> Sequence[Operation]:
         return [each for each in self._reference.description.operations if each.layer == layer]

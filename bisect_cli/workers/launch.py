@@ -18,6 +18,7 @@ from bisect_cli.case.secrets import REDACTED
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
 from bisect_cli.version import __version__
+from bisect_cli.workers.adapters import with_base
 from bisect_cli.workers.cache import COMPILED, cache_root
 from bisect_cli.workers.models import resolve, resolve_tokenizer
 from bisect_hooks.core.errors import Refusal
@@ -49,9 +50,11 @@ class Launch:
 def prepare(settings: Settings, progress: Progress) -> Launch:
     settings = {key: value for key, value in settings.items() if value != REDACTED}  # as pasted from a report
     local = dict(settings)
-    for key, find in (("model", resolve), ("tokenizer", resolve_tokenizer), ("draft", resolve)):
+    for key in ("model", "tokenizer", "draft", "adapter"):
         if local.get(key):
+            find = resolve_tokenizer if key == "tokenizer" else resolve
             local[key] = str(find(str(local[key]), progress=progress))
+    local = with_base(local, progress)
     if local.get("dtype") == "auto":
         del local["dtype"]
         local |= _checkpoints_dtype(local)

@@ -30,6 +30,7 @@ _SMALL_FILES = (
         "*processor_config.json",
         "hf_quant_config.json",
         "params.json",
+        "adapter_config.json",
         "modules.json",
         "sentence_bert_config.json",
         "config_sentence_transformers.json",
@@ -95,7 +96,7 @@ class _Repo:
     def cached_folder(self, weights: bool) -> Path | None:
         """The cached snapshot, if it is complete. Another program may have fetched only a part of it."""
         marks = (
-            ("config.json",)
+            ("config.json", "adapter_config.json")
             if weights
             else ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "tekken.json")
         )

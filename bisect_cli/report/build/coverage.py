@@ -185,6 +185,11 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
     if vocab := shared_vocabulary(outcome.traces.a, outcome.traces.b):
         message = f"The vocabularies differ in size. Only the {vocab:,} tokens that both have were compared."
         yield Note(kind="vocabulary", message=message)
+    if faint := sorted(evidence.faint_updates):
+        message = (
+            f"In these weights the adapter's update could not be told from rounding: {listed(faint, 6)}."
+        )
+        yield Note(kind="adapter", message=message)
     if not evidence.weights:
         yield Note(kind="weights", message="B's weights were not compared.")
     if not any(

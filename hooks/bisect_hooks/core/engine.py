@@ -75,6 +75,9 @@ class Replaying:
     stepwise: bool | None = None
     # A folder with the side's quantised weights, dequantised: `LAYER.safetensors`, whose metadata has their formats.
     weights: str | None = None
+    adapted: str | None = (
+        None  # the like for the weights that an adapter changes, under the reference's names
+    )
 
 
 class Tokenizer(Protocol):
@@ -126,6 +129,10 @@ class Engine(ABC):
         of the vocabulary), `embed.positions`, and biases as `q.bias`. Norms leave
         out `Spec.norm_offset`; RoPE pairs and folded scales are as `Spec` says.
         """
+        return {}
+
+    def updates(self, layer: int | None) -> Mapping[str, Weight]:
+        """For those of `weights` that have an adapter merged in: what it adds, or the weight that it brings."""
         return {}
 
     def replay(self, side: Trace, requests: Sequence[Request], how: Replaying, folder: Path) -> None:

@@ -152,6 +152,17 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Update:
+    """How an adapter changes one parameter. The numbers are LoRA's, and zero for other methods."""
+
+    rank: int = 0
+    alpha: float = 0.0
+    scale: float = 0.0
+    replaces: bool = False  # the adapter brings the whole parameter, and not something to add
+    added_rows: int = 0  # for new tokens
+
+
+@dataclass(frozen=True)
 class Fingerprint:
     """Enough of a weight to tell, without its values, how far it is from another."""
 
@@ -270,6 +281,7 @@ class Description:
     aliases: dict[str, str] = field(default_factory=dict)
     # By a module's path: the numbers, flags and words that it was set up with.
     attributes: dict[str, dict[str, Any]] = field(default_factory=dict)
+    updates: dict[str, Update] = field(default_factory=dict)  # an adapter's, by `Weight.name`
     drafts: tuple[Drafts, ...] = ()  # of each request as it last ran, if the engine speculates
     unloaded: tuple[str, ...] = ()  # weights that the engine did not find, and filled by itself
     operations: tuple[Operation, ...] = ()  # of a side whose names are its own. May grow during a run

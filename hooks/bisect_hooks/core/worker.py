@@ -33,6 +33,7 @@ from bisect_hooks.core.errors import Refusal, crash_listeners
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.stamps import FileTracker
 from bisect_hooks.core.tensorfile import write_tensors
+from bisect_hooks.core.updates import fetch_weights
 from bisect_hooks.core.wire import from_json, to_json
 from bisect_hooks.engines import engine_info
 
@@ -87,8 +88,7 @@ class Calls:
         record(self.engine, from_json(Job, job), Path(folder))
 
     def weights(self, layer: int | None, names: list[str], file: str) -> object:
-        held = self.engine.weights(layer)
-        weights = {name: held[name] for name in names if name in held}
+        weights = fetch_weights(self.engine, layer, names)
         write_tensors(Path(file), {name: np.asarray(weight.values) for name, weight in weights.items()}, {})
         return {name: replace(weight, values=np.empty(0)) for name, weight in weights.items()}
 

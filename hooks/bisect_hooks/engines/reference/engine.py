@@ -22,6 +22,7 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Description, Output, Request, Tokens, Watch, Weight
 from bisect_hooks.core.wire import to_json
+from bisect_hooks.engines.reference.adapted import AdaptedWeights
 from bisect_hooks.engines.reference.encoder import ReferenceEncoder
 from bisect_hooks.engines.reference.fingerprints import AsHeld
 from bisect_hooks.engines.reference.loading import load_reference
@@ -88,6 +89,7 @@ class ReferenceEngine(TorchEngine):
         stepwise = self._needs_steps(side) if how.stepwise is None else how.stepwise
         writer, failed = TraceWriter(folder), False
         held = HeldWeights(side, how.weights, self._stored)
+        adapted = AdaptedWeights(how.adapted, self._model, self._layout, self._stored)
         sequences: list[Learned] = []
         towers: list[TowerReplay] = []
         self._ran = {key: ran for key, ran in self._ran.items() if key[0] == side.path}
@@ -101,7 +103,7 @@ class ReferenceEngine(TorchEngine):
                     replay = Replay(
                         stretch, self._stored, held, self._description.origins, learned, writer, foreign
                     )
-                    self._follow(stretch, stepwise, replay, held, inputs, ran)
+                    self._follow(stretch, stepwise, replay, held, adapted, inputs, ran)
                     failed |= replay.failed
         conventions = tuple(sorted({name for learned in sequences for name in learned.conventions}))
         explanations = tuple(found for learned in sequences for found in learned.explanations)
@@ -146,6 +148,7 @@ class ReferenceEngine(TorchEngine):
         stepwise: bool,
         replay: Replay,
         held: HeldWeights,
+        adapted: AdaptedWeights,
         inputs: Inputs,
         ran: Ran | None,
     ) -> None:
@@ -166,7 +169,7 @@ class ReferenceEngine(TorchEngine):
                     stack.enter_context(unit.module.register_forward_hook(offer))
             for module, unit in {unit.module: unit for unit in reversed(self._units)}.items():
                 call = partial(replay.call, unit, partial(type(module)._call_impl, module))
-                call = partial(_call_holding, held, unit, partial(self._call_widened, module, call))
+                call = partial(_call_holding, held, adapted, unit, partial(self._call_widened, module, call))
                 stack.enter_context(substituted(vars(module), "_call_impl", call))
             stack.enter_context(
                 self._model.register_forward_pre_hook(partial(_keep_logits, steps_at_once), with_kwargs=True)
@@ -186,9 +189,15 @@ class _Following(Generation):
 
 
 def _call_holding(
-    held: HeldWeights, unit: Member, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    held: HeldWeights,
+    adapted: AdaptedWeights,
+    unit: Member,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    with held.in_place(unit.layer, unit.module):
+    with adapted.in_place(unit), held.in_place(unit.layer, unit.module):
         return call(*args, **kwargs)
 
 

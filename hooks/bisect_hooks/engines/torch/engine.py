@@ -24,6 +24,7 @@ from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Drafts, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
 from bisect_hooks.engines.torch import hooks
+from bisect_hooks.engines.torch.adapters import Adapter
 from bisect_hooks.engines.torch.arrays import format_of, matmul_format
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.attributes import attributes_of
@@ -72,13 +73,21 @@ def load(settings: Settings) -> Engine:
     ranks = rank_count(settings)
     model, unloaded, unused = load_model(settings, ranks)
     has_decoder = generates(model, settings)
+    if "adapter" in settings and not has_decoder:
+        raise Refusal(
+            "Only a model that generates text can run with an adapter. Compare the adapter's merge."
+        )
+    adapter = Adapter()
+    adapter.load(model, settings)
     if patch is not None:
         with torch.no_grad(), compilation.noticing():  # no_grad, so that it can change weights in place
             model = patched(patch, model, torch.nn.Module, "generate" if has_decoder else "config")
-    model = compilation.prepare(model, settings.get("compile"))
+    model = compilation.prepare(adapter.hide(model) if has_decoder else model, settings.get("compile"))
     if not has_decoder:
         return EncoderEngine(model, settings, unloaded, unused)
-    return TorchEngine(model, settings, ranks, unloaded, unused=unused, compilation=compilation)
+    return TorchEngine(
+        model, settings, ranks, unloaded, unused=unused, compilation=compilation, adapter=adapter
+    )
 
 
 class TorchEngine(Engine):
@@ -93,13 +102,19 @@ class TorchEngine(Engine):
         every_module: bool = False,
         unused: Sequence[str] = (),
         compilation: Compilation | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        self._adapter = adapter or Adapter()
         self._compilation = compilation or Compilation()
         self._cache_index: dict[int, int] = {}  # as the last watched run found it
         self._model, self._settings, self._unused = model, settings, unused
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
         self._towers = find_towers(model, generates=True) if runs_towers(model, settings) else Towers((), ())
+        if self._adapter.kinds and self._adapter.kinds.keys() & self._towers.parameters().keys():
+            raise Refusal(
+                "An adapter on an encoder or a tower cannot be judged. Compare the adapter's merge."
+            )
         self._spec = spec_of(model, with_towers=bool(self._towers.roots))
         self._reads_text = has_encoder(model) and model.main_input_name == "input_ids"
         self._layout = find_layout(
@@ -136,6 +151,12 @@ class TorchEngine(Engine):
             self._fresh.restore()
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        return self._adapter.merged_into(self._unadapted(layer))
+
+    def updates(self, layer: int | None) -> Mapping[str, Weight]:
+        return self._adapter.updates(self._unadapted(layer))
+
+    def _unadapted(self, layer: int | None) -> Mapping[str, Weight]:
         if layer is not None and layer >= len(self._layout.layers):
             return {}
         with torch.no_grad():
@@ -313,13 +334,14 @@ class TorchEngine(Engine):
             stop_ids=self._stop_ids,
             generation=self._generation,
             borders={"chunk": chunk} if chunk else {},
-            notes=(*self._notes(), *unseen_settings(model)),
+            notes=(*self._notes(), *self._adapter.notes, *unseen_settings(model)),
             patchable=self.ranks == 1,
             every_module=bool(self._layout.members),
             attributes=attributes_of(model, self._layout),
             unloaded=tuple(unloaded),
             towers=self._towers.roots,
             decoder_start=start_token(model) if self._reads_text else (),
+            updates=self._adapter.kinds,
         )
 
     def _notes(self) -> tuple[Note, ...]:

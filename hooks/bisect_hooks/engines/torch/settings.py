@@ -10,6 +10,7 @@ INFO = EngineInfo(
     settings=(
         Setting("attention", str, "eager, sdpa, flash_attention_2, ... Default: transformers' choice."),
         Setting("cache", str, "default, none, static, or any other cache_implementation."),
+        Setting("adapter", str, "A PEFT adapter to run unmerged: a hub id or a folder.", path=True),
         Setting("prefill_chunk", int, "Prefill in passes of this many tokens.", minimum=1),
         Setting("prompt_lookup", int, "Speculate: draft this many tokens from the text so far.", minimum=1),
         Setting("draft", str, "Speculate with this smaller model: a hub id or a folder.", path=True),
