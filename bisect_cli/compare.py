@@ -12,7 +12,7 @@ from bisect_cli.case.addresses import shows_tensors
 from bisect_cli.case.types import Case, Options
 from bisect_cli.compare_encoders import compare_encoders
 from bisect_cli.errors import CaseError
-from bisect_cli.explain import compilation, confirm, disturbance, line, overflow, rounding, witness
+from bisect_cli.explain import compilation, confirm, costs, disturbance, line, overflow, rounding, witness
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
@@ -158,7 +158,9 @@ def compare_in(
         shared,
         headroom=overflow.headroom_of(peaks),
     )
-    if confirming and decision.rounding:
+    if confirming and not faults:
+        evidence.costs = costs.with_kl(passes, pairs, evidence)
+    if confirming and decision.rounding and not evidence.added_errors:
         outcome = replace(outcome, costliest=rounding.costliest(passes, traces, survey.answers))
     if confirming and faults and not evidence.towers.faults:
         outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))

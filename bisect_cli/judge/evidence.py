@@ -43,6 +43,14 @@ class RowErrors:
         return cls(compared.layer, compared.tensor, compared.positions, ratios, summary)
 
 
+@dataclass(frozen=True)
+class AddedError:
+    """What a quantised weight adds to its operation's output."""
+
+    positions: np.ndarray  # [row]
+    values: np.ndarray  # [row, channel], bfloat16 bits
+
+
 @dataclass
 class Evidence:
     faults: Faults = field(default_factory=lambda: Faults(kind_of))
@@ -68,5 +76,8 @@ class Evidence:
     weights: int = 0
     faint_updates: set[str] = field(default_factory=set)  # weights that could lack an adapter's update unseen
     costs: list[Cost] = field(default_factory=list)
+    added_errors: dict[str, AddedError] = field(default_factory=dict)  # by label, in the first request
+    refolded: set[str] = field(default_factory=set)  # weights into which a quantiser folded scales
+    calibrated: int = 0  # weights that were judged by what they compute
     headroom: list[Headroom] = field(default_factory=list)
     towers: TowerEvidence = field(default_factory=TowerEvidence)

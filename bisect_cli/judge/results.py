@@ -152,6 +152,8 @@ class Cost(Model):
     tensor: str
     format: str
     error: Number
+    kl: Number = None
+    """An estimate of the KL that this error alone causes, in the first request. Null where none was made."""
 
 
 class Widening(Model):

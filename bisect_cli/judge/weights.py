@@ -17,6 +17,8 @@ SAME_SKETCH = 1e-5  # two float32 sums of the same numbers, in another order, di
 # Rounding to a grid costs step/sqrt(12) on average. Three times that leaves room for short rows and for
 # quantisers that clip or calibrate; swapped nibbles in int4 cost five times more again.
 QUANTIZER_MARGIN = 3 / 12**0.5
+CALIBRATION_MARGIN = 1.5  # of the allowance
+FLOAT8_STEP = 2.0**-3  # of a value
 SKETCH_MARGIN = 2.0  # a sketch only estimates a distance
 _BLOCK = 1 << 22
 
@@ -28,15 +30,27 @@ class Distance:
     error: float  # over the whole tensor
     worst: Compared | None = None  # the row that is furthest over its allowance; its position is its index
     allowance: float = FLOOR  # for the whole tensor, where only fingerprints were compared
+    scattered: np.ndarray | None = (
+        None  # the rows that fail, if all do so only as calibration might make them
+    )
 
     @property
     def failing(self) -> bool:
         return self.error > self.allowance if self.worst is None else bool(self.worst.failing.any())
 
+    @property
+    def is_past_calibration(self) -> bool:
+        """It fails, and by more than calibration is seen to move a weight."""
+        if self.scattered is None or self.worst is None:
+            return self.failing
+        return bool((self.worst.errors > CALIBRATION_MARGIN * self.worst.allowances).any())
+
 
 def storage_error(values: np.ndarray, format: str) -> np.ndarray:
     """[row]: the norm of the largest error that storing `values` in `format` honestly gives."""
     integer = integer_format(format)
+    if format.startswith("fp8"):
+        return QUANTIZER_MARGIN * FLOAT8_STEP * norms(values)
     if integer is not None:
         return QUANTIZER_MARGIN * norms(quantization_step(values, *integer))
     subnormal = FLOAT16_GRAIN * values.shape[1] ** 0.5 if format == "float16" else 0.0

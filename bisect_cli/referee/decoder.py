@@ -20,6 +20,7 @@ from bisect_cli.recording.related import require_known_tokens
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.module_paths import module_path, operations_of
 from bisect_cli.referee.weights import TrueWeights, stage_of_weight
+from bisect_hooks.core.distance import norms
 from bisect_hooks.core.history import History
 from bisect_hooks.core.names import CACHES, LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
@@ -28,6 +29,7 @@ from bisect_hooks.decoder.checkpoint import Checkpoint
 from bisect_hooks.decoder.referee import DecoderLayer, Given, Grid, Replay
 
 Run = Callable[[Mapping[str, Given], Spec, Mapping[str, Weight]], Replay]
+INPUT_DRAWS = 2.0  # two independent roundings of one input are 1.4 times as far apart as each is from it
 
 
 class DecoderReferee(Referee):
@@ -162,9 +164,15 @@ class DecoderReplayer:
             if any(compared[name].failing.any() for name in rounding):
                 # Which kernel runs can depend on the batch, and one that leaves its input exact is right too.
                 exact = run(given, spec, {n: replace(w, input_format=None) for n, w in weights.used.items()})
+                gaps = {name: norms(replay.own[name] - exact.own[name]) for name in compared}
                 for name in rounding:
                     _take_nearer(replay, exact, name)
                 compared, flows = judge_replay(layer, replay, grid, spec, arithmetic, layer_input)
+                if any(held.quantizer for held in weights.fingerprints.values()):
+                    # Such a kernel rounds on a grid of its own: by about as much as here, but not alike.
+                    for name, rows in compared.items():
+                        wider = rows.allowances + INPUT_DRAWS * np.nan_to_num(gaps[name] / rows.scale)
+                        compared[name] = replace(rows, allowances=wider)
             return replay, compared, flows
 
         def without(names: frozenset[str]) -> dict[str, Given]:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
 
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.weights import fingerprints_by_layer
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import CALIBRATED, Fingerprint
+from bisect_hooks.core.wire import to_json
 
 
 @contextmanager
@@ -19,7 +25,7 @@ def dequantised(source: Source, trace: Trace) -> Iterator[str | None]:
     quantised = {
         layer: names
         for layer, prints in fingerprints_by_layer(trace).items()
-        if (names := [name for name, held in prints.items() if integer_format(held.format)])
+        if (names := _handed_over(prints))
     }
     if not quantised or not source.live:
         yield None
@@ -31,8 +37,14 @@ def dequantised(source: Source, trace: Trace) -> Iterator[str | None]:
             write_tensors(
                 folder / f"{layer}.safetensors",
                 {name: weight.values for name, weight in weights.items()},
-                {name: weight.format for name, weight in weights.items()},
+                {name: json.dumps(to_json(replace(w, values=np.empty(0)))) for name, w in weights.items()},
             )
         yield str(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _handed_over(prints: Mapping[str, Fingerprint]) -> list[str]:
+    """A quantiser that calibrates may have folded scales into any weight of the layer."""
+    calibrated = any(held.quantizer == CALIBRATED for held in prints.values())
+    return [name for name, held in prints.items() if calibrated or integer_format(held.format)]

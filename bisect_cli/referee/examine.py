@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from bisect_cli.case.types import Options
 from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import Fault, WeightContext
+from bisect_cli.judge.groups import computes_alike
 from bisect_cli.judge.modules import made_by_weights
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.replayed import Replayed, SideWeights
-from bisect_cli.judge.results import Blame, Cause, Cost, Finding, Letter, Names
+from bisect_cli.judge.results import Blame, Cause, Finding, Letter, Names
 from bisect_cli.judge.sequence import SequenceJudge
 from bisect_cli.judge.stray_logit import replayed_strays
 from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints, has_same_values
 from bisect_cli.progress import Progress
 from bisect_cli.recording.sources import Source
+from bisect_cli.referee.costs import add_costs, input_of
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.updates import UpdateReview
 from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage_of_weight
-from bisect_hooks.core.distance import distance, median, norms, scales
-from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.names import matches
-from bisect_hooks.core.types import Weight
+from bisect_hooks.core.types import CALIBRATED, Weight
 
 GROSS_WEIGHT_ERROR = 0.3  # over the whole tensor; two unrelated weights are 1.4 apart
 
@@ -49,6 +50,7 @@ def examine(
     ]
     traces = pairs[0].a.trace, pairs[0].b.trace
     prints: dict[Letter, Any] = {"a": fingerprints_by_layer(traces[0]), "b": fingerprints_by_layer(traces[1])}
+    aliases = {k: trace.manifest.description.aliases for k, trace in zip("ab", traces)}
     count = (
         len(referee.spec.layers) if referee.spec else max((*traces[0].layers(), *traces[1].layers(), -1)) + 1
     )
@@ -65,10 +67,9 @@ def examine(
             for k, side in prints.items()
         }
         truth = referee.true_weights(layer, last, own, plain is None)
-        offset = referee.spec.norm_offset if referee.spec else 0.0
         weights: dict[Letter, SideWeights] = {
-            "a": truth.examine("a", a, own["a"], offset),
-            "b": truth.examine("b", b, own["b"], offset),
+            "a": truth.examine("a", a, own["a"], referee.spec),
+            "b": truth.examine("b", b, own["b"], referee.spec),
         }
         of_updates = UpdateReview(a, b, referee, truth, weights).causes(evidence)
         evidence.weights += len(weights["b"].distances)
@@ -78,8 +79,14 @@ def examine(
             if _is_stored_otherwise(name, truth.values.get(name), weights["a" if side == "a" else "b"], ()):
                 evidence.conventions.add(name)
                 del wrong[name]
-        differing = [name for name, side in wrong.items() if side is not None]
-        wrong_on_both_sides = wrong.keys() - differing
+        wrong_on_both_sides = {name for name, side in wrong.items() if side is None}
+        # Where the referee computes with a side's own weight, a wrong one accounts for no wrong tensor.
+        differing = [
+            name
+            for name, side in wrong.items()
+            if side is not None
+            and not _is_replayed_as_held(name, weights["a" if side == "a" else "b"], plain)
+        ]
         for one in weights.values():  # such a weight is theirs to compute with
             one.used |= {
                 n: w
@@ -94,6 +101,10 @@ def examine(
             replays = [each.get(blamed) for each in replayed]
             if name in of_updates and side == "b":
                 add_weight_fault(evidence, referee, truth, weights, name, side, of_updates[name])
+            elif _is_calibrated(layer, name, weights[blamed], replays, aliases[blamed]):
+                evidence.calibrated += 1
+            elif weights[blamed].fingerprints[name].quantizer:
+                add_weight_fault(evidence, referee, truth, weights, name, side)
             elif _is_stored_otherwise(name, truth.values.get(name), weights[blamed], replays) or (
                 referee.is_foreign(blamed) and _is_laid_out_otherwise(name, weights[blamed], replays)
             ):
@@ -101,7 +112,8 @@ def examine(
             elif not _is_folded(name, replays):
                 add_weight_fault(evidence, referee, truth, weights, name, side)
         if "b" in replayed[0]:
-            evidence.costs += _costs(layer, truth, weights["b"], replayed[0]["b"])
+            add_costs(evidence, layer, weights["b"], replayed[0]["b"], aliases["b"])
+        evidence.refolded |= {name for one in weights.values() for name in one.refolded}
         for mapped in (*traces, referee):
             mapped.release()
     return evidence
@@ -131,6 +143,29 @@ def wrong_weights(
             ):
                 wrong[name] = None
     return wrong
+
+
+def _is_replayed_as_held(name: str, weights: SideWeights, plain: PlainRule | None) -> bool:
+    used = weights.used.get(name)
+    return plain is None and used is not None and bool(used.quantizer) and used is weights.actual.get(name)
+
+
+def _is_calibrated(
+    layer: int | None,
+    name: str,
+    weights: SideWeights,
+    replays: Sequence[Replayed | None],
+    aliases: Mapping[str, str],
+) -> bool:
+    """The weight is further off than rounding takes it, in directions that its inputs hardly have."""
+    found = weights.distances[name]
+    if weights.fingerprints[name].quantizer != CALIBRATED or found.scattered is None:
+        return False
+    due, own = weights.due[name], weights.actual[name]
+    inputs = [rows.actual for each in filter(None, replays) if (rows := input_of(layer, name, each, aliases))]
+    if not inputs or due.values.ndim > 2:  # an expert gets tokens of its own, which no trace has
+        return not found.is_past_calibration
+    return computes_alike(due, own, found.scattered, np.concatenate(inputs))
 
 
 def _is_folded(name: str, replays: Sequence[Replayed | None]) -> bool:
@@ -215,7 +250,7 @@ def add_weight_fault(
     def reference_at(other: int | None) -> Mapping:
         return referee.weights(other, [name])
 
-    context = WeightContext(layer, name, referee.spec_with_heads, truth.values, blamed.actual, reference_at)
+    context = WeightContext(layer, name, referee.spec_with_heads, blamed.due, blamed.actual, reference_at)
     (evidence.shared if side is None else evidence.faults).add(
         Fault(finding, None if finding.causes else context)
     )
@@ -227,19 +262,3 @@ def _unloaded(side: Blame | None) -> Cause:
         evidence=f"{str(side).upper()} did not find this weight in its checkpoint, and filled it by itself.",
         advice="Compare the names in the checkpoint with those that this release expects.",
     )
-
-
-def _costs(layer: int | None, truth: TrueWeights, weights: SideWeights, replayed: Replayed) -> list[Cost]:
-    """What each quantised weight adds to its operation's output, on the side's own inputs."""
-    formats = {name: w.format for name, w in weights.used.items() if integer_format(w.format)}
-    if not formats or replayed.again is None:
-        return []
-    exact = replayed.again({name: replace(w, input_format=None) for name, w in truth.values.items()}).own
-    costs = []
-    for name, format in formats.items():
-        if name in replayed.contexts:
-            errors = distance(
-                exact[name], replayed.contexts[name].compared.expected, scales(norms(exact[name]))
-            )
-            costs.append(Cost(layer=layer, tensor=name, format=format, error=median(errors)))
-    return costs

@@ -32,7 +32,7 @@ from bisect_hooks.core.recording import Job
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.towers import tower_site
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Operation, Site, Weight
+from bisect_hooks.core.types import CALIBRATED, Operation, Site, Weight
 from bisect_hooks.core.wire import from_json
 
 
@@ -120,6 +120,10 @@ class ReferenceReferee(Referee):
         for name in self._adapted.get(layer, set()) & {*prints["a"], *prints["b"]}:
             differing.add(name)
             same = {side: names - {name} for side, names in same.items()}
+        for side, own in prints.items():
+            if any(held.quantizer == CALIBRATED for held in own.values()):
+                differing |= same[side]  # a weight that a fold has passed over is wrong for being the same
+                same[side] = set()
         return TrueWeights(layer, self.weights(layer, sorted(differing)), {}, list(prints.values()), same)
 
     def weights(self, layer: int | None, names: Sequence[str]) -> Mapping[str, Weight]:

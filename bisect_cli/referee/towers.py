@@ -175,7 +175,7 @@ def _weight_faults(
     }
     plain = plain_rule(options)
     truth = referee.true_weights(None, TOWER, prints, plain is None)
-    weights = {side: truth.examine(side, passes.source(side), prints[side], 0.0) for side in _SIDES}
+    weights = {side: truth.examine(side, passes.source(side), prints[side], None) for side in _SIDES}
     evidence.weights = len(weights["b"].distances)
     owners: dict[Letter, set[str]] = {"a": set(), "b": set()}
     for name, side in wrong_weights(weights, plain, options.ignore, None).items():

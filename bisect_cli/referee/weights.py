@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from bisect_cli.errors import NoVerdict
+from bisect_cli.judge.folds import refolded
+from bisect_cli.judge.groups import compare_groups
 from bisect_cli.judge.replayed import SideWeights
 from bisect_cli.judge.results import Letter
 from bisect_cli.judge.vocabulary import TABLES, shared_rows
@@ -16,11 +19,12 @@ from bisect_cli.judge.weights import (
     sketch_distance,
 )
 from bisect_cli.recording.sources import Source
-from bisect_hooks.core.formats import FLOATS, round_to, widen
+from bisect_hooks.core.formats import FLOATS, integer_format, round_to, widen
 from bisect_hooks.core.names import TOWER, unlabel
 from bisect_hooks.core.sketch import fingerprint, sketch_weight
+from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Fingerprint, Weight
+from bisect_hooks.core.types import CALIBRATED, Fingerprint, Weight
 
 WIDENED = 1 << 25  # values
 
@@ -70,9 +74,12 @@ class TrueWeights:
         self.values = self._trimmed(self._whole)
 
     def examine(
-        self, letter: Letter, source: Source, prints: Mapping[str, Fingerprint], norm_offset: float
+        self, letter: Letter, source: Source, prints: Mapping[str, Fingerprint], spec: Spec | None
     ) -> SideWeights:
-        side = SideWeights(prints, dict(self.values), unloaded=source.description.unloaded)
+        norm_offset = spec.norm_offset if spec else 0.0
+        side = SideWeights(
+            prints, dict(self.values), unloaded=source.description.unloaded, due=dict(self.values)
+        )
         side.distances = dict.fromkeys(self._sound.get(letter, ()), Distance(0.0))
         differing = []
         for name in [name for name in prints if name in self._prints and name not in side.distances]:
@@ -85,12 +92,16 @@ class TrueWeights:
             if truth:
                 values = truth.values if error <= SAME_SKETCH else round_to(truth.values, own.format)
                 side.actual[name] = side.used[name] = Weight(values, own.format, own.name, own.input_format)
+            if (
+                truth and own.quantizer
+            ):  # the same in A and B, and so is the way in which its input is rounded
+                side.used[name] = replace(truth, input_format=own.input_format)
 
         fetched = source.weights(self.layer, [name for name in differing if name in self.values])
         side.actual |= self._trimmed(fetched)
         for name in differing:
             if name in side.actual:
-                found = compare_weight(self.layer, name, self.values[name], side.actual[name], norm_offset)
+                found = self._compare(name, self.values[name], side.actual[name], norm_offset)
             elif self._rows.get(name) and self._prints[name].shape != prints[name].shape:
                 # A fingerprint cannot be trimmed, so the tensor that the table makes has to speak for it.
                 side.slack[name] = compare_fingerprints(prints[name], prints[name]).allowance
@@ -104,7 +115,45 @@ class TrueWeights:
                 side.used[name] = replace(side.used[name], input_format=prints[name].input_format)
             if name not in side.actual and not found.failing:
                 side.slack[name] = found.error
+        if any(held.quantizer == CALIBRATED for held in prints.values()):
+            self._refold(side, source, spec)
+        # A kernel is held to the weight that it was given, even to a wrong one.
+        side.used |= {
+            name: weight
+            for name, weight in fetched.items()
+            if weight.quantizer and name in side.due and weight.values.shape == side.due[name].values.shape
+        }
         return side
+
+    def _compare(self, name: str, true: Weight, weight: Weight, norm_offset: float) -> Distance:
+        if weight.quantizer and (true.format == weight.format or not integer_format(true.format)):
+            return compare_groups(self.layer, name, true, weight)
+        return compare_weight(self.layer, name, true, weight, norm_offset)
+
+    def _refold(self, side: SideWeights, source: Source, spec: Spec | None) -> None:
+        failing = [name for name, found in side.distances.items() if found.failing]
+        if failing and not source.live:
+            raise NoVerdict(
+                f"{source.side.trace} is of a checkpoint that may be calibrated, whose weights only their values "
+                "can judge. Give the checkpoint itself.",
+                refused=True,
+            )
+        offset, head_dim = (spec.norm_offset, spec.head_dim) if spec else (0.0, 0)
+
+        def compared(name: str, true: Weight) -> Distance:
+            if true is self.values[name]:
+                return side.distances[name]
+            return self._compare(name, true, side.actual[name], offset)
+
+        def fails(name: str, true: Weight) -> bool:
+            return compared(name, true).is_past_calibration
+
+        changed = refolded(self.values, side.actual, fails, offset, head_dim) if failing else {}
+        for name, true in changed.items():
+            side.distances[name] = compared(name, true)
+            side.used[name] = true if side.distances[name].failing else side.actual[name]
+        side.due |= changed
+        side.refolded = list(changed)
 
     def _trimmed(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
         return {

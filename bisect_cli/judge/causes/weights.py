@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bisect_cli.judge.causes.groups import group_cause
 from bisect_cli.judge.causes.hypothesis import LEFT_OVER, Hypothesis, Sample, listed, number, times
 from bisect_cli.judge.causes.norm import OFFSET, offset_words
 from bisect_cli.judge.causes.precision import roundings
@@ -22,6 +23,7 @@ from bisect_hooks.core.types import Weight
 _CONVERT = "Convert or load the model again, and check how this tensor is mapped."
 _PACKING = "Check how the quantised values and their scales are packed."
 _BLOCK = 1 << 22
+_WORD = 8  # values of 4 bits in an integer of 32
 _SMALLEST_GROUP = 16  # a number fitted to fewer values would fit too much
 
 
@@ -43,6 +45,8 @@ def weight_cause(context: WeightContext, found: Finding, who: str) -> Cause:
         )
         return Cause(kind="weights", evidence=evidence, advice=_CONVERT)
 
+    if weight.quantizer and (cause := group_cause(reference, weight, subject)):
+        return cause
     failing, rows = _compare(context, due, weight)
     where = f"{listed('row', np.flatnonzero(failing))} of {len(failing):,}"
     evidence = f"{subject} differs{'' if failing.all() or not failing.any() else f' in {where}'}"
@@ -186,6 +190,13 @@ class _Mistakes:
         if width % 2 == 0:
             how = "neighbouring values swapped, as when the two nibbles of each byte are"
             yield packed(how, rows.expected.reshape(count, -1, 2)[..., ::-1])
+        if width % _WORD == 0:
+            # Which value of a word each place holds, by which it goes with best.
+            x, y = (values[self.sample.failing].reshape(-1, _WORD) for values in (rows.expected, rows.actual))
+            order = np.argmax(y.T @ x, axis=1)
+            if len(set(order)) == _WORD:
+                how = f"each {_WORD} values packed in the order {', '.join(map(str, order))}"
+                yield packed(how, rows.expected.reshape(count, -1, _WORD)[..., order], 1)
         declared = (integer_format(rows.format) or (0, None))[1]
         for size in dict.fromkeys((declared or width, width, 8, 32, 64, 128, 256)):
             if width % size or size % 2:

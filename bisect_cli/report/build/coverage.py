@@ -182,6 +182,18 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
             kind="folded",
             message=f"Judged only by their block's end, as a constant is folded in: {', '.join(names)}.",
         )
+    if evidence.refolded:
+        names = in_order(sorted(evidence.refolded))
+        message = (
+            f"Compared up to a scale for each channel, which AWQ and SmoothQuant fold in: {', '.join(names)}."
+        )
+        yield Note(kind="folded", message=message)
+    if count := evidence.calibrated:
+        weights = "1 weight is" if count == 1 else f"{count} weights are"
+        message = (
+            f"{weights} further off than rounding alone goes, as after GPTQ, and held only to these prompts."
+        )
+        yield Note(kind="calibrated", message=message)
     if vocab := shared_vocabulary(outcome.traces.a, outcome.traces.b):
         message = f"The vocabularies differ in size. Only the {vocab:,} tokens that both have were compared."
         yield Note(kind="vocabulary", message=message)

@@ -38,7 +38,7 @@ def write_report(outcome: Outcome) -> Report:
     sentence, rounding = summary(outcome), rounding_cause(outcome)
     lines = {line.number: line for line in passes.work.lines}
     shown = lines.get(first.request if first else -1, passes.work.lines[0])
-    costs = sorted(evidence.costs, key=lambda cost: -(cost.error or 0))
+    costs = sorted(evidence.costs, key=lambda cost: (-(cost.kl or 0), -(cost.error or 0)))
     return Report(
         verdict=decision.verdict,
         summary=sentence,

@@ -48,6 +48,9 @@ def rounding_cause(outcome: Outcome) -> Cause | None:
             "No operation was recomputed, so a small fault is not ruled out."
         )
     advice = "Use a wider format, or raise --max-kl."
+    if dearest := max((c for c in outcome.evidence.costs if c.kl), key=lambda c: c.kl or 0, default=None):
+        where = dearest.tensor if dearest.layer is None else f"layer {dearest.layer} {dearest.tensor}"
+        advice = f"Leave the costliest weights unquantised, beginning with {where}; or raise --max-kl."
     if found := outcome.costliest:
         several = len(outcome.passes.all.lines) > 1
         whose = f"request {found.request}'s KL" if several else "the KL"

@@ -101,6 +101,9 @@ def impact(report: Report) -> Section:
 
 
 def costs(report: Report) -> Section:
+    if any(cost.kl for cost in report.impact.costs):
+        dearest = [f"{tensor} {kl} ({format})" for tensor, format, _, kl in tables.costs(report).rows[:3]]
+        return Section("Quantised", [f"most KL, by estimate, from {', '.join(dearest)}"])
     worst = [f"{tensor} {error} ({format})" for tensor, format, error in tables.costs(report).rows[:3]]
     return Section("Quantised", [f"most error added by {', '.join(worst)}"] if worst else [])
 

@@ -126,8 +126,11 @@ def layer_tensors(layer: LayerMap) -> Table:
 
 
 def costs(report: Report) -> Table:
-    worst = sorted(report.impact.costs, key=lambda cost: -(cost.error or 0))
+    worst = sorted(report.impact.costs, key=lambda cost: (-(cost.kl or 0), -(cost.error or 0)))
     rows = [[place(c.layer, c.tensor), c.format, number(c.error)] for c in worst]
+    if any(cost.kl for cost in worst):
+        rows = [[*row, number(cost.kl)] for row, cost in zip(rows, worst)]
+        return Table("What quantisation costs", ["tensor", "format", "error added", "KL, estimated"], rows)
     return Table("What quantisation costs", ["tensor", "format", "error added"], rows)
 
 

@@ -73,7 +73,7 @@ class Replaying:
 
     # Through its own cache, else in one prefill of all tokens. None lets it choose.
     stepwise: bool | None = None
-    # A folder with the side's quantised weights, dequantised: `LAYER.safetensors`, whose metadata has their formats.
+    # A folder with the side's quantised weights, dequantised: `LAYER.safetensors`, whose metadata has the rest.
     weights: str | None = None
     adapted: str | None = (
         None  # the like for the weights that an adapter changes, under the reference's names

@@ -2,7 +2,8 @@
 
 A format is a float type's name, or `int<bits>/<group>` for values that share one scale in groups along the
 last axis (`int4/32`; `int8/row` when the group is the whole row). `uint8/row` has a zero point too: its grid runs
-from the group's least value to its greatest.
+from the group's least value to its greatest. `nf4/64`, `fp4/16` and `fp8/row` scale a grid of floats. A scale may
+also cover a block of rows and columns (`fp8/128x128`), or the whole `tensor`.
 
 numpy has no bfloat16, so throughout this package **a uint16 array holds bfloat16 bits**. `widen` reads any of
 the three storage types as float32.
@@ -26,7 +27,7 @@ FLOATS = {
     "float8_e5m2": 2.0**-3,
 }
 STORED = {np.dtype(np.float32): "float32", np.dtype(np.float16): "float16", np.dtype(np.uint16): "bfloat16"}
-_INTEGER = re.compile(r"u?int([1-9]\d?)/([1-9]\d{0,8}|row)")
+_INTEGER = re.compile(r"(?:u?int|nf|fp)([1-9]\d?)/(?:(?:[1-9]\d{0,8}x)?([1-9]\d{0,8})|row|tensor)")
 
 
 def is_format(name: str) -> bool:
@@ -38,13 +39,21 @@ def integer_format(name: str) -> tuple[int, int | None] | None:
     match = _INTEGER.fullmatch(name)
     if match is None:
         return None
-    return int(match[1]), None if match[2] == "row" else int(match[2])
+    # A float of 8 bits has 3 of mantissa: at its coarsest, it is like an integer of 5.
+    bits = 5 if name.startswith("fp8") else int(match[1])
+    return bits, int(match[2]) if match[2] and not name.endswith("x1") else None
 
 
 def roundoff(name: str) -> float:
     """The unit roundoff u. For a quantised format, half a step over the largest value of the group."""
+    name = _without_scale(name)
     integer = integer_format(name)
     return FLOATS[name] if integer is None else 2.0 ** -integer[0]
+
+
+def _without_scale(name: str) -> str:
+    """Scaling floats of 8 bits only keeps them in range. They round as they do alone."""
+    return "float8_e4m3" if name.startswith("fp8/") else name
 
 
 def coarsest(names: Iterable[str]) -> str:
@@ -66,6 +75,7 @@ def bfloat16_bits(values: np.ndarray) -> np.ndarray:
 
 def round_to(values: np.ndarray, name: str) -> np.ndarray:
     """`values` as float32, after a round trip through the format (on a grid that just covers them, if quantised)."""
+    name = _without_scale(name)
     if name == "bfloat16":
         return widen(values if values.dtype == np.uint16 else bfloat16_bits(values))
     values = widen(values)
@@ -80,6 +90,15 @@ def round_to(values: np.ndarray, name: str) -> np.ndarray:
         return values
     mantissa, exponent = np.frexp(values)
     return np.ldexp(np.rint(mantissa / FLOATS[name]) * np.float32(FLOATS[name]), exponent)
+
+
+def round_input(values: np.ndarray, name: str | None, range_: tuple[float, float] | None) -> np.ndarray:
+    """As a kernel takes its input: cut to the range that a fixed scale covers, if any, and rounded."""
+    values = values if range_ is None else np.clip(values, *range_)
+    if name and range_ and name.startswith("int") and (integer := integer_format(name)):
+        step = np.float32((range_[1] - range_[0]) / (2 ** integer[0] - 1))
+        return np.rint(values / step) * step
+    return round_to(values, name) if name else values
 
 
 def has_ties(values: np.ndarray, name: str) -> np.ndarray:

@@ -15,6 +15,8 @@ from bisect_hooks.core.wire import from_json, to_json
 SKETCH = 61  # sums that stand for a result. A prime, so that no channel's values all fall into one.
 PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution")
 SCORES = "q·k"  # the product inside a fused attention kernel
+WEIGHED = "weighed.json"  # by label: the KL that a tensor's error causes
+MOST_WEIGHED_TOKENS = 256  # a backward pass keeps every layer's activations
 _LOG, _PEAKS = "operators.safetensors", "peaks.json"
 
 
@@ -31,6 +33,15 @@ class Scope:
 
 
 @dataclass(frozen=True)
+class Weighing:
+    """Estimate what the errors of some tensors cost in KL, over a sequence's last `steps` tokens."""
+
+    errors: str  # a file: by label, [row, channel]. Its metadata has each one's positions
+    tokens: tuple[int, ...]
+    steps: int
+
+
+@dataclass(frozen=True)
 class Probe:
     """What a run does beyond the usual, for this once."""
 
@@ -38,6 +49,7 @@ class Probe:
     peaks: bool = False  # note each operator's largest float16 result
     keep_float32: tuple[str, ...] = ()  # as the setting of that name
     compiling: Compiling | None = None
+    weigh: Weighing | None = None
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,5 @@ def fingerprint(weight: Weight, rounded_to: str | None = None) -> Fingerprint:
 
     values, slab = weight.values, weight.slab
     own = sketch(slab.of(values)) if slab and slab.stop > slab.start else ()
-    return Fingerprint(
-        tuple(values.shape), sketch(values), weight.format, weight.name, weight.input_format, slab, own
-    )
+    stored = weight.format, weight.name, weight.input_format
+    return Fingerprint(tuple(values.shape), sketch(values), *stored, slab, own, quantizer=weight.quantizer)

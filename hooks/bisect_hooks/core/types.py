@@ -11,6 +11,8 @@ from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.spec import Spec
 
 Tokens = tuple[int, ...]
+NEAREST = "nearest"  # a quantiser that takes each value to the nearest on its grid
+CALIBRATED = "calibrated"  # one that may move values on purpose, and fold scales into their neighbours
 
 
 @dataclass(frozen=True)
@@ -149,6 +151,10 @@ class Weight:
     name: str = ""  # the engine's own
     input_format: str | None = None  # what the kernel rounds its input to, when it does
     slab: Slab | None = None  # of a sharded weight, whose `values` are still the whole
+    quantizer: str | None = None  # NEAREST or CALIBRATED, where the format's name gives its groups exactly
+    input_range: tuple[float, float] | None = (
+        None  # that the kernel's input is cut to, where its scale is fixed
+    )
 
 
 @dataclass(frozen=True)
@@ -174,6 +180,7 @@ class Fingerprint:
     slab: Slab | None = None
     slab_sketch: tuple[float | None, ...] = ()  # tells which rank holds the wrong part
     extremes: tuple[float, ...] = ()  # by `sketch.extremes`, where the side declares operations
+    quantizer: str | None = None
 
 
 @dataclass(frozen=True)

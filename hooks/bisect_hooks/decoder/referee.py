@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bisect_hooks.core.formats import round_to, widen
+from bisect_hooks.core.formats import round_input, widen
 from bisect_hooks.core.history import History
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
@@ -26,6 +26,7 @@ class Exact:
     """Float32 on numpy, except where a kernel is known to round its input."""
 
     input_formats: Mapping[str, str] = field(default_factory=dict)
+    input_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     xp: Any = np
 
     def wide(self, x: np.ndarray) -> np.ndarray:
@@ -38,8 +39,7 @@ class Exact:
         return widen(x)
 
     def project(self, name: str, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        if name in self.input_formats:
-            x = round_to(x, self.input_formats[name])
+        x = round_input(x, self.input_formats.get(name), self.input_ranges.get(name))
         step = max(_BLOCK // weight[..., 0, :].size, 1)
         blocks = (weight[..., start : start + step, :] for start in range(0, weight.shape[-2], step))
         return np.concatenate([x @ widen(block).swapaxes(-1, -2) for block in blocks], axis=-1)
@@ -149,7 +149,8 @@ class DecoderLayer:
 
     def _math(self) -> Exact:
         return Exact(
-            {name: weight.input_format for name, weight in self.weights.items() if weight.input_format}
+            {name: weight.input_format for name, weight in self.weights.items() if weight.input_format},
+            {name: weight.input_range for name, weight in self.weights.items() if weight.input_range},
         )
 
     def _values(self) -> dict[str, np.ndarray]:

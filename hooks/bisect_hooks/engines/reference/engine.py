@@ -88,7 +88,7 @@ class ReferenceEngine(TorchEngine):
         foreign = is_foreign(side)
         stepwise = self._needs_steps(side) if how.stepwise is None else how.stepwise
         writer, failed = TraceWriter(folder), False
-        held = HeldWeights(side, how.weights, self._stored)
+        held = HeldWeights(side, how.weights, self._stored, self._model, self._layout)
         adapted = AdaptedWeights(how.adapted, self._model, self._layout, self._stored)
         sequences: list[Learned] = []
         towers: list[TowerReplay] = []

@@ -16,6 +16,7 @@ from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.loading import load_model
+from bisect_hooks.engines.torch.quantized.checkpoint import quantization_config
 
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
 
@@ -44,7 +45,7 @@ def _load(settings: Settings, dtype: str) -> Any:
     model, unloaded, _ = load_model({**settings, "dtype": dtype, "attention": "eager"})
     if unloaded:
         raise Refusal(f"{settings['model']} lacks the weight {unloaded[0]}. Use a whole checkpoint.")
-    if getattr(model.config, "quantization_config", None):
+    if quantization_config(Path(settings["model"])):
         raise Refusal(f"{settings['model']} is quantised. Name the original with --referee MODEL.")
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")

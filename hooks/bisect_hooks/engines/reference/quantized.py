@@ -7,10 +7,12 @@ explains is never used: the reference must not inherit a fault.
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,9 @@ from bisect_hooks.core.names import unlabel
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Fingerprint, Weight
+from bisect_hooks.engines.reference.by_name import holding_by_name
 from bisect_hooks.engines.reference.weights import StoredWeights
+from bisect_hooks.engines.torch.layout import Layout
 
 _COLUMNS = 128  # by which rows are told apart
 _PROBES = 4  # rows by which a matrix is looked for
@@ -46,9 +50,13 @@ class Placement:
 class HeldWeights:
     """What the reference knows of the weights that a side computed with."""
 
-    def __init__(self, side: Trace, folder: str | None, stored: StoredWeights) -> None:
+    def __init__(
+        self, side: Trace, folder: str | None, stored: StoredWeights, model: Any, layout: Layout
+    ) -> None:
         """`folder` is as in `Replaying.weights`."""
         self._folder, self._stored = folder, stored
+        self._by_name = partial(holding_by_name, model, layout, stored)
+        self._runs_torch = side.manifest.description.engine == "torch"
         self._prints: dict[int | None, dict[str, Fingerprint]] = {}
         for text, held in side.manifest.weights.items():
             layer, name = unlabel(text)
@@ -73,21 +81,27 @@ class HeldWeights:
         return coarsest([held.input_format or "float32", "float32" if repeated else held.format])
 
     def in_place(self, layer: int | None, module: nn.Module) -> AbstractContextManager[None]:
+        if self._runs_torch and (weights := self._weights(layer, module)):
+            return self._by_name(layer, module, weights)
         if module not in self._placed:
             self._placed[module] = {}
-            for weight in self._weights(layer, module):
+            for weight in self._weights(layer, module).values():
                 for found in place(weight, self._stored.of(module)):
                     self._placed[module].setdefault(found.parameter, []).append(found)
         placed, stored = self._placed[module], self._stored.of(module)
         return self._stored.holding({p: with_placements(stored[p], own) for p, own in placed.items()})
 
-    def _weights(self, layer: int | None, module: nn.Module) -> list[Weight]:
+    def _weights(self, layer: int | None, module: nn.Module) -> dict[str, Weight]:
         path = Path(self._folder) / f"{layer}.safetensors" if self._folder else None
         if path is None or not path.is_file():
-            return []
+            return {}
         # A tied table may be quantised once for looking up, and in another way for the logits.
         file, other = TensorFile(path), "logits" if isinstance(module, nn.Embedding) else "embed"
-        return [Weight(file[name], format) for name, format in file.metadata.items() if name != other]
+        return {
+            name: Weight(**{**json.loads(fields), "values": file[name]})
+            for name, fields in file.metadata.items()
+            if name != other
+        }
 
 
 def place(weight: Weight, parameters: Mapping[Any, torch.Tensor]) -> Iterator[Placement]:

@@ -14,7 +14,7 @@ import transformers
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.spec import LayerSpec, Spec
-from bisect_hooks.decoder.config import read_spec
+from bisect_hooks.decoder.config import read_dequantized_spec
 from bisect_hooks.engines.torch.layout import find_stack, text_modules
 
 RELEASE = tuple(int(part) for part in transformers.__version__.split(".")[:2])
@@ -49,7 +49,7 @@ def prefill_in_chunks(model: Any, tokens: int) -> None:
 def spec_of(model: Any, with_towers: bool = False) -> Spec:
     """Of an architecture that the built-in decoder lacks, the running model tells the sizes that matter."""
     try:
-        spec = read_spec(as_loaded(model.config))
+        spec = read_dequantized_spec(as_loaded(model.config))
         if with_towers:
             spec = replace(spec, unsupported=(*spec.unsupported, "encoders"))
         if not spec.unsupported:

@@ -48,6 +48,8 @@ from bisect_hooks.engines.torch.operators import OperatorLog
 from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.peaks import PeakWatcher
 from bisect_hooks.engines.torch.processor import NO_TEXT, Processor
+from bisect_hooks.engines.torch.quantized.model import QuantizedModules, decompress
+from bisect_hooks.engines.torch.quantized.weighing import weigh
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
 from bisect_hooks.engines.torch.speculation import Speculation, drafting_options
@@ -110,6 +112,7 @@ class TorchEngine(Engine):
         self._model, self._settings, self._unused = model, settings, unused
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
+        decompress(model, Path(settings["model"]))
         self._towers = find_towers(model, generates=True) if runs_towers(model, settings) else Towers((), ())
         if self._adapter.kinds and self._adapter.kinds.keys() & self._towers.parameters().keys():
             raise Refusal(
@@ -131,7 +134,8 @@ class TorchEngine(Engine):
         self._drafts: dict[int, Drafts] = {}  # by request
         if "prefill_chunk" in settings:
             prefill_in_chunks(model, settings["prefill_chunk"])
-        self._description = self._describe(unloaded)
+        self._quantized = QuantizedModules(model, self._layout, Path(settings["model"]), _usual_dtype(model))
+        self._description = self._describe(self._quantized.unloaded(unloaded))
         self._probe = Probe()
         self._watchers: list[OperatorWatcher] = []
         if patterns := settings.get("keep_float32", "").replace(",", " ").split():
@@ -159,9 +163,9 @@ class TorchEngine(Engine):
     def _unadapted(self, layer: int | None) -> Mapping[str, Weight]:
         if layer is not None and layer >= len(self._layout.layers):
             return {}
-        with torch.no_grad():
+        with torch.no_grad(), self._quantized.as_plain(layer):
             found = read_weights(self._model, self._layout, layer, self._autocast)
-            return found | tower_weights(self._towers) if layer is None else found
+            return self._quantized.described(found | tower_weights(self._towers) if layer is None else found)
 
     @contextmanager
     def probing(self, probe: Probe, folder: Path) -> Iterator[None]:
@@ -173,6 +177,8 @@ class TorchEngine(Engine):
                 yield
             for watcher in self._watchers:
                 watcher.write(folder)
+            if probe.weigh:
+                weigh(self._model, self._layout, self._quantized, probe.weigh, folder)
         finally:
             self._probe, self._watchers = Probe(), []
 
@@ -354,8 +360,7 @@ class TorchEngine(Engine):
                     "transformers would compile decoding with this cache. Set compile=true to check that.",
                 )
             )
-        if any(parameter.dtype not in PLAIN for parameter in self._model.parameters()):
-            notes.append(Note("weights", "Weights that transformers keeps quantised were not read."))
+        notes += self._quantized.notes()
         if self._unused:
             notes.append(Note("weights", f"transformers passed over these tensors: {named(self._unused)}."))
         return tuple(notes)

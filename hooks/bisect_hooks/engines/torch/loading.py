@@ -18,6 +18,7 @@ from bisect_hooks.decoder.checkpoint import require_no_bom
 from bisect_hooks.engines.torch.config import RELEASE, load_config
 from bisect_hooks.engines.torch.layout import is_other_modality
 from bisect_hooks.engines.torch.model_class import class_for, runs_towers
+from bisect_hooks.engines.torch.quantized.checkpoint import failure_to_load, require_unrotated
 from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
 
 # What transformers and torch raise over a config, a setting or a file that they cannot use.
@@ -42,14 +43,16 @@ def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list
         raise
     except Exception as error:  # configs are validated by several libraries, each with errors of its own
         raise _cannot(f"read the config of {folder}", error, "config.json and any config.KEY") from error
+    require_unrotated(folder)
     if "attn_implementation" not in arguments:
         _choose_attention(settings.get("attention", "default"), config, arguments)
     try:
         model, report = class_for(settings, config).from_pretrained(
             folder, config=config, output_loading_info=True, **arguments
         )
-    except _BAD_INPUT as error:
-        raise _cannot(f"load {folder}", error, "the settings, and that config and weights match") from error
+    except (*_BAD_INPUT, AttributeError, IndexError) as error:
+        refusal = _cannot(f"load {folder}", error, "the settings, and that config and weights match")
+        raise failure_to_load(folder, error) or refusal from error
     missing = sorted(
         key for key in report["missing_keys"] if runs_towers(model, settings) or not is_other_modality(key)
     )
