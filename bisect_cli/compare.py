@@ -24,9 +24,9 @@ from bisect_cli.judge.verdict import Demands, decide
 from bisect_cli.progress import Progress, silent
 from bisect_cli.recording import symptom, zoom
 from bisect_cli.recording.passes import Passes, Traces
-from bisect_cli.recording.plan import must_take_turns
+from bisect_cli.recording.plan import planned_sources
 from bisect_cli.recording.related import require_common_weights, require_whole_checkpoint
-from bisect_cli.recording.sources import Sources, for_prompts
+from bisect_cli.recording.sources import for_prompts
 from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import examine, plain_rule
 from bisect_cli.referee.interface import Referee
@@ -68,7 +68,7 @@ def compare_in(
             "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
         )
     recorded = [Trace(side.trace) for side in (case.a, case.b) if side.trace]
-    options, sources = case.options, Sources(pool, must_take_turns(case))
+    options, sources = case.options, planned_sources(pool, case)
     a = sources.add(for_prompts(case.a, case.prompts, recorded))
     b = sources.add(for_prompts(case.b, case.prompts, recorded), fresh=rerun_b)
     for source in () if sources.in_turn else (a, b):

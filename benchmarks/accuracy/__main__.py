@@ -24,8 +24,13 @@ def main() -> None:
         "--cases", type=Path, help="a folder of real bugs, each a checkpoint with a case.json"
     )
     parser.add_argument("--lines", type=Path, help="the right lines of those cases, by name")
+    parser.add_argument(
+        "--device", help="qualify this device: cuda, mps or another of torch's, or jax for JAX's own (a TPU)"
+    )
     parser.add_argument("--json", type=Path, help="write every trial's result here")
     options = parser.parse_args()
+    if options.device and set(options.only or ()) - {"device"}:
+        parser.error("--device runs the suite named device, and no other")
     if options.cases and not any(options.cases.glob("*/case.json")):
         parser.error(f"{options.cases} has no folder with a case.json")
     if not options.cases and "real_bugs" in (options.only or ()):
@@ -37,7 +42,22 @@ def main() -> None:
     os.environ.setdefault(
         "OMP_NUM_THREADS", "1"
     )  # before numpy and torch load: tiny products only spin on more
+    if options.device:
+        options.only = ["device"]
+        print(f"{_machine(parser, options.device)}; seed {options.seed}, size {options.size:g}\n")
     _run(options)
+
+
+def _machine(parser: argparse.ArgumentParser, device: str) -> str:
+    import torch
+
+    from benchmarks.accuracy.suites.device import JAX, machine
+
+    try:
+        torch.ones(1, device="cpu" if device == JAX else device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"torch cannot use the device {device}: {str(error).splitlines()[0][:200]}")
+    return machine(device)
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -55,7 +75,13 @@ def _run(options: argparse.Namespace) -> None:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, LocalPool() as pool:
             context = Context(
-                Path(folder), options.seed, options.size, not options.tiny, options.cases, options.lines
+                Path(folder),
+                options.seed,
+                options.size,
+                not options.tiny,
+                options.cases,
+                options.lines,
+                options.device,
             )
             for name in options.only or suites.names():
                 print(f"Running {name}", file=sys.stderr)

@@ -31,6 +31,7 @@ class Context:
     hub: bool = True  # whether to use SmolLM2 and GPT-2 beside the tiny models
     cases: Path | None = None
     lines: Path | None = None  # the right line of source for each of the cases
+    device: str | None = None  # of B, in the suite of that name
 
     def random(self, *purpose: object) -> random.Random:
         """A stream of its own for each purpose, so that a new trial does not change the others."""

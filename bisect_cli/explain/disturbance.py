@@ -118,7 +118,14 @@ def _same_steps(watched: Recorded, other: Trace) -> int:
 def narrowest_format(recorded: Recorded) -> str:
     weights = recorded.trace.manifest.weights.values()
     inputs = (weight.input_format or "float32" for weight in weights)
-    return coarsest([recorded.description.dtype, recorded.description.matmul, *inputs])
+    return coarsest(
+        [
+            recorded.description.dtype,
+            recorded.description.matmul,
+            recorded.description.attention_inputs,
+            *inputs,
+        ]
+    )
 
 
 def moved(lines: Sequence[Recorded], first: Trace, second: Trace) -> tuple[int, Compared] | None:
@@ -137,7 +144,7 @@ def in_cache(side: Letter, lines: Sequence[Recorded], unwatched: Trace) -> Fault
     """The cache can be read without hooks, and brackets the fault: it lies before the first entry that jumps."""
     for recorded in lines:
         again = Recorded(unwatched, recorded.line, recorded.steps, recorded.vocab)
-        jumps = Jumps(again.description.dtype)
+        jumps = Jumps(coarsest([again.description.dtype, again.description.matmul]))
         for layer in unwatched.layers():
             for cache in CACHES:
                 watched, deployed = recorded.table(layer, cache), again.table(layer, cache)

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bisect_cli.judge.rows import Compared
+from bisect_hooks.core.arithmetic import split_roundings
 from bisect_hooks.core.distance import CEILING, FLOOR, distance, norms, scales
-from bisect_hooks.core.formats import coarsest, has_ties, roundoff
+from bisect_hooks.core.formats import coarsest, has_ties, integer_format, roundoff
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Description
@@ -25,6 +26,7 @@ ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
 # row that is spread over many gets this, in an operation that rounds no factor common to the whole row.
 SPREAD_ROUNDINGS = 1.7
 BLOCK_ROUNDINGS = 8  # for a whole expert block (2.6), or a module of an architecture that we do not know
+APPROXIMATIONS = 2  # times a function's own error: in GELU, 1 + tanh can cancel
 FLOAT16_GRAIN = 2.0**-24  # the step between float16's subnormals
 UNKNOWN_SENSITIVITY = 8.0  # of attention to its scores, where it cannot be worked out
 
@@ -68,6 +70,14 @@ class Arithmetic:
         default_factory=dict
     )  # error of weights that the referee could not get
 
+    def sums_in_float16(self, tensor: str) -> bool:
+        description = self.description
+        if tensor in NORMS:
+            return (description.norm_accumulate or description.accumulate) == "float16"
+        if tensor == "attn":
+            return "float16" in (description.accumulate, description.attention_accumulate)
+        return tensor in LINEARS and description.accumulate == "float16"
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -91,6 +101,9 @@ def judge_replay(
         formats = [made_in, *(flows[name].format for name in inputs)]
         if tensor in (*LINEARS, "attn"):
             formats.append(arithmetic.description.matmul)
+        # A quantised cache is left out, since the referee reads the side's own.
+        if tensor == "attn" and not integer_format(arithmetic.description.attention_inputs):
+            formats.append(arithmetic.description.attention_inputs)
         format = coarsest(formats)
 
         lengths = norms(expected)
@@ -139,9 +152,11 @@ def _allowances(
             # A score is itself a sum over a head's channels, whose terms may be large though they cancel.
             own += 2 * roundoff("float16") * spec.head_dim**0.5 * (1 + np.nan_to_num(sensitivity))
         carried = carried * (1 + np.nan_to_num(sensitivity) / 2)
-    sums = [arithmetic.description.accumulate] * (tensor in (*LINEARS, *NORMS, "attn"))
-    sums += [arithmetic.description.attention_accumulate] * (tensor == "attn")
-    if "float16" in sums:
+    if tensor in LINEARS:
+        own += u * split_roundings(arithmetic.description.split_sums)
+    if _has_function(tensor, spec, block):
+        own += APPROXIMATIONS * arithmetic.description.approximation
+    if arithmetic.sums_in_float16(tensor):
         # Each of a sum's n additions rounds, and the errors add up like a random walk.
         widths = [replay.flowed[name].shape[1] for name in inputs if name in replay.flowed]
         own += roundoff("float16") * np.sqrt(
@@ -158,6 +173,11 @@ def _allowances(
     ceiling = COARSE_CEILING if tensor == "attn" and ROUNDINGS * u > CEILING else CEILING
     allowances = np.clip(np.nan_to_num(np.hypot(own, carried), nan=ceiling), FLOOR, ceiling)
     return allowances + ROUNDINGS * arithmetic.slack.get(tensor, 0.0)
+
+
+def _has_function(tensor: str, spec: Spec, block: bool) -> bool:
+    """Whether it is made with an activation, a softmax or a soft cap."""
+    return block or tensor in ("act", "attn") or (tensor == "logits" and bool(spec.logit_softcap))
 
 
 def _concentration(values: np.ndarray) -> np.ndarray:

@@ -19,9 +19,7 @@ class SideBySide:
     def __init__(self, a: Recorded, b: Recorded, log: EvidenceLog) -> None:
         self._a, self._b, self._log = a, b, log
         self.drift_bound = DriftBound()
-        self._jumps = Jumps(
-            coarsest(f for s in (a, b) for f in (s.description.dtype, s.description.narrowest))
-        )
+        self._jumps = Jumps(coarsest(side.description.coarsest_format for side in (a, b)))
         self._flipped_at = np.inf  # the first position at which the sides chose different experts
 
     def decide(

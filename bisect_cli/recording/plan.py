@@ -10,9 +10,12 @@ import psutil
 
 from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
 from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.recording.gpus import Load, loads
 from bisect_cli.recording.requests import DEFAULT_PROMPT
+from bisect_cli.recording.sources import Sources
 from bisect_cli.recording.watch import default_rows, values_per_row
 from bisect_cli.workers.models import resolve
+from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import family
 from bisect_hooks.core.spec import Spec
@@ -32,13 +35,31 @@ class Need:
     known: bool = True
 
 
+def planned_sources(pool: Pool, case: Case) -> Sources:
+    if gpu_loads(case):  # the plan counts these two sides, and not what an earlier trial left there
+        pool.keep_only([case.a, case.b])
+    return Sources(pool, must_take_turns(case))
+
+
 def must_take_turns(case: Case) -> bool:
-    live = [side for side in (case.a, case.b) if side.trace is None]
+    live = _live(case)
     for side in live:
         exclusive = engine_info(side.settings["engine"]).exclusive
         if exclusive and exclusive(side.settings):
             return True
+    if any(load.must_take_turns for load in gpu_loads(case)):
+        return True
     return sum(need_of(side, case).memory for side in live) + RUNTIME_BYTES > _room()
+
+
+def gpu_loads(case: Case) -> list[Load]:
+    """The referee is not among them: it stays on the CPU. Sides with equal settings share one model."""
+    sides = _live(case)[: 1 if case.a.settings == case.b.settings else 2]
+    return loads([(side, need_of(side, case).memory - RUNTIME_BYTES) for side in sides])
+
+
+def _live(case: Case) -> list[Side]:
+    return [side for side in (case.a, case.b) if side.trace is None]
 
 
 def _room() -> float:

@@ -35,17 +35,14 @@ class Sources:
 
     def __init__(self, pool: Pool, in_turn: bool = False) -> None:
         self.pool, self.in_turn = pool, in_turn
-        self._all: list[Source] = []
         self.renamings: dict[str, Renaming] = {}  # by a trace's path, for a worker that is told to read it
 
     def add(self, side: Side, fresh: bool = False) -> Source:
-        self._all.append(Source(side, self, fresh))
-        return self._all[-1]
+        return Source(side, self, fresh)
 
     def make_way(self, source: Source | None = None) -> None:
-        for other in self._all if self.in_turn else ():
-            if other.live and (source is None or other.side.settings != source.side.settings):
-                self.pool.runner(other.side).stop()
+        if self.in_turn:
+            self.pool.keep_only([source.side] if source else [])
 
 
 class Source:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import signal
 import threading
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
@@ -55,6 +56,14 @@ class Pool:
         key = digest(dict(settings))
         worker = self._workers.setdefault(key, Worker(settings, self._shared))
         return self._runners.setdefault((side.name, digest(key, dict(side.settings))), Runner(side, worker))
+
+    def keep_only(self, sides: Sequence[Side]) -> None:
+        """Ends every other process, those of earlier comparisons too, so that their devices are free."""
+        kept = {digest(dict(side.host or side.settings)) for side in sides}
+        for key, worker in list(self._workers.items()):
+            if key not in kept:
+                with worker.lock:
+                    worker.stop()
 
     def scratch(self) -> Path:
         """A new empty folder, removed with the pool."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -16,7 +17,7 @@ from bisect_cli.workers.launch import Launch, prepare
 from bisect_cli.workers.process import Failure, Process
 from bisect_cli.workers.releases import overlay
 from bisect_cli.workers.store import Store
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import SCRATCH, Settings
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Worker:
         self._launch: Launch | None = None
         self._process: Process | None = None
         self._loaded = False
+        self._scratch: Path | None = None
 
     @property
     def launch(self) -> Launch:
@@ -74,6 +76,8 @@ class Worker:
         compiled = environment.get("JAX_COMPILATION_CACHE_DIR") or cache_root() / COMPILED
         ignored = [self.shared.folder.path, Path(compiled).absolute()]
         with needing_space():
+            self._scratch = self.shared.folder.new()
+            environment[SCRATCH] = str(self._scratch)
             process = Process(launch.python, environment, self.shared.folder.new() / "log", ignored)
         self._process, self._loaded = process, False
         process.send("load", {"settings": launch.settings}, self.shared.timeout)
@@ -99,6 +103,8 @@ class Worker:
         if process := self._process:
             process.stop()
             self._process = None
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _running(self) -> Process:
         if (process := self._process) is None:  # the pool was closed from another thread

@@ -7,7 +7,8 @@ from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
 from bisect_cli.judge.results import Note
-from bisect_cli.recording.plan import RUNTIME_BYTES, must_take_turns, need_of
+from bisect_cli.recording.gpus import Load
+from bisect_cli.recording.plan import RUNTIME_BYTES, gpu_loads, must_take_turns, need_of
 from bisect_cli.report.model import Plan, Report, SideReport, Sides
 
 
@@ -27,6 +28,7 @@ def dry_run(case: Case) -> Report:
         sentences.append(
             "A model is not on this machine yet, or has no config to read, so its needs are unknown."
         )
+    sentences += map(_on_gpu, gpu_loads(case) if known else ())
     memory = (sum if together else max)([0, *(need.memory for need in needs)]) + RUNTIME_BYTES
     plan = Plan(
         passes=len(needs),
@@ -47,3 +49,10 @@ def dry_run(case: Case) -> Report:
         not_checked=unused,
         sides=Sides(a=a, b=b),
     )
+
+
+def _on_gpu(load: Load) -> str:
+    needs = " and ".join(f"{need / 2**30:.1f}" for need in load.needs)
+    if load.gpu.free is None:
+        return f"GPU {load.gpu.index} needs {needs} GB. Its room is not known: set BISECT_CLI_GPU_MEMORY_GB."
+    return f"GPU {load.gpu.index} needs {needs} GB, and has {load.gpu.free / 2**30:.1f} GB free."

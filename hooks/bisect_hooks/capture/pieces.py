@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bisect_hooks.core.arithmetic import Declared
 from bisect_hooks.core.tap import HOST
 
 
@@ -40,7 +41,7 @@ class Catch:
     thread: int = field(default_factory=threading.get_ident)
     pieces: list[Piece] = field(default_factory=list)
     device: str = "cpu"
-    matmul: str = "float32"
+    arithmetic: Declared = field(default_factory=Declared)
 
 
 current: Catch | None = None  # not per thread, since JAX calls back from threads of its own
@@ -52,10 +53,12 @@ def is_torch(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
-def note_torch_device(catch: Catch, device: Any) -> None:
-    from bisect_hooks.engines.torch.arrays import matmul_format
+def note_torch_device(catch: Catch, x: Any) -> None:
+    from bisect_hooks.engines.torch.arithmetic import arithmetic_on
+    from bisect_hooks.engines.torch.arrays import format_of
 
-    catch.device, catch.matmul = device.type, matmul_format(device)
+    catch.device = x.device.type
+    catch.arithmetic.update(arithmetic_on(x.device, format_of(x.dtype)))
 
 
 def to_host(x: Any) -> np.ndarray:

@@ -96,7 +96,7 @@ class Reader:
         if usual:
             self._description = replace(self._description, dtype=dtype)
         if catch.device != "cpu":
-            self._description = replace(self._description, device=catch.device, matmul=catch.matmul)
+            self._description = replace(self._description, device=catch.device, **catch.arithmetic)
         return tensors
 
     def place(self, path: str) -> tuple[int | None, str]:

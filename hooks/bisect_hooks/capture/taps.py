@@ -59,7 +59,7 @@ def send(
         stage(point, x, layer, positions, sharded or ())
         return
     if pieces.is_torch(x) and not x.is_cpu:
-        pieces.note_torch_device(catch, x.device)
+        pieces.note_torch_device(catch, x)
     elif jax and isinstance(x, jax.Array):
         from bisect_hooks.capture.traced import note_device
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from bisect_hooks.core.arithmetic import MOST_APPROXIMATION, MOST_SPLIT_SUMS
 from bisect_hooks.core.formats import is_format
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.sampling import malformed
@@ -42,6 +43,10 @@ def check_manifest(manifest: Manifest) -> None:
     for format in _formats(manifest):
         if not is_format(format):
             raise ValueError(f"{format[:40]!r} is no number format")
+    if not 1 <= manifest.description.split_sums <= MOST_SPLIT_SUMS:
+        raise ValueError(f"split_sums is not between 1 and {MOST_SPLIT_SUMS}")
+    if not 0 <= manifest.description.approximation <= MOST_APPROXIMATION:
+        raise ValueError(f"approximation is not between 0 and {MOST_APPROXIMATION}")
     texts = [text for request in manifest.requests for text in request.texts]
     files = manifest.description.files
     generations = [manifest.description.generation or {}, files.generation if files else {}]
@@ -115,6 +120,7 @@ def _check_request(request: Request, outputs: tuple[Output, ...]) -> None:
 def _formats(manifest: Manifest) -> Iterator[str]:
     own = manifest.description
     yield from (own.dtype, own.matmul, own.accumulate, own.angles, own.attention_accumulate, own.narrowest)
+    yield from (own.attention_inputs, own.convolution, own.norm_accumulate or "float32")
     for weight in manifest.weights.values():
         yield from (weight.format, weight.input_format or "float32")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,6 +12,9 @@ from bisect_hooks.core.errors import Refusal
 
 Settings = Mapping[str, Any]
 DTYPES = ("float32", "bfloat16", "float16")
+SCRATCH = (
+    "BISECT_CLI_SCRATCH"  # the variable that names a folder which is removed when the side's process ends
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Setting:
     runs_code: bool = False  # obeyed from a file only with the user's say-so
     path: bool = False  # relative to the file that sets it; may end in `:FUNC`
     lossy: bool = False  # narrows the arithmetic, so it is dropped when the side referees in float32
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs over which a side spreads its model, by CUDA's numbers among those that it can see."""
+
+    numbers: tuple[int, ...] | None = (0,)  # None: all
+    certain: bool = True  # False: only if the machine has any
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class EngineInfo:
     shows_tensors: bool = True  # False: it cannot be forced or watched, and is compared as a server is
     environment: Callable[[Settings], Mapping[str, str]] | None = None  # variables to set before it starts
     exclusive: Callable[[Settings], bool] | None = None  # whether it takes a device that cannot be shared
+    gpus: Callable[[Settings], Gpus | None] | None = None  # those that it takes, and may share
 
 
 COMMON = (
@@ -137,8 +148,3 @@ def offline_environment() -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
-
-
-def claims_a_gpu(settings: Settings) -> bool:
-    """Where there is one, the engine claims nearly all of its memory."""
-    return any(map(shutil.which, ("nvidia-smi", "rocm-smi")))

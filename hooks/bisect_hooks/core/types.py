@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.spec import Spec
 
@@ -278,6 +279,10 @@ class Description:
     compiled: bool = False  # by torch.compile: only an unwatched run is, and it answers `Probe.compiling`
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
     attention_inputs: str = "float32"  # what attention's products round their operands to, if narrower
+    norm_accumulate: str | None = None  # what norms keep their sums in, if not in `accumulate`
+    convolution: str = "float32"  # what convolutions round float32 inputs to
+    split_sums: int = 1  # a product may be made in this many parts, which are added in its own format
+    approximation: float = 0.0  # the relative error of functions such as tanh, beyond their rounding
     narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
     max_prompt: int | None = None  # the longest prompt, where prompts are padded to a fixed length
     # What it does with the logits when left to itself, by `sampling.in_effect`. None: it does not say.
@@ -297,6 +302,20 @@ class Description:
     gives: str = "text"
     labels: tuple[str, ...] = ()  # a classifier's
     decoder_start: Tokens = ()  # of an encoder-decoder that reads text
+
+    @property
+    def coarsest_format(self) -> str:
+        """Of all that its arithmetic may round to, shown or not."""
+        return coarsest(
+            [
+                self.dtype,
+                self.matmul,
+                self.attention_inputs,
+                self.convolution,
+                self.accumulate,
+                self.narrowest,
+            ]
+        )
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class BatchedEngine(Engine):
             narrowest=coarsest(opened.cache_formats),
             notes=(*untested, *opened.notes, *self._cache_notes(opened, cached)),
             disturbed=True,
+            **opened.arithmetic,
         )
 
     @abstractmethod

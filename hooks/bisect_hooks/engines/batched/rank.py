@@ -8,13 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from bisect_hooks.core.arithmetic import Declared
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Note, Operation, Origin, Request, Rows, Tokens, Watch
+from bisect_hooks.engines.batched.arithmetic import arithmetic_with_triton
 from bisect_hooks.engines.batched.follower import Follower
 from bisect_hooks.engines.batched.probe import Probe
 from bisect_hooks.engines.batched.runner import Runner
 from bisect_hooks.engines.batched.structure import Structure
 from bisect_hooks.engines.batched.weights import Piece, is_readable, read_pieces
+from bisect_hooks.engines.torch.arrays import format_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Opened:
     layers_with_state: tuple[int, ...]  # those in which it can be read
     notes: tuple[Note, ...]
     files: tuple[str, ...]  # of the library's code that this rank has loaded
+    arithmetic: Declared
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class Rank:
             tuple(structure.mixers),
             tuple(self._notes()),
             tuple(filter(None, (vars(module).get("__file__") for module in modules))),
+            arithmetic_with_triton(
+                next(runner.model.parameters()).device,
+                format_of(runner.dtype),
+                bool(structure.mixers) or any(place.role == "experts" for place in structure.places),
+            ),
         )
 
     def begin(self, request: Request, names: Sequence[str], watch: Watch, probing: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from bisect_hooks.core import names
+from bisect_hooks.core.arithmetic import approximation_on
 from bisect_hooks.core.audit import named
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
@@ -133,6 +134,7 @@ class Decoder(Engine):
             dtype=formats.dtype,
             exact_scores=formats.attention != "eager",
             device="cpu" if device.platform == "cpu" else device.device_kind,
+            approximation=approximation_on(device.device_kind),
             versions={"jax": jax.__version__},
             settings={
                 "dtype": formats.dtype,

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import os
 
+from bisect_hooks.core.devices import gpus_of_jax, jax_takes_a_tpu
 from bisect_hooks.core.settings import DTYPES, EngineInfo, Setting, Settings
 
 
@@ -43,4 +44,6 @@ INFO = EngineInfo(
         ),
     ),
     environment=_environment,
+    exclusive=jax_takes_a_tpu,
+    gpus=gpus_of_jax,
 )

@@ -67,7 +67,7 @@ class LlamaCpp(Engine):
     def describe(self) -> Description:
         model, settings = self._model, self._settings
         limits = [model.setting("n_ctx", None), model.spec.context if model.spec.learned_positions else None]
-        # A GPU's kernels may multiply and sum in float16, whatever the types of their tensors.
+        # A GPU's kernels may multiply and sum in float16, whatever the types of their tensors. Its norms never do.
         inside = "float16" if model.gpu else "float32"
         unseen = [self._formats()["attn"], *map(format_of, model.cache_types)]
         return Description(
@@ -75,6 +75,7 @@ class LlamaCpp(Engine):
             spec=model.spec,
             matmul=inside,
             accumulate=inside,
+            norm_accumulate="float32",
             attention_accumulate="float32" if settings.get("flash_attn") is False else "float16",
             attention_inputs=coarsest(unseen),
             narrowest=coarsest(unseen),

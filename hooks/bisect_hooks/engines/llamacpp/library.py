@@ -17,6 +17,7 @@ from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.engines.llamacpp import layouts
 from bisect_hooks.engines.llamacpp.header import find_header, read_struct
 from bisect_hooks.engines.llamacpp.layouts import Batch, GgmlInit, GgufInit, Layout, Params, Tensor
+from bisect_hooks.engines.llamacpp.locate import files_of_build, toolkit_folders
 
 _TENSOR = POINTER(Tensor)
 _LOG = ctypes.CFUNCTYPE(None, c_int32, c_char_p, c_void_p)
@@ -93,6 +94,8 @@ class Library:
         self.path = path
         self.log: deque[str] = deque(maxlen=2000)
         self._errors: deque[str] = deque(maxlen=8)
+        for file in files_of_build(path):
+            file.open("rb").close()  # so that a recording expires with them: only Linux lists what was loaded
         self._functions, self._header = _bind(path), find_header(Path(path))
         if_it_crashes(f"{path} crashed while its structs were being checked. {_KNOWN}")
         self._check_tensor()
@@ -201,6 +204,9 @@ def _address(pointer: Any) -> int | None:
 
 
 def _bind(path: str) -> dict[str, Any]:
+    if sys.platform == "win32":  # Python does not search PATH for what a DLL needs
+        for folder in toolkit_folders():
+            os.add_dll_directory(str(folder))
     try:
         handles = [ctypes.CDLL(path)]
     except OSError as error:

@@ -36,6 +36,25 @@ def locate(given: str | None) -> str:
     raise Refusal(f"No libllama was found on this system. Name one with -s library=PATH. {_HOW}")
 
 
+def files_of_build(library: str) -> list[Path]:
+    """The library, ggml's beside it, and the programs by which it is found, whose links an upgrade moves."""
+    path = Path(library)
+    programs = map(Path, filter(None, map(shutil.which, _PROGRAMS)))
+    beside = (
+        [path, *path.parent.glob("*ggml*"), *path.parent.parent.glob("bin/*ggml*")]
+        if path.is_absolute()
+        else []
+    )
+    return [file for file in (*beside, *programs) if file.is_file() and os.access(file, os.R_OK)]
+
+
+def toolkit_folders() -> list[Path]:
+    """Where CUDA and HIP keep their DLLs on Windows. CUDA 13 has them one folder deeper."""
+    roots = filter(os.path.isabs, (os.environ.get(variable, "") for variable in ("CUDA_PATH", "HIP_PATH")))
+    folders = (Path(root, inside) for root in roots for inside in ("bin", "bin/x64"))
+    return [folder for folder in folders if folder.is_dir()]
+
+
 def _folders() -> Iterator[Path]:
     for program in filter(None, map(shutil.which, _PROGRAMS)):
         yield from Path(program).resolve().parents[:2]

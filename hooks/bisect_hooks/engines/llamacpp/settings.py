@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from bisect_hooks.core.settings import EngineInfo, Setting
+from bisect_hooks.core.settings import EngineInfo, Gpus, Setting
 
 CACHE_TYPES = ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 
@@ -33,4 +33,5 @@ INFO = EngineInfo(
         ),
     ),
     suffixes=(".gguf",),
+    gpus=lambda settings: None if settings.get("n_gpu_layers") == 0 else Gpus(None, certain=False),
 )

@@ -23,10 +23,16 @@ def matmul_format(platform: str, precision: str = "default") -> str:
     return _DEFAULT_MATMUL[platform] if level == jax.lax.Precision.DEFAULT else "tf32"
 
 
-def tensor_formats(layout: Layout) -> dict[str, str]:
-    config, spec, formats = layout.config, layout.spec, {}
-    if spec.tied:  # this product ignores matmul_precision
-        formats["logits"] = coarsest((config.dtype.name, matmul_format(jax.default_backend())))
+def tensor_formats(layout: Layout, platform: str) -> dict[str, str]:
+    config, spec = layout.config, layout.spec
+    # The products of a tied head, of a one-hot embedding and of the fused kernels ignore matmul_precision.
+    ignoring = {
+        "logits": spec.tied,
+        "embed": config.use_iota_embed,
+        "attn": word(config.attention) != "dot_product" or config.use_ragged_attention,
+    }
+    default = coarsest((config.dtype.name, matmul_format(platform)))
+    formats = {tensor: default for tensor, ignores in ignoring.items() if ignores}
     if not config.quantize_kvcache:
         return formats
     kind = word(config.kv_quant_dtype)

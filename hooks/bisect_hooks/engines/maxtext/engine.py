@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from bisect_hooks.core.arithmetic import approximation_on
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import Settings, family
@@ -53,7 +54,7 @@ class MaxText(Engine):
         self._loaded = load_engine(self._config, weights.to_maxtext(source, self._layout) if source else None)
         self._watched, self._unwatched = Watched(self._loaded, self._layout), Unwatched(self._loaded)
         self._caches = CacheReader(self._loaded.engine, self._layout)
-        self._formats = tensor_formats(self._layout)
+        self._formats = tensor_formats(self._layout, jax.default_backend())
         self._description = self._describe(checkpoint, keys)
 
     def describe(self) -> Description:
@@ -94,6 +95,7 @@ class MaxText(Engine):
             dtype=own.dtype.name,
             matmul=matmul_format(device.platform, word(own.matmul_precision)),
             device="cpu" if device.platform == "cpu" else device.device_kind,
+            approximation=approximation_on(device.device_kind),
             versions=versions,
             settings={"dtype": own.dtype.name, **{key: getattr(own, key) for key in _SHOWN}},
             origins=origins(self._layout),

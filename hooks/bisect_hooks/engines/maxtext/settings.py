@@ -1,11 +1,7 @@
 from __future__ import annotations
 
-import glob
-import os
-
+from bisect_hooks.core.devices import jax_takes_an_accelerator
 from bisect_hooks.core.settings import EngineInfo, Setting, Settings
-
-_ACCELERATORS = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*", "/dev/nvidia[0-9]*")
 
 
 def _environment(settings: Settings) -> dict[str, str]:
@@ -19,8 +15,7 @@ def _environment(settings: Settings) -> dict[str, str]:
 
 def _exclusive(settings: Settings) -> bool:
     """A TPU has one owner, and on a GPU JAX takes most of the memory."""
-    chosen = settings.get("hardware") or settings.get("env.JAX_PLATFORMS") or os.environ.get("JAX_PLATFORMS")
-    return chosen != "cpu" if chosen else any(glob.glob(pattern) for pattern in _ACCELERATORS)
+    return settings["hardware"] != "cpu" if "hardware" in settings else jax_takes_an_accelerator(settings)
 
 
 INFO = EngineInfo(

@@ -19,6 +19,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
+from bisect_hooks.core.arithmetic import measured_matmul
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.names import CACHES
@@ -174,6 +175,7 @@ class MlxEngine(Engine):
             engine="mlx",
             spec=self._spec,
             dtype=dtype,
+            matmul=_matmul_format(),
             device="cpu" if mx.default_device() == mx.cpu else "gpu",
             versions={"mlx": mx.__version__, "mlx-lm": mlx_lm.__version__},
             settings={} if "dtype" in self._settings else {"dtype": dtype},
@@ -207,3 +209,10 @@ def _source(module: Any) -> str | None:
     if code is None or type(module).__module__.startswith("mlx."):
         return None
     return f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def _matmul_format() -> str:
+    """With CUDA, and on Apple's chips from the M5 on, MLX multiplies in TF32 unless MLX_ENABLE_TF32=0."""
+    if mx.default_device() == mx.cpu:
+        return "float32"
+    return measured_matmul(lambda left, right: np.array(mx.array(left) @ mx.array(right)))

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from bisect_hooks.core.settings import EngineInfo, Setting
+from bisect_hooks.core.settings import EngineInfo, Gpus, Setting
 
 INFO = EngineInfo(
     name="mlx",
@@ -28,4 +28,5 @@ INFO = EngineInfo(
             path=True,
         ),
     ),
+    gpus=lambda settings: Gpus(certain=False),
 )

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from bisect_hooks.core.arithmetic import split_roundings
 from bisect_hooks.core.distance import FLOOR, median, norms
 from bisect_hooks.core.formats import coarsest, roundoff, widen
 from bisect_hooks.core.measured import Explanation, Measured, Reproduction, to_rows
@@ -200,10 +201,19 @@ class Replay:
         floor = np.full(
             len(scale), max(u * (LEAST_ROUNDINGS if self._is_inside(key) else OUTER_ROUNDINGS), FLOOR)
         )
+        if not self._is_inside(key):
+            floor += self._device_error(key, u)
         if key[1] in _ROTATED:
             floor += roundoff(self._side.angles) * given.positions  # an angle is a rounded product
         usual, in_full = learned.usual_errors.get(key, 0.0), self._stretch.in_full(given.positions)
         return Point(key, given, expected, scale, floor, whole_numbers, usual, in_full)
+
+    def _device_error(self, key: Key, u: float) -> float:
+        """What the side's device may add at a point that has no twin."""
+        error = u * split_roundings(self._side.split_sums) + self._side.approximation
+        if key[1] not in ("embed", "logits"):  # it may be a convolution's, such as an image's patches
+            error += OUTER_ROUNDINGS * max(roundoff(self._side.convolution) - u, 0.0)
+        return error
 
     def _is_inside(self, key: Key) -> bool:
         """Whether the call under way makes this point, so that its twin can measure it."""

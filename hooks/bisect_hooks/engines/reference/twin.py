@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from bisect_hooks.core.arithmetic import split_roundings
 from bisect_hooks.core.formats import integer_format, roundoff
 from bisect_hooks.core.types import Description
 
@@ -39,6 +40,7 @@ _EXACT = {
     "sign",
     "floor",
 }
+_APPROXIMATED = {"tanh", "gelu", "sigmoid", "silu", "exp", "_softmax"}
 _CHOICES = {"topk", "argmax", "max"}
 
 
@@ -57,6 +59,9 @@ class Arithmetic:
     )
     inputs: str = "float32"  # what products with a weight round their other operand to
     weights: str = "float32"  # what the weights are rounded to, where the reference lacks the side's own
+    convolution: str = "float32"
+    split_sums: int = 1
+    approximation: float = 0.0
 
     @classmethod
     def of(cls, description: Description) -> Arithmetic:
@@ -67,6 +72,9 @@ class Arithmetic:
             description.exact_scores,
             description.attention_accumulate,
             description.attention_inputs,
+            convolution=description.convolution,
+            split_sums=description.split_sums,
+            approximation=description.approximation,
         )
 
     @property
@@ -149,19 +157,18 @@ class Twin(TorchDispatchMode):
         result = self._product(operator, wide, kwargs) if kind == "product" else operator(*wide, **kwargs)
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return result
-        roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
-        return self._moved(result, operator, roundings)
+        return self._moved(result, operator, self._roundings(operator, kind, floats))
 
     def _of_large(self, operator: Any, kind: str, floats: list[torch.Tensor], args: Any, kwargs: Any) -> Any:
         """Cheaply: only a product is moved, with one draw for each channel. The rest round by themselves."""
-        if kind != "product":
+        if kind != "product" and not self._approximates(operator):
             return operator(*args, **kwargs)
         operands = [
             self._operand(arg, kind, torch.float32) if any(arg is each for each in floats) else arg
             for arg in args
         ]
         result = self._product(operator, operands, kwargs)
-        roundings = floats[-1].shape[-2] ** 0.5 if self._sums_in_float16(kind, floats) else 1.0
+        roundings = self._roundings(operator, kind, floats)
         noise = self._noise(result if result.numel() <= _LARGE else result[(0,) * (result.ndim - 1)])
         rounded = result.mul_(1 + self._u * roundings * noise).to(self._narrow)
         self._note_overflow(operator, result, rounded)
@@ -170,33 +177,57 @@ class Twin(TorchDispatchMode):
     def _product(self, operator: Any, args: list[Any], kwargs: Any) -> Any:
         """A product of matrices, after the roundings that the side's kernel makes of its own."""
         name, arithmetic = operator.overloadpacket.__name__, self._arithmetic
+        if name == "convolution":
+            args = [*(self._rounded(operand, arithmetic.convolution) for operand in args[:2]), *args[2:]]
         if name not in _MATRIX_PRODUCTS:
             return operator(*args, **kwargs)
         *bias, left, right = args
         if not self.attending or name not in _BATCHED:
             left, right = self._rounded(left, arithmetic.inputs), self._rounded(right, arithmetic.weights)
-            return operator(*bias, left, right, **kwargs)
+            return self._with_split_sums(operator(*bias, left, right, **kwargs), left, right)
         rounded = [self._rounded(operand, arithmetic.attention_inputs) for operand in (left, right)]
         result = operator(*bias, *rounded, **kwargs)
         return self._rounded(result, arithmetic.attention_accumulate, right.shape[-2] ** 0.5)
+
+    def _with_split_sums(self, result: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
+        """The parts may be large where their sum cancels, which counts in a row of few channels, such as a gate's."""
+        if not (roundings := split_roundings(self._arithmetic.split_sums)):
+            return result
+        parts = left.norm(dim=-1, keepdim=True) * right.norm(dim=-2, keepdim=True) / left.shape[-1] ** 0.5
+        return result + self._u * roundings * torch.maximum(result.abs(), parts) * self._noise(result)
 
     def _rounded(self, tensor: Any, format: str, roundings: float = 1.0) -> Any:
         """Moved as far as rounding to a format that is coarser than the twin's own may move it."""
         if roundoff(format) <= roundoff(self._arithmetic.narrow):
             return tensor
+        if format == "tf32":
+            return self._in_tf32(tensor)
         size = tensor.abs()
         if grid := integer_format(format):  # a step is a share of the largest value in its group
             group = grid[1] if grid[1] and tensor.shape[-1] % grid[1] == 0 else tensor.shape[-1]
             size = size.unflatten(-1, (-1, group)).amax(-1).repeat_interleave(group, -1)
         return tensor + roundings * roundoff(format) * size * self._noise(tensor)
 
-    def _sums_in_float16(self, kind: str, operands: list[torch.Tensor]) -> bool:
-        return kind == "product" and self._arithmetic.accumulate == "float16" and operands[-1].ndim > 1
+    def _roundings(self, operator: Any, kind: str, operands: list[torch.Tensor]) -> float:
+        """How far a result is moved, in u."""
+        arithmetic = self._arithmetic
+        if self._approximates(operator):
+            return 1 + arithmetic.approximation / self._u
+        if kind == "product" and arithmetic.accumulate == "float16" and operands[-1].ndim > 1:
+            return operands[-1].shape[-2] ** 0.5
+        return 1.0
+
+    def _approximates(self, operator: Any) -> bool:
+        return self._arithmetic.approximation > self._u and operator.overloadpacket.__name__ in _APPROXIMATED
+
+    def _in_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Some kernels cut the bits off and do not round, so that every operand shrinks."""
+        return tensor * (1 + roundoff("tf32") * (self._noise(tensor) - 1))
 
     def _operand(self, tensor: torch.Tensor, kind: str, dtype: torch.dtype) -> torch.Tensor:
         tensor = tensor.to(dtype)
         if kind == "product" and self._arithmetic.matmul == "tf32" and self._narrow is torch.float32:
-            return tensor * (1 + roundoff("tf32") * self._noise(tensor))
+            return self._in_tf32(tensor)
         return tensor
 
     def _moved(self, exact: torch.Tensor, operator: Any, roundings: float = 1.0) -> torch.Tensor:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
-from bisect_hooks.core.settings import EngineInfo, Settings, claims_a_gpu, offline_environment
+from bisect_hooks.core.devices import claims_a_gpu
+from bisect_hooks.core.settings import EngineInfo, Settings, offline_environment
 
 
 def _environment(settings: Settings) -> dict[str, str]:

@@ -13,16 +13,6 @@ def format_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def matmul_format(device: torch.device) -> str:
-    """What a product of float32 matrices rounds them to."""
-    if device.type != "cuda":
-        return "float32"
-    backend = torch.backends.cuda.matmul
-    # Once the newer switch has been set, reading the older one raises.
-    newer = getattr(backend, "fp32_precision", "none")
-    return "tf32" if (backend.allow_tf32 if newer == "none" else newer == "tf32") else "float32"
-
-
 def to_host(tensor: torch.Tensor) -> np.ndarray:
     """As float32, float16 or bfloat16 bits: a view, when the tensor is on the CPU in one of those."""
     if tensor.requires_grad:

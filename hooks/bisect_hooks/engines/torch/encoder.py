@@ -19,8 +19,10 @@ from bisect_hooks.core.formats import coarsest, widen
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
-from bisect_hooks.engines.torch.arrays import format_of, matmul_format, to_host
+from bisect_hooks.engines.torch.arithmetic import arithmetic_on
+from bisect_hooks.engines.torch.arrays import format_of, to_host
 from bisect_hooks.engines.torch.attributes import CONFIG, plain_attributes
+from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
 from bisect_hooks.engines.torch.processor import Processor
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
@@ -68,7 +70,10 @@ class EncoderEngine(Engine):
         return super().encode(prompt)
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
-        return tower_weights(self._towers) if layer is None else {}
+        if layer is not None:
+            return {}
+        with in_memory(self._model):
+            return tower_weights(self._towers)
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         try:
@@ -101,13 +106,15 @@ class EncoderEngine(Engine):
         if self._reads_text:
             self._check_text(request.sequences)
             pad = getattr(model.config, "pad_token_id", None) or 0
-            arguments = padded_texts(request.sequences, batch.width, pad, model.device)
+            arguments = padded_texts(request.sequences, batch.width, pad, input_device(model))
         arguments |= as_arguments(inputs, batch.width, model)
         if self._steps and model.base_model is not model:
             arguments["output_hidden_states"] = True
         with torch.no_grad(), ExitStack() as stack:
             if self._autocast:
-                stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
+                stack.enter_context(
+                    torch.autocast(computing_device(model).type, getattr(torch, self._autocast))
+                )
             try:
                 output = self._output_of(model(**arguments))
             except (ValueError, TypeError) as error:
@@ -154,7 +161,7 @@ class EncoderEngine(Engine):
                     )
 
     def _describe(self, unloaded: Sequence[str], unused: Sequence[str]) -> Description:
-        model, device = self._model, self._model.device
+        model, device = self._model, computing_device(self._model)
         chosen = {
             "dtype": format_of(model.dtype),
             "attention": getattr(model.config, "_attn_implementation", None),
@@ -166,7 +173,7 @@ class EncoderEngine(Engine):
         return Description(
             engine="torch",
             dtype=format_of(model.dtype),
-            matmul=self._autocast or matmul_format(device),
+            **arithmetic_on(device, format_of(model.dtype), self._autocast),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
             settings={key: value for key, value in chosen.items() if key not in self._settings},

@@ -23,9 +23,10 @@ from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Drafts, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
-from bisect_hooks.engines.torch import hooks
+from bisect_hooks.engines.torch import hooks, hub_kernels
 from bisect_hooks.engines.torch.adapters import Adapter
-from bisect_hooks.engines.torch.arrays import format_of, matmul_format
+from bisect_hooks.engines.torch.arithmetic import arithmetic_on
+from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
@@ -44,6 +45,7 @@ from bisect_hooks.engines.torch.greedy import (
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.model_class import generates, runs_towers
+from bisect_hooks.engines.torch.offloaded import computing_device, in_memory
 from bisect_hooks.engines.torch.operators import OperatorLog
 from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.peaks import PeakWatcher
@@ -163,7 +165,8 @@ class TorchEngine(Engine):
     def _unadapted(self, layer: int | None) -> Mapping[str, Weight]:
         if layer is not None and layer >= len(self._layout.layers):
             return {}
-        with torch.no_grad(), self._quantized.as_plain(layer):
+        layers = [each.module for each in self._layout.layers]
+        with torch.no_grad(), in_memory(self._model, layers, layer), self._quantized.as_plain(layer):
             found = read_weights(self._model, self._layout, layer, self._autocast)
             return self._quantized.described(found | tower_weights(self._towers) if layer is None else found)
 
@@ -254,14 +257,16 @@ class TorchEngine(Engine):
         """`outside` takes the model's hooks, where they would be compiled with it."""
         model, passes = self._model, self._model if outside is None else outside
         pad = self._options["pad_token_id"]
-        tokens = generation.inputs(pad, model.device)
+        tokens = generation.inputs(pad, input_device(model))
         with ExitStack() as stack:
             options = self._options | stack.enter_context(generation.following(model))
             stack.enter_context(
                 passes.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
             )
             if self._autocast:
-                stack.enter_context(torch.autocast(model.device.type, getattr(torch, self._autocast)))
+                stack.enter_context(
+                    torch.autocast(computing_device(model).type, getattr(torch, self._autocast))
+                )
             try:
                 generate_of(model)(
                     **generation_arguments(model, generation.request, tokens, inputs, pad),
@@ -312,7 +317,11 @@ class TorchEngine(Engine):
             )
 
     def _describe(self, unloaded: Sequence[str]) -> Description:
-        model, device, dtype = self._model, self._model.device, format_of(_usual_dtype(self._model))
+        model, device, dtype = (
+            self._model,
+            computing_device(self._model),
+            format_of(_usual_dtype(self._model)),
+        )
         rotate = {
             number: next((names[ROTATE] for names in rotating_namespaces(layer.attention.module)), None)
             for number, layer in enumerate(self._layout.layers)
@@ -331,7 +340,7 @@ class TorchEngine(Engine):
             engine="torch",
             spec=self._spec,
             dtype=dtype,
-            matmul=self._autocast or matmul_format(device),
+            **arithmetic_on(device, dtype, self._autocast),
             exact_scores=chosen["attention"] == "sdpa" and _sdpa_widens(device),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
@@ -340,7 +349,7 @@ class TorchEngine(Engine):
             stop_ids=self._stop_ids,
             generation=self._generation,
             borders={"chunk": chunk} if chunk else {},
-            notes=(*self._notes(), *self._adapter.notes, *unseen_settings(model)),
+            notes=(*self._notes(), *self._adapter.notes, *unseen_settings(model), *hub_kernels.notes()),
             patchable=self.ranks == 1,
             every_module=bool(self._layout.members),
             attributes=attributes_of(model, self._layout),
@@ -352,7 +361,11 @@ class TorchEngine(Engine):
 
     def _notes(self) -> tuple[Note, ...]:
         notes, cache = [], self._model.generation_config.cache_implementation
-        by_itself = self._model.device.type != "cpu" and cache in ("static", "hybrid", "sliding_window")
+        by_itself = computing_device(self._model).type != "cpu" and cache in (
+            "static",
+            "hybrid",
+            "sliding_window",
+        )
         if by_itself and not self._compilation.is_on:
             notes.append(
                 Note(

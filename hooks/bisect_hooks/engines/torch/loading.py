@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +13,11 @@ from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import Settings, family, nested
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.decoder.checkpoint import require_no_bom
+from bisect_hooks.engines.torch import hub_kernels
 from bisect_hooks.engines.torch.config import RELEASE, load_config
 from bisect_hooks.engines.torch.layout import is_other_modality
 from bisect_hooks.engines.torch.model_class import class_for, runs_towers
+from bisect_hooks.engines.torch.offloaded import own_offload_folder
 from bisect_hooks.engines.torch.quantized.checkpoint import failure_to_load, require_unrotated
 from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
 
@@ -29,10 +29,12 @@ def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list
     """The model, the weights that transformers did not find and filled by itself, and those that it passed over."""
     folder = Path(settings["model"])
     _check_files(folder)
-    _hide_unusable_kernels()
+    hub_kernels.guard(_engine_args(settings))
     transformers.utils.logging.disable_progress_bar()
     device = _device(settings["device"]) if "device" in settings else None
     arguments = {"use_safetensors": True, "trust_remote_code": False, **_engine_args(settings)}
+    if device is not None and "device_map" in arguments:
+        raise Refusal("device and engine_args.device_map both say where the model goes. Leave one out.")
     if ranks > 1 and not arguments.keys() & {"tp_plan", "distributed_config"}:
         arguments |= loading_arguments(ranks)
     if "dtype" in settings:
@@ -46,6 +48,8 @@ def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list
     require_unrotated(folder)
     if "attn_implementation" not in arguments:
         _choose_attention(settings.get("attention", "default"), config, arguments)
+    if "device_map" in arguments:
+        arguments["offload_folder"] = own_offload_folder()
     try:
         model, report = class_for(settings, config).from_pretrained(
             folder, config=config, output_loading_info=True, **arguments
@@ -70,6 +74,8 @@ def _engine_args(settings: Settings) -> dict[str, Any]:
 
 
 def _cannot(what: str, error: Exception, check: str) -> Refusal:
+    if kernels := hub_kernels.refused():
+        return Refusal(f"transformers needs {kernels} here, which is code from the hub. {hub_kernels.ALLOW}")
     if "trust_remote_code" in str(error):
         return Refusal(
             "The model comes with custom code. If you trust it, add -s engine_args.trust_remote_code=true."
@@ -91,16 +97,6 @@ def _choose_attention(attention: str, config: Any, arguments: dict[str, Any]) ->
             f"The attention {chosen} is code from the hub. "
             "To run it, name it as engine_args.attn_implementation."
         )
-
-
-def _hide_unusable_kernels() -> None:
-    """Some releases load no model beside a newer `kernels` package, though they need it only on request."""
-    try:
-        importlib.import_module("transformers.integrations.hub_kernels")
-    except ImportError:  # the release is older than that module
-        pass
-    except (ValueError, TypeError):
-        sys.modules["kernels"] = None  # type: ignore[assignment]
 
 
 def _device(name: str) -> torch.device:

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from bisect_hooks.core.settings import EngineInfo, Setting
+from bisect_hooks.engines.torch.placement import fills_the_gpus, gpus_of
 
 INFO = EngineInfo(
     name="torch",
@@ -39,4 +40,6 @@ INFO = EngineInfo(
             path=True,
         ),
     ),
+    exclusive=fills_the_gpus,
+    gpus=gpus_of,
 )

@@ -1,11 +1,14 @@
 """What needs no MaxText: its keys for a checkpoint, and when its sides take turns."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.decoder.config import override, read_spec
 from bisect_hooks.engines.maxtext.architecture import keys_for, spec_of
-from bisect_hooks.engines.maxtext.arithmetic import matmul_format
+from bisect_hooks.engines.maxtext.arithmetic import matmul_format, tensor_formats
 from bisect_hooks.engines.maxtext.settings import INFO
 
 LINEAR = {"rope_type": "linear", "factor": 8.0}
@@ -78,6 +81,18 @@ def test_a_key_that_adds_to_the_computation_leaves_the_model_without_a_referee(k
 )
 def test_each_word_for_a_matmul_precision_gives_its_format(precision, formats):
     assert [matmul_format(platform, precision) for platform in ("cpu", "gpu", "tpu")] == formats
+
+
+@pytest.mark.parametrize(
+    ("keys", "narrow"),
+    [({}, set()), ({"attention": "autoselected"}, {"attn"}), ({"use_iota_embed": True}, {"embed"})],
+)
+def test_some_products_ignore_the_matmul_precision(keys, narrow):
+    plain = {"attention": "dot_product", "use_iota_embed": False, "use_ragged_attention": False}
+    config = SimpleNamespace(**plain | keys, dtype=np.dtype("float32"), quantize_kvcache=False)
+    layout = SimpleNamespace(config=config, spec=SimpleNamespace(tied=False))
+    assert tensor_formats(layout, "tpu") == dict.fromkeys(narrow, "bfloat16")
+    assert tensor_formats(layout, "cpu") == dict.fromkeys(narrow, "float32")
 
 
 def test_sides_take_turns_on_an_accelerator_only():

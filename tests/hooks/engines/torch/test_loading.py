@@ -2,11 +2,9 @@ import json
 
 import pytest
 import tokenizers
-import torch
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.types import Request
-from bisect_hooks.engines.torch.arrays import matmul_format
 from tests.checkpoints import make_checkpoint
 from tests.hooks.engines.torch.recompute import errors
 
@@ -100,17 +98,6 @@ def test_the_folder_s_tokenizer_encodes_text_and_chats(tmp_path, tiny, load_torc
     assert engine.encode("hi hi") == (1, 1)
     assert engine.encode([{"role": "user", "content": "hi"}]) == (2, 1, 3)
     assert engine.tokenizer().pieces([1, 99]) == ["hi", "<99>"]
-
-
-def test_tf32_is_known_by_the_newer_switch_which_makes_the_older_one_raise():
-    assert matmul_format(torch.device("cuda")) == "float32"
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        assert [matmul_format(torch.device(name)) for name in ("cuda", "mps")] == ["tf32", "float32"]
-        with pytest.raises(RuntimeError):
-            assert torch.backends.cuda.matmul.allow_tf32
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = "none"
 
 
 def test_a_dotted_engine_argument_reaches_inside_a_table(tiny, load_torch):

@@ -13,6 +13,7 @@ import torch
 from transformers.generation import GenerationMixin
 
 from bisect_hooks.core.types import Request, Tokens
+from bisect_hooks.engines.torch.offloaded import input_device
 from bisect_hooks.engines.torch.towers.structure import has_encoder
 from bisect_hooks.engines.torch.towers.watcher import Batch
 
@@ -48,7 +49,7 @@ def as_arguments(inputs: Sequence[Inputs], width: int, model: Any) -> dict[str, 
         parts = [own[key] for own in inputs if key in own]
         if key.endswith("type_ids"):
             parts = [np.pad(part, ((0, 0), (0, max(width - part.shape[1], 0)))) for part in parts]
-        tensor = torch.tensor(np.concatenate(parts) if parts[1:] else parts[0], device=model.device)
+        tensor = torch.tensor(np.concatenate(parts) if parts[1:] else parts[0], device=input_device(model))
         arguments[key] = tensor.to(model.dtype) if tensor.is_floating_point() else tensor
     return arguments
 
@@ -60,7 +61,7 @@ def generation_arguments(
     if not has_encoder(model):
         return tokens | as_arguments(inputs, tokens["input_ids"].shape[1], model)
     width = batch_of(request.index, request.encoder_ids).width
-    texts = padded_texts(request.encoder_ids, width, pad, model.device) if request.encoder_ids else {}
+    texts = padded_texts(request.encoder_ids, width, pad, input_device(model)) if request.encoder_ids else {}
     return {"decoder_input_ids": tokens["input_ids"], **texts, **as_arguments(inputs, width, model)}
 
 
