@@ -45,7 +45,7 @@ from bisect_hooks.engines.torch.greedy import (
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.model_class import generates, runs_towers
-from bisect_hooks.engines.torch.offloaded import computing_device, in_memory
+from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
 from bisect_hooks.engines.torch.operators import OperatorLog
 from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.peaks import PeakWatcher
