@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -120,8 +120,15 @@ class TowerReplay:
             return function(*args, **kwargs)
         self._unit, self._given = unit, {}
         try:
-            with self._as_held(list(unit.module.parameters())), self._weights.widened(unit.module):
-                return self._on_recorded_tiles(unit, function, args, kwargs)
+            with (
+                self._as_held(list(unit.module.parameters())),
+                self._weights.widened(unit.module),
+                _without_collectors([unit.module]) as collectors,
+            ):
+                output = self._on_recorded_tiles(unit, function, args, kwargs)
+            for collect in collectors:
+                collect(unit.module, args, output)
+            return output
         finally:
             self._unit, self._given, self.watcher.tiles = None, {}, None
 
@@ -168,8 +175,9 @@ class TowerReplay:
         )
         run = call.run(())
         after = watcher.calls
-        call.measure(run)
-        self._explain(call, run, unit)
+        with _without_collectors(unit.module.modules()):
+            call.measure(run)
+            self._explain(call, run, unit)
         watcher.calls, watcher.running = after, running
         for key, point in run.points.items():
             self._write(point, run.offered[key])
@@ -239,3 +247,16 @@ class TowerReplay:
             torch.autocast("cpu", narrow) if arithmetic.autocast else nullcontext(),
         ):
             yield dtype
+
+
+@contextmanager
+def _without_collectors(modules: Iterable[torch.nn.Module]) -> Iterator[list[Callable[..., Any]]]:
+    """transformers collects hidden states by hooks of its own, which must see each layer's output once only."""
+    with ExitStack() as stack:
+        collectors = []
+        for hooks in (module._forward_hooks for module in modules):
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__module__", "").startswith("transformers."):
+                    collectors.append(hook)
+                    stack.enter_context(substituted(hooks, key, lambda *_: None))
+        yield collectors

@@ -28,7 +28,7 @@ from bisect_hooks.engines.torch.state import substituted
 _CALL = "_compiled_call_impl"  # where a module has one, a call of the module goes to it
 _UNSEEN = Note(
     "compile",
-    "The layers ran uncompiled. The compiled run was checked by its cache and logits, "
+    "The layers ran uncompiled. The compiled run was checked by its output and any cache, "
     "so a miscompiled value that moves neither by more than rounding does is not seen.",
 )
 
@@ -104,12 +104,18 @@ class Compilation:
         elif asked.how == "inspected":
             self._inspection = self._inspection or Inspection(model, layout, asked)
             self._inspection.install(stack, generation)
-        for parent, name, wrapper in self._wrappers:
-            stack.callback(setattr, parent, name, getattr(parent, name))
-            setattr(parent, name, wrapper)
+        self._put_wrappers_back(stack)
         outside = _Outside(getattr(model, _CALL) or model._call_impl)
         stack.enter_context(substituted(vars(model), _CALL, outside))
         return outside
+
+    def enter_encoder(self, stack: ExitStack, watched: bool) -> None:
+        """For one run of a model with no decoder, on which an unwatched run needs no hook."""
+        if self.is_on and watched:
+            _uncompiled(stack)
+        elif self.is_on:
+            stack.enter_context(_refusing_failures())
+            self._put_wrappers_back(stack)
 
     @contextmanager
     def probing(self, asked: Compiling, folder: Path) -> Iterator[None]:
@@ -124,6 +130,11 @@ class Compilation:
         finally:
             self._inspection = None
             forget()
+
+    def _put_wrappers_back(self, stack: ExitStack) -> None:
+        for parent, name, wrapper in self._wrappers:
+            stack.callback(setattr, parent, name, getattr(parent, name))
+            setattr(parent, name, wrapper)
 
     def _begin(self, options: dict[str, Any]) -> None:
         if not hasattr(torch.compiler, "set_stance"):

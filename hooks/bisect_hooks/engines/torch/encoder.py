@@ -22,6 +22,7 @@ from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, W
 from bisect_hooks.engines.torch.arithmetic import arithmetic_on
 from bisect_hooks.engines.torch.arrays import format_of, to_host
 from bisect_hooks.engines.torch.attributes import CONFIG, plain_attributes
+from bisect_hooks.engines.torch.compilation import Compilation
 from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
 from bisect_hooks.engines.torch.processor import Processor
 from bisect_hooks.engines.torch.state import Snapshot
@@ -40,8 +41,14 @@ class EncoderEngine(Engine):
     files_used = ("sentence_bert_config.json", "config_sentence_transformers.json")
 
     def __init__(
-        self, model: Any, settings: Settings, unloaded: Sequence[str] = (), unused: Sequence[str] = ()
+        self,
+        model: Any,
+        settings: Settings,
+        unloaded: Sequence[str] = (),
+        unused: Sequence[str] = (),
+        compilation: Compilation | None = None,
     ) -> None:
+        self._compilation = compilation or Compilation()
         self._model, self._settings = model, settings
         self._autocast: str | None = settings.get("autocast")
         self._towers = find_towers(model, generates=False)
@@ -55,7 +62,7 @@ class EncoderEngine(Engine):
         self._fresh = Snapshot(model)
 
     def describe(self) -> Description:
-        return self._description
+        return self._compilation.described(self._description)
 
     def tokenizer(self) -> Tokenizer | None:
         if self._tokenizer is None and self._reads_text:
@@ -87,7 +94,8 @@ class EncoderEngine(Engine):
             raise Refusal(_NO_TEXT)
         offer_inputs(tap, request.index, inputs)
         with ExitStack() as stack:
-            if tap.replaces or not watch.blind:
+            self._compilation.enter_encoder(stack, watched := tap.replaces or not watch.blind)
+            if watched:
                 batch = batch_of(request.index, request.sequences)
                 TowerWatcher(self._towers, tap, batch, self._description, watch.tiles).install(stack)
             outputs = self._forward(request, inputs)

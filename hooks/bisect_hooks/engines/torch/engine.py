@@ -88,7 +88,7 @@ def load(settings: Settings) -> Engine:
             model = patched(patch, model, torch.nn.Module, "generate" if has_decoder else "config")
     model = compilation.prepare(adapter.hide(model) if has_decoder else model, settings.get("compile"))
     if not has_decoder:
-        return EncoderEngine(model, settings, unloaded, unused)
+        return EncoderEngine(model, settings, unloaded, unused, compilation)
     return TorchEngine(
         model, settings, ranks, unloaded, unused=unused, compilation=compilation, adapter=adapter
     )

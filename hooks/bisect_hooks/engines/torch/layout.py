@@ -161,7 +161,12 @@ def _members(
         # Each expert gets its own few tokens, and a RoPE table is judged where attention uses it.
         if _is_rotary(module) or path.endswith(".experts"):
             left_out.append(f"{path}.")
-        if _is_rotary(module) or (isinstance(module, CONTAINERS) and "forward" not in vars(type(module))):
+        is_bias_table = isinstance(module, nn.Embedding) and path.endswith("bias")  # by pairs of positions
+        if (
+            _is_rotary(module)
+            or is_bias_table
+            or (isinstance(module, CONTAINERS) and "forward" not in vars(type(module)))
+        ):
             continue
         root = ".".join(path.split(".")[: stack.count(".") + 2])
         layer = numbers.get(root)

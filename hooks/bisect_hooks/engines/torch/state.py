@@ -11,6 +11,8 @@ import torch
 # Buffers that a run rewrites in place (RoPE's frequencies) are tiny. Larger ones are tables and masks, which
 # a run replaces whole, so keeping the old object is enough.
 _LARGEST_COPIED = 1 << 16
+# transformers notes so that it has hooked a model's layers. The hooks stay, and without the note would be doubled.
+_HAS_COLLECTORS = "_output_capturing_hooks_installed"
 
 
 class Snapshot:
@@ -30,6 +32,8 @@ class Snapshot:
 
     def restore(self) -> None:
         for container, content in self._containers:
+            if isinstance(container, dict) and _HAS_COLLECTORS in container:
+                content[_HAS_COLLECTORS] = container[_HAS_COLLECTORS]
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
         for tensor, values in self._tensors:

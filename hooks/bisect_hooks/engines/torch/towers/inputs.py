@@ -56,13 +56,14 @@ def as_arguments(inputs: Sequence[Inputs], width: int, model: Any) -> dict[str, 
 
 def generation_arguments(
     model: Any, request: Request, tokens: dict[str, torch.Tensor], inputs: Sequence[Inputs], pad: int
-) -> dict[str, torch.Tensor]:
+) -> dict[str, Any]:
     """`tokens` are the decoder's ids and their mask."""
     if not has_encoder(model):
         return tokens | as_arguments(inputs, tokens["input_ids"].shape[1], model)
     width = batch_of(request.index, request.encoder_ids).width
     texts = padded_texts(request.encoder_ids, width, pad, input_device(model)) if request.encoder_ids else {}
-    return {"decoder_input_ids": tokens["input_ids"], **texts, **as_arguments(inputs, width, model)}
+    decoder = {"decoder_input_ids": tokens["input_ids"], "decoder_start_token_id": request.sequences[0][0]}
+    return decoder | texts | as_arguments(inputs, width, model)
 
 
 def generate_of(model: Any) -> Any:
