@@ -14,6 +14,7 @@ from bisect_cli.compare_encoders import compare_encoders
 from bisect_cli.errors import CaseError
 from bisect_cli.explain import compilation, confirm, costs, disturbance, line, overflow, rounding, witness
 from bisect_cli.explain.findings import conclude
+from bisect_cli.explain.inputs import compare_inputs
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
 from bisect_cli.explain.towers import with_tower_faults
@@ -32,6 +33,7 @@ from bisect_cli.referee.examine import examine, plain_rule
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.match import match
 from bisect_cli.referee.towers import examine_towers
+from bisect_cli.report.build.inputs import inputs_report
 from bisect_cli.report.build.plan import dry_run
 from bisect_cli.report.build.report import write_report
 from bisect_cli.report.model import Report
@@ -78,8 +80,12 @@ def compare_in(
     passes = Passes(a, b, case, progress)
     passes.prepare()
     require_whole_checkpoint(a.description)
+    inputs = compare_inputs(passes, options)
+    if inputs.faults:
+        return inputs_report(passes, inputs)
     if a.description.gives != "text" or b.description.gives != "text":
-        return compare_encoders(sources, passes, case)
+        report = compare_encoders(sources, passes, case)
+        return report.model_copy(update={"warnings": [*report.warnings, *inputs.notes]})
     survey = Survey(passes, options, sources.in_turn)
     survey.sift()
     traces = passes.record()
@@ -153,7 +159,7 @@ def compare_in(
         evidence,
         faults,
         decision,
-        compiled.notes + warnings + doubts,
+        compiled.notes + warnings + doubts + inputs.notes,
         more,
         shared,
         headroom=overflow.headroom_of(peaks),

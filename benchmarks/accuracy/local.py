@@ -19,8 +19,9 @@ from bisect_cli.progress import silent
 from bisect_cli.workers.adapters import with_base
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.audit import load_audited
-from bisect_hooks.core.engine import Chat, Engine, Messages
+from bisect_hooks.core.engine import Composite, Engine, Written
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Tokens, Weight
@@ -118,9 +119,15 @@ class _Local:
     def describe(self) -> Description:
         return self._engine.describe()
 
-    def encode(self, prompts: Sequence[str | Messages | Chat]) -> list[Tokens]:
+    def encode(self, prompts: Sequence[Written]) -> list[Tokens]:
         try:
             return [self._engine.encode(prompt) for prompt in prompts]
+        except Refusal as refusal:
+            raise NoVerdict(str(refusal), refused=True) from None
+
+    def process(self, prompt: Composite, changes: dict[str, Any], whole: bool) -> Processed | None:
+        try:
+            return self._engine.process(prompt, changes)
         except Refusal as refusal:
             raise NoVerdict(str(refusal), refused=True) from None
 

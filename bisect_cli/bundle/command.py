@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bisect_cli.bundle.privacy import is_shareable, with_shareable_prompts
+from bisect_cli.cache_root import keep_files
 from bisect_cli.case.bodies import as_request
 from bisect_cli.case.command import command_line, quote
 from bisect_cli.case.types import Case, PromptFiles
 from bisect_cli.report.model import Report
-from bisect_cli.workers.cache import keep_files
 
 LONGEST = 30_000  # characters of a command; Windows takes 32,767
 

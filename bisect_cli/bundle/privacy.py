@@ -36,7 +36,14 @@ def shareable(value: Any, case: Case) -> Any:
 
 
 def is_shareable(prompt: Prompt, case: Case) -> bool:
-    written = [prompt.text, prompt.template_args, prompt.batch, prompt.series, *(prompt.messages or ())]
+    written = [
+        prompt.text,
+        prompt.pair,
+        prompt.template_args,
+        prompt.batch,
+        prompt.series,
+        *(prompt.messages or ()),
+    ]
     return shareable(written, case) == written
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,18 +13,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from bisect_cli.cache_root import keep_files
 from bisect_cli.case.build import Arguments, build_case
-from bisect_cli.case.chats import TEMPLATE_FIELDS
+from bisect_cli.case.chats import TEMPLATE_FIELDS, messages_from
 from bisect_cli.case.documents import parse_json
 from bisect_cli.case.entries import entries
 from bisect_cli.case.files import MAX_SETTINGS_BYTES
+from bisect_cli.case.media import KINDS, SOURCE
 from bisect_cli.case.paths import FUNCTION, existing
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
 from bisect_cli.report.likeness import same_fault
 from bisect_cli.report.model import Report
 from bisect_cli.report.views import json_file
-from bisect_cli.workers.cache import keep_files
+from bisect_hooks.core.types import Media
 
 CASE, REPORT = "case.json", "report.json"
 MAX_BYTES = 25_000_000  # GitHub's limit for an attachment
@@ -33,8 +36,9 @@ MAX_CASE_BYTES = 32 << 20
 
 _REQUEST_KEYS = {
     *("text", "messages", "token_ids", "length", "batch", "series"),
-    *("chat_template_kwargs", *TEMPLATE_FIELDS),
+    *("chat_template_kwargs", *TEMPLATE_FIELDS, "text_pair", *KINDS),
 }
+_MEDIA_NAME = re.compile(r"media/[0-9a-f]{16}(\.[a-z0-9]{1,5})?")
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
@@ -50,9 +54,17 @@ def code_name(side: str, key: str) -> str:
     return f"code/{side}_{key}.py"
 
 
+def media_name(media: Media) -> str:
+    name = f"media/{media.digest[:16]}"
+    return (
+        name + suffix if _MEDIA_NAME.fullmatch(name + (suffix := Path(media.path).suffix.lower())) else name
+    )
+
+
 def holds(names: list[str]) -> str:
     """What its author should know before sharing a bundle of these files."""
     private = ["the prompt", "both outputs"]
+    private += ["its image or sound files"] if any(name.startswith("media/") for name in names) else []
     private += ["activations"] if any(name.endswith((".npy", ".safetensors")) for name in names) else []
     if any(name.startswith("culprit/weights/") for name in names) or (
         "culprit/actual.npy" in names and "culprit/positions.npy" not in names
@@ -99,6 +111,8 @@ class Bundle:
                     files[name] = self._read(name, MAX_SETTINGS_BYTES)
                     document[side][key] = f"{name}:{match[2]}"
         if requests := document.pop("requests", None):  # a file of prompts may be longer than one of settings
+            for name in {name for request in requests for kind in KINDS for name in request.get(kind, ())}:
+                files[name] = self._read(name, MAX_UNPACKED_BYTES)
             files["requests.jsonl"] = "\n".join(map(json.dumps, requests)).encode()
             document["requests"] = "requests.jsonl"
         files[CASE] = json.dumps(document).encode()
@@ -159,7 +173,19 @@ def _is_plain_request(request: dict[str, Any]) -> bool:
         and isinstance(request.get("length", 0), int)
         and all(isinstance(request.get(key, []), list) for key in ("messages", "token_ids"))
         and sum(key in request for key in ("text", "messages", "token_ids", "length")) == 1
+        and all(_MEDIA_NAME.fullmatch(name) for kind in KINDS for name in request.get(kind, ()))
+        and not any(_names_files(request.get(key)) for key in ("messages", "token_ids"))
     )
+
+
+def _names_files(value: Any) -> bool:
+    """Whether a message says where its file is. `--bundle` keeps that beside the messages."""
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict | list):
+        return False
+    if isinstance(value[0], list):
+        return any(map(_names_files, value))
+    contents = (message["content"] for message in messages_from(value))
+    return any(part.get(SOURCE) for content in contents if isinstance(content, list) for part in content)
 
 
 def _names_a_table_file(settings: dict[str, Any]) -> bool:

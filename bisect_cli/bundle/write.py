@@ -5,25 +5,29 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from bisect_cli.bundle.culprit import culprit_files
 from bisect_cli.bundle.privacy import shareable, with_shareable_prompts
-from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, code_name, holds
+from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, code_name, holds, media_name
 from bisect_cli.bundle.traces import trimmed
 from bisect_cli.case.bodies import as_request
+from bisect_cli.case.media import is_here
 from bisect_cli.case.paths import FUNCTION
 from bisect_cli.case.secrets import REDACTED, redact
 from bisect_cli.case.types import Case, Options, Prompt
 from bisect_cli.errors import NoVerdict
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Finding
+from bisect_cli.recording.requests import prompts_beside
 from bisect_cli.report.model import Report
 from bisect_cli.report.views.json_file import to_json
 from bisect_cli.report.views.markdown import to_markdown
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.media.files import bytes_of
 
 ARRAY_BYTES = 22_000_000  # of the culprit and both traces, before compression
 MAX_CODE_BYTES = 1 << 20
@@ -37,6 +41,7 @@ _README = """A bug report written by bisect-cli.
 
 report.md, report.json    the report
 case.json                 the settings, the options and the prompt
+media/                    the prompt's images and sounds, as they were given
 a.trace, b.trace          each side's sketches, and the culprit's layer
 culprit/                  the faulty operation, as arrays for numpy.load. expected and actual are [row, channel],
                           and positions, steps and allowances say which rows. inputs/ has the layer's input ("in")
@@ -67,13 +72,17 @@ class Bundler:
 
     def pack(self, case: Case, report: Report) -> bytes:
         shared = Report.model_validate(shareable(json.loads(to_json(report)), case))
+        prompts = _prompts(case, report)
         texts = {
             REPORT: to_json(shared),
             "report.md": to_markdown(shared),
-            CASE: json.dumps(_case_file(case, report), indent=1),
+            CASE: json.dumps(_case_file(case, report, prompts), indent=1),
             **_code(case),
         }
         files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+        files |= {
+            media_name(each): bytes_of(each) for prompt in prompts for each in prompt.media if is_here(each)
+        }
         # After a search that was not repeatable, what was gathered is another run's.
         files |= self._arrays if self._of == (case, report.first) else {}
         left_out = list(self._left_out)
@@ -85,7 +94,7 @@ class Bundler:
             files = {name: content for name, content in files.items() if not name.startswith(f"{folder}/")}
             left_out.append(str(folder))
         raise NoVerdict(
-            "The case and its report alone are over a bundle's 25 MB. Use fewer or shorter prompts."
+            "The case and its report alone are over a bundle's 25 MB. Use fewer or shorter prompts, or smaller files."
         )
 
 
@@ -97,7 +106,23 @@ def _zipped(files: Mapping[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def _case_file(case: Case, report: Report) -> dict[str, Any]:
+def _prompts(case: Case, report: Report) -> Sequence[Prompt]:
+    """A trace's become the ids that they ran as, unless those would not say all."""
+    trace = case.a.trace or case.b.trace
+    if not (report.requests and trace):
+        return with_shareable_prompts(case, report).prompts
+    written = prompts_beside(Trace(trace), case.prompts, need_files=False)
+    return [
+        replace(
+            prompt if prompt.needs_processor else Prompt(token_ids=tuple(r.token_ids)),
+            batch=r.batch,
+            series=r.series,
+        )
+        for prompt, r in zip(written, report.requests)
+    ]
+
+
+def _case_file(case: Case, report: Report, prompts: Sequence[Prompt]) -> dict[str, Any]:
     """A side that was a trace becomes the settings that it was recorded with."""
     document: dict[str, Any] = {}
     for side, shown in ((case.a, report.sides.a), (case.b, report.sides.b)):
@@ -105,13 +130,14 @@ def _case_file(case: Case, report: Report) -> dict[str, Any]:
         document[side.name] = {key: value for key, value in settings.items() if REDACTED not in str(value)}
     options = {key: value for key, value in asdict(case.options).items() if value != getattr(Options(), key)}
     run = {key: value for key, value in options.items() if key not in ("cache", "dry_run")}
-    prompts = with_shareable_prompts(case, report).prompts
     if report.requests and (case.a.trace or case.b.trace):
-        prompts = tuple(
-            Prompt(None, None, tuple(r.token_ids), None, r.batch, r.series) for r in report.requests
-        )
         run["steps"] = len(report.requests[0].b.tokens) or case.options.steps
-    requests = [as_request(prompt) for prompt in prompts]
+    requests = [
+        as_request(
+            replace(prompt, media=tuple(replace(each, path=media_name(each)) for each in prompt.media))
+        )
+        for prompt in prompts
+    ]
     return document | {"run": shareable(run, case)} | ({"requests": requests} if requests else {})
 
 

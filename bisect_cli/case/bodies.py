@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 import shlex
 import unicodedata
@@ -11,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.case import chats
+from bisect_cli.case import chats, media
 from bisect_cli.case.documents import Bare, parse_json
 from bisect_cli.case.fields import is_setting, sort_unused
 from bisect_cli.case.files import MAX_PROMPT_BYTES, read_text
@@ -25,10 +26,19 @@ _IDS = ("token_ids", "input_ids", "prompt_token_ids")
 _MESSAGES = ("messages", "conversations", "conversation", "contents")
 _LENGTHS = ("length", "prompt_length")
 _FILES = ("file", "prompt_file")
+_QUERIES = ("query", "queries", "text_1")
+_DOCUMENTS = (
+    "documents",
+    "texts",
+    "document",
+    "passages",
+    "passage",
+    "text_2",
+)  # that a query is scored with
 # The fields that hold a prompt. A later row counts only if the request has none of an earlier one.
 _PROMPT_FIELDS = (
     ("text", "prompt", "inputs", *_MESSAGES, *_IDS),
-    ("input", "instruction", "question", "problem", "query"),
+    ("input", "instruction", "question", "problem", *_QUERIES),
     (*_LENGTHS, *_FILES),
 )
 _PLACES = ("batch", "series")
@@ -66,6 +76,8 @@ class Reader:
         if len(wrappers) == 1 and (not known or (self._field and self._file)):
             inner = _wrapped(fields.pop(wrappers[0]), self._field)
             return [prompt for body in inner for prompt in self._from_table(body, {**around, **fields})]
+        if not known and not self._field and any(fields.get(key) for key in media.FIELDS):
+            return self._from_value("text", "", {**around, **fields})  # any other field is rather its label
         key = self._choose(fields, known)
         for option in ("steps", "chat"):
             if option in fields and key != option:
@@ -95,21 +107,23 @@ class Reader:
 
     def _from_value(self, key: str, value: Any, fields: dict[str, Any]) -> list[Prompt]:
         """`fields` are the request's other fields. Each that is used is taken out, and the rest are listed."""
-        chats.refuse_media(fields)
-        pair = fields.pop("text_pair", None)
+        chats.refuse_unread(fields)
         if key in _IDS and isinstance(value, str) and value.lstrip().startswith("{"):
             value = _printed_table(value)
         if isinstance(value, Mapping) and not chats.is_message(value):
             return Reader(self._file)._from_table(_fields(value), fields)
         batch, series = (_place(name, fields) for name in _PLACES)
-        prompts = list(self._bare_prompts(key, value, fields))
-        if _is_chat(prompts, fields):
+        files = list(media.take_fields(fields))
+        prompts = [Prompt(text="")] if files and value == "" else list(self._bare_prompts(key, value, fields))
+        if seconds := _second_texts(key, fields):
+            prompts = _pairs(prompts, seconds)
+        elif _is_chat(prompts, fields):
             prompts = _as_chats(prompts, fields)
         unapplied, passed_over = sort_unused(fields)
+        base = self._file.parent if self._file else Path.cwd()
         return [
             replace(
-                prompt,
-                pair=pair and _text(pair),
+                media.with_own_media(prompt, files, base),
                 batch=batch,
                 series=series,
                 unapplied=unapplied,
@@ -142,6 +156,10 @@ def as_request(prompt: Prompt) -> dict[str, Any]:
     """The shortest request that is read as this prompt."""
     names = ("text", "messages", "token_ids", "length", *_PLACES)
     request = {name: getattr(prompt, name) for name in names if getattr(prompt, name) is not None}
+    if prompt.pair is not None:
+        request["text_pair"] = prompt.pair
+    for each in prompt.media:
+        request.setdefault(each.kind, []).append(each.path)
     for key, value in (prompt.template_args or {}).items() if prompt.messages else ():
         if key in chats.TEMPLATE_FIELDS and value is not None:
             request[key] = value
@@ -248,6 +266,22 @@ def _text(value: Any) -> str:
     return chats.require_unicode(text)
 
 
+def _second_texts(key: str, fields: dict[str, Any]) -> list[str]:
+    """What a reranker scores the prompt with."""
+    names = ("text_pair", *(_DOCUMENTS if key in _QUERIES else ()))
+    value: Any = next((fields.pop(name) for name in names if fields.get(name)), [])
+    items = value if isinstance(value, list | tuple) else [value]
+    return [_text(item.get("text", item) if isinstance(item, Mapping) else item) for item in items]
+
+
+def _pairs(prompts: list[Prompt], seconds: list[str]) -> list[Prompt]:
+    if any(prompt.text is None for prompt in prompts) or len(prompts) not in (1, len(seconds)):
+        raise CaseError(
+            "Pairs need one first text for all the second ones, or one for each. Check the lists."
+        )
+    return [replace(prompt, pair=second) for prompt, second in zip(itertools.cycle(prompts), seconds)]
+
+
 def _is_chat(prompts: list[Prompt], fields: dict[str, Any]) -> bool:
     if prompts[0].text is None:
         return prompts[0].messages is not None
@@ -268,7 +302,8 @@ def _as_chats(prompts: list[Prompt], fields: dict[str, Any]) -> list[Prompt]:
     }
     found = []
     for prompt in prompts:
-        messages = chats.messages_from(prompt.messages or [{"role": "user", "content": prompt.text}], system)
+        first = (chats.system_message(system),) if system else ()
+        messages = (*first, *(prompt.messages or [{"role": "user", "content": prompt.text}]))
         # Anthropic's API goes on with a last message of the assistant's.
         goes_on = (
             is_anthropic and messages[-1]["role"] == "assistant" and "add_generation_prompt" not in given

@@ -24,6 +24,9 @@ from bisect_cli.case.trust import Trust, check_trust
 from bisect_cli.case.types import Case, Options, Prompt, PromptFiles, Side
 from bisect_cli.case.values import plain_key
 from bisect_cli.errors import CaseError
+from bisect_hooks.core.engine import composite_of
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def build_case(arguments: Arguments) -> Case:
     a, b = _unshared(a, b), _unshared(b, a)
     files = list({draft.file.path: draft.file for draft in (a, b) if draft.file}.values())
     prompts, options, prompt_files = _input(arguments, files)
-    a, b = _for_prompts(a, prompts), _for_prompts(b, prompts)
+    a, b = _for_prompts(a, prompts, b.trace), _for_prompts(b, prompts, a.trace)
     side_a, risky_a = build_side(a, b.engines())
     side_b, risky_b = build_side(b, a.engines())
     check_options(side_a, side_b, options)
@@ -75,7 +78,9 @@ def build_case(arguments: Arguments) -> Case:
     return Case(side_a, side_b, prompts, options, prompt_files)
 
 
-def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ...], Options]:
+def build_alone(
+    arguments: Arguments, name: str, follow: Path | None = None
+) -> tuple[Side, tuple[Prompt, ...], Options]:
     """One side alone: `arguments.a`, with the table `name` if that is a case file."""
     draft = draft_side(name, arguments.a, entries(arguments.shared), arguments.field)
     if draft.trace:
@@ -83,7 +88,7 @@ def build_alone(arguments: Arguments, name: str) -> tuple[Side, tuple[Prompt, ..
             f"{draft.trace} is a trace already. To record another side on its tokens, use --follow."
         )
     prompts, options, _ = _input(arguments, [draft.file] if draft.file else [])
-    side, risky = build_side(_for_prompts(_unshared(draft, None), prompts), [])
+    side, risky = build_side(_for_prompts(_unshared(draft, None), prompts, follow), [])
     if not shows_tensors(side):
         who = "A server" if is_server(side) else f"The {side.settings['engine']} engine"
         raise CaseError(
@@ -103,16 +108,23 @@ def _unshared(draft: Draft, other: Draft | None) -> Draft:
     return dataclasses.replace(draft, entries=own)
 
 
-def _for_prompts(draft: Draft, prompts: Sequence[Prompt]) -> Draft:
+def _for_prompts(draft: Draft, prompts: Sequence[Prompt], trace: Path | None) -> Draft:
     """The built-in decoder reads ids alone, so it is not the default for a prompt that needs a processor."""
     by_default = not last(draft.entries, "engine") and [e.name for e in draft.engines()] == [DEFAULT_ENGINE]
-    if by_default and any(prompt.media or prompt.pair is not None for prompt in prompts):
+    if by_default and (any(prompt.needs_processor for prompt in prompts) or _needed_processor(trace)):
         return dataclasses.replace(draft, entries=[*draft.entries, Entry("engine", "torch")])
     return draft
 
 
+def _needed_processor(trace: Path | None) -> bool:
+    try:
+        return trace is not None and any(composite_of(*place) for place in Trace(trace).manifest.places())
+    except (Refusal, TypeError):  # what is wrong with it is said when it is opened
+        return False
+
+
 def _check_text_only(sides: Sequence[Side], prompts: Sequence[Prompt]) -> None:
-    for side in sides if any(prompt.media or prompt.pair is not None for prompt in prompts) else ():
+    for side in sides if any(prompt.needs_processor for prompt in prompts) else ():
         if not shows_tensors(side):
             who = "A server" if is_server(side) else f"The {side.settings['engine']} engine"
             raise CaseError(f"{who} is compared on one text alone: no images, sound or pairs. Take them out.")
@@ -150,9 +162,17 @@ def _input(
     if argv and field:
         argv += ["--field", field]
     media = [read_media(kind, name, Path.cwd()) for kind, name in arguments.media]
+    if not media and (shown := [file.media for file in files if file.media]):
+        if shown[0] != shown[-1]:
+            raise CaseError(
+                f"{files[0].path} and {files[1].path} name different files. Choose with --image or --audio."
+            )
+        media = list(shown[0])
     prompts = with_media(prompts, media)
     argv += [word for each in media for word in (f"--{each.kind}", each.path)] if argv else []
-    if from_user.get("chat") or (from_files.get("chat") and any(prompt.text for prompt in prompts)):
+    if from_user.get("chat") or (
+        from_files.get("chat") and any(prompt.text is not None for prompt in prompts)
+    ):
         prompts, argv = as_chat(prompts), argv and [*argv, "--chat"]
     check_batches(prompts)
     prompt_files = PromptFiles(tuple(argv), tuple(prompts)) if argv else None

@@ -9,11 +9,13 @@ from typing import Any
 
 from bisect_cli.case.documents import read_document
 from bisect_cli.case.entries import Entry, entries
+from bisect_cli.case.media import read_media, take_fields
 from bisect_cli.case.options import checked_options
 from bisect_cli.case.prompts import prompts_from
 from bisect_cli.case.types import Prompt
 from bisect_cli.case.values import as_text, plain_key
 from bisect_cli.errors import CaseError
+from bisect_hooks.core.types import Media
 
 SECTIONS = ("a", "b", "run", "requests")
 _INPUT_OPTIONS = {
@@ -33,6 +35,7 @@ class CaseFile:
     prompts: tuple[Prompt, ...]
     only_requests: bool  # whether all of them stand under `requests`, where --prompts finds them too
     field: str | None  # the field that held their prompts, if one was named
+    media: tuple[Media, ...] = ()  # `image` and `audio` under `run`
 
 
 def read_case_file(path: Path, field: str | None = None) -> CaseFile:
@@ -53,6 +56,7 @@ def read_case_file(path: Path, field: str | None = None) -> CaseFile:
     prompts = [] if sections["requests"] is None else prompts_from(sections["requests"], path, field)
     more = _input_options(run, path, field)
     try:
+        media = tuple(read_media(kind, name, path.parent) for kind, name in take_fields(run))
         options = checked_options(run, path.parent)
         if options.get("dry_run"):  # its exit status of 0 would pass for agreement
             raise CaseError("dry_run cannot be set here. Give --dry-run on the command line.")
@@ -60,7 +64,7 @@ def read_case_file(path: Path, field: str | None = None) -> CaseFile:
         raise CaseError(f"In {path}, under run: {error}") from None
     tables = {side: entries(sections[side], path) for side in "ab"}
     return CaseFile(
-        path, entries(shared, path, shared=True), tables, options, (*prompts, *more), not more, field
+        path, entries(shared, path, shared=True), tables, options, (*prompts, *more), not more, field, media
     )
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from bisect_cli.case.documents import parse_json
+from bisect_cli.case.media import SOURCE, take_fields
 from bisect_cli.case.values import as_bool, as_it_looks, as_text, plain_key, shown
 from bisect_cli.errors import CaseError
 
@@ -21,10 +23,11 @@ TEMPLATE_FIELDS = (
     "continue_final_message",
     "reasoning_effort",
 )
-MEDIA_FIELDS = (
-    *("image", "images", "image_url", "image_data", "audio", "audios", "audio_data"),
-    *("video", "videos", "video_data", "multi_modal_data", "multimodal_data", "pixel_values"),
-)
+_UNREAD_FIELDS = ("video", "videos", "video_data", "multi_modal_data", "multimodal_data", "pixel_values")
+_FILE_PARTS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+}
 _SPELLINGS = {"from": "role", "value": "content", "parts": "content"}
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -38,6 +41,12 @@ _RESERVED = re.compile(
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 
 
+@dataclass(frozen=True)
+class _File:
+    kind: str
+    source: Any
+
+
 def is_message(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return False
@@ -49,12 +58,16 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and is_message(value[0])
 
 
-def messages_from(value: Any, system: Any = None) -> tuple[Message, ...]:
-    """`system` is a system prompt that stood beside the messages."""
+def messages_from(value: Any) -> tuple[Message, ...]:
+    """Their files are left for `media.with_own_media`."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
         raise CaseError(f"messages must be a list such as [{_EXAMPLE}].")
-    first = [{"role": "system", "content": _text_of(system)}] if system else []
-    return tuple(_plain([*first, *(message for item in value for message in _messages(item))]))
+    return tuple(_plain([message for item in value for message in _messages(item)]))
+
+
+def system_message(system: Any) -> Message:
+    """Of a system prompt that stood beside the messages."""
+    return _plain({"role": "system", "content": _text_of(system)})
 
 
 def template_args(fields: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -82,8 +95,8 @@ def template_args(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     return _plain(args) or None
 
 
-def refuse_media(fields: Mapping[str, Any]) -> None:
-    for key in MEDIA_FIELDS:
+def refuse_unread(fields: Mapping[str, Any]) -> None:
+    for key in _UNREAD_FIELDS:
         if fields.get(key) is not None and not (
             isinstance(fields[key], str | list | dict) and not fields[key]
         ):
@@ -103,13 +116,14 @@ def _messages(item: Mapping[str, Any]) -> Iterator[Message]:
         message = {"role": "assistant", "content": [message]}
     if not isinstance(message.get("role"), str) or not {"content", "tool_calls"} & set(message):
         raise CaseError(f"Each message needs a role and content, as in {_EXAMPLE}.")
-    refuse_media(message)
+    refuse_unread(message)
     role = message["role"].strip().lower()
     message["role"] = _ROLES.get(role, role)
     calls = message.pop("tool_calls", None) or []
     if not isinstance(calls, list):
         raise CaseError("tool_calls must be a list.")
-    calls, texts, results = list(calls), [], []
+    calls, results = list(calls), []
+    texts: list[Any] = [_File(kind, given) for kind, given in take_fields(message)]
     content: Any = message.get("content")
     for part in content if isinstance(content, list | tuple) else [content]:
         kind = part.get("type") if isinstance(part, Mapping) else None
@@ -124,12 +138,38 @@ def _messages(item: Mapping[str, Any]) -> Iterator[Message]:
         elif kind == "thinking":
             message["reasoning_content"] = _text_of(part.get("thinking"))
         else:
-            texts.append(part)
+            texts.append(_file_in(part) or part)
     yield from results
     if calls:
         message["tool_calls"] = [_call(call) for call in calls]
     if texts or calls or not results:
-        yield message | {"content": _text_of(texts)}
+        yield message | {"content": _content(texts)}
+
+
+def _file_in(part: Any) -> _File | None:
+    if not isinstance(part, Mapping):
+        return None
+    fields = {plain_key(key): value for key, value in part.items()}
+    kind = _FILE_PARTS.get(str(fields.get("type", next(iter(fields), ""))))
+    for key in ("inline_data", "file_data"):  # Gemini's, which go by their media type
+        if isinstance(inner := fields.get(key), Mapping):
+            named = {plain_key(name): value for name, value in inner.items()}
+            kind = _FILE_PARTS.get(str(named.get("mime_type")).partition("/")[0])
+    return (
+        _File(kind, part if any(fields[key] for key in fields.keys() - {"type"}) else None) if kind else None
+    )
+
+
+def _content(parts: list[Any]) -> str | list[dict[str, Any]]:
+    if not any(isinstance(part, _File) for part in parts):
+        return _text_of(parts)
+    return [
+        {"type": part.kind, SOURCE: part.source}
+        if isinstance(part, _File)
+        else {"type": "text", "text": _text_of(part)}
+        for part in parts
+        if part
+    ]
 
 
 def _text_of(content: Any) -> str:
@@ -150,7 +190,9 @@ def _text_of(content: Any) -> str:
 
 
 def _only_text(what: str) -> CaseError:
-    return CaseError(f"{what}, and only text can be compared, not images, sound or files. Take it out.")
+    return CaseError(
+        f"{what}, and only text, images and sound can be compared, as parts of a message. Take it out."
+    )
 
 
 def _call(call: Any) -> Any:

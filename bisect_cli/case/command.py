@@ -14,6 +14,7 @@ from bisect_cli.case.addresses import is_server
 from bisect_cli.case.bodies import as_request
 from bisect_cli.case.documents import SUFFIXES, Bare
 from bisect_cli.case.entries import ASSIGNMENT
+from bisect_cli.case.media import KINDS, with_media
 from bisect_cli.case.secrets import redact, scrub
 from bisect_cli.case.settings import all_engines, declared, default_engine
 from bisect_cli.case.trust import runs_code
@@ -152,11 +153,33 @@ def _input(case: Case, by_file: bool) -> list[str]:
 
 
 def _inline(prompts: Sequence[Prompt]) -> list[str]:
+    media = prompts[0].media if prompts and all(prompt.media for prompt in prompts) else ()
+    bare = [_without_files(prompt) for prompt in prompts]
+    in_order = sorted(media, key=lambda each: KINDS.index(each.kind))  # as the options are read
+    if (
+        media
+        and with_media(bare, in_order) == list(prompts)
+        and (len(bare) == 1 or Prompt(text="") not in bare)
+    ):
+        files = [word for each in in_order for word in (f"--{each.kind}", _short(each.path))]
+        return files + _inline([prompt for prompt in bare if prompt != Prompt(text="")])
     chat = bool(prompts) and all(_user_text(prompt) for prompt in prompts)
     pairs = [_option(prompt, chat) for prompt in prompts]
     if len({flag for flag, _ in pairs}) > 1:  # different options would lose the order
         pairs = [("--request", _as_json(prompt)) for prompt in prompts]
     return [word for pair in pairs for word in pair] + (["--chat"] if chat else [])
+
+
+def _without_files(prompt: Prompt) -> Prompt:
+    def text(content: Any) -> str:
+        return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+    messages = (
+        prompt.media
+        and prompt.messages
+        and tuple({**m, "content": text(m["content"])} for m in prompt.messages)
+    )
+    return dataclasses.replace(prompt, messages=messages or prompt.messages, media=())
 
 
 def _user_text(prompt: Prompt) -> str | None:
@@ -169,7 +192,7 @@ def _user_text(prompt: Prompt) -> str | None:
 
 
 def _option(prompt: Prompt, chat: bool) -> tuple[str, str]:
-    if prompt.batch is None and prompt.series is None:
+    if prompt.batch is None and prompt.series is None and not prompt.needs_processor:
         text = _user_text(prompt) if chat else prompt.text
         if text and text.isprintable():
             return "-p", text

@@ -26,6 +26,7 @@ _CHANGES_OUTPUT = re.compile(
     r"|response_format|format|grammar|json_schema|regex|ebnf|guided_\w+|structured_outputs|tool_choice"
     r"|function_call|parallel_tool_calls|think|thinking|enable_thinking|reasoning(_effort)?|suffix|context"
     r"|(chat_)?template|chat_template_kwargs|system|tools|documents|add_\w+|continue_final_message|truncat\w+"
+    r"|dimensions|normalize|prompt_name|mm_processor_kwargs"
     r"|lora\w*|adapter_id|previous_response_id|position_ids|token_type_ids|attention_mask|(prompt|input)_embeds"
 )
 # The values that ask for what a run does anyway: one greedy, unconstrained continuation.

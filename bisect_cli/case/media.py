@@ -1,51 +1,203 @@
-"""The images and sounds of a case: each is read and checked before any engine starts."""
+"""The images and sounds of a case: each is read and checked before any engine starts. None is ever fetched."""
 
 from __future__ import annotations
 
+import base64
+import binascii
 import dataclasses
-from collections.abc import Sequence
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
+from bisect_cli.cache_root import keep_files
 from bisect_cli.case.files import note_input
 from bisect_cli.case.paths import absolute
 from bisect_cli.case.types import Prompt
-from bisect_cli.case.values import as_text
+from bisect_cli.case.values import plain_key, shown
 from bisect_cli.errors import CaseError
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.types import Media
-from bisect_hooks.media.files import decode_image, decode_sound, digest_of, read_bytes
+from bisect_hooks.media.files import bytes_of, decode_image, decode_sound, digest_of, read_bytes
+
+KINDS = ("image", "audio")
+# The fields of a request or a message that hold files.
+FIELDS = {
+    **dict.fromkeys(("image", "images", "image_url", "image_data", "image_path"), "image"),
+    **dict.fromkeys(("audio", "audios", "audio_url", "audio_data", "audio_path"), "audio"),
+}
+SOURCE = "source"  # of a part that is still to be read: where its file is, or None if a field has it
+
+# The keys under which APIs and data sets keep a file, one inside another. Data comes before a name.
+_HOLDERS = (
+    "bytes",
+    "data",
+    "base64",
+    "url",
+    "path",
+    "file_uri",
+    SOURCE,
+    "input_audio",
+    "inline_data",
+    "file_data",
+)
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}|[A-Za-z0-9+/]+={1,2}")
+_REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://|[\\/]{2}|[\\/]\?\?[\\/]", re.IGNORECASE)
 
 
-def read_media(kind: str, name: object, base: Path) -> Media:
-    path = absolute(name if isinstance(name, Path) else as_text(kind, name), base)
-    note_input(path)
+def read_media(kind: str, given: object, base: Path) -> Media:
+    """`given` is a path from `base`, a data URL, base64, or a table that holds one of these."""
+    text = _location(kind, given)
+    data_url = _DATA_URL.match(text)
     try:
-        data = read_bytes(path)
-        (decode_image if kind == "image" else decode_sound)(data, str(path))
+        if data_url or (_BASE64.fullmatch(text) and (is_remote(text) or not os.path.exists(base / text))):
+            return _from_base64(kind, text[data_url.end() :] if data_url else text)
+        path = absolute(_local(text), base)
+        note_input(path)
+        return _from_file(kind, path)
     except Refusal as refusal:
         raise CaseError(str(refusal)) from None
-    return Media(kind, str(path), digest_of(data))
+
+
+def is_remote(path: str) -> bool:
+    """A network path too, whose mere opening would call another machine."""
+    return bool(_REMOTE.match(path))
+
+
+def is_here(media: Media) -> bool:
+    """Whether a stranger's path leads to the very file that they had."""
+    try:
+        return media.path.isprintable() and not is_remote(media.path) and bool(bytes_of(media))
+    except Refusal:
+        return False
+
+
+def _location(kind: str, given: object) -> str:
+    while isinstance(given, Mapping):
+        fields = {plain_key(key): value for key, value in given.items() if value}
+        given = next((fields[key] for key in (*_HOLDERS, *FIELDS) if key in fields), None)
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given).strip():
+        raise CaseError(f"The {kind} needs a file's path or a data URL, not {shown(given)}.")
+    return os.fspath(given).strip()
+
+
+def _local(text: str) -> str:
+    if text.lower().startswith(("file:///", "file://localhost/")):
+        text = url2pathname(urlsplit(text).path)
+    if is_remote(text):
+        raise CaseError(
+            f"{shown(text)} is a remote address, which is never fetched. Save it, and give its path."
+        )
+    return text
+
+
+def _from_file(kind: str, path: Path) -> Media:
+    data = read_bytes(path)
+    return Media(kind, str(path), _checked(kind, data, str(path)))
+
+
+def _from_base64(kind: str, text: str) -> Media:
+    try:
+        data = base64.b64decode("".join(text.split()).rstrip("=") + "==", altchars=b"-_")
+    except (binascii.Error, ValueError):
+        raise CaseError(f"The {kind} data is not base64. Encode it again, or give a file's path.") from None
+    digest = _checked(kind, data, f"The {kind} data")
+    try:
+        return Media(kind, str(keep_files("media", {kind: data}) / kind), digest)
+    except OSError as error:
+        raise CaseError(
+            f"The {kind} data cannot be kept in the cache ({error.strerror}). Give a file."
+        ) from None
+
+
+@functools.lru_cache(maxsize=1)  # the rows of a file often ask about the same one
+def _checked(kind: str, data: bytes, name: str) -> str:
+    (decode_image if kind == "image" else decode_sound)(data, name)
+    return digest_of(data)
+
+
+def take_fields(fields: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Takes out the files that a request or a message has in fields of their own."""
+    for key in [key for key in fields if key in FIELDS]:
+        value = fields.pop(key)
+        yield from (
+            (FIELDS[key], each) for each in (value if isinstance(value, list | tuple) else [value]) if each
+        )
+
+
+def with_own_media(prompt: Prompt, in_fields: Sequence[tuple[str, Any]], base: Path) -> Prompt:
+    """Reads the files of one request. A part that names none takes the next of `in_fields`."""
+    rest, media, messages = list(in_fields), [], []
+    for message in prompt.messages or ():
+        if isinstance(content := message["content"], list):
+            for part in (part for part in content if part["type"] in KINDS):
+                media.append(read_media(part["type"], part[SOURCE] or _next_of(part["type"], rest), base))
+            content = [{key: value for key, value in part.items() if key != SOURCE} for part in content]
+        messages.append({**message, "content": content})
+    if media:
+        prompt = dataclasses.replace(prompt, messages=tuple(messages), media=tuple(media))
+    return attached(prompt, [read_media(kind, given, base) for kind, given in rest])
+
+
+def _next_of(kind: str, rest: list[tuple[str, Any]]) -> Any:
+    for place, (own, _) in enumerate(rest):
+        if own == kind:
+            return rest.pop(place)[1]
+    raise CaseError(f"A message's {kind} part names no file. Give it a url: a path, or a data URL.")
 
 
 def with_media(prompts: Sequence[Prompt], media: Sequence[Media]) -> list[Prompt]:
-    """--image and --audio go with each prompt, or are the one prompt."""
-    if not media:
-        return list(prompts)
-    return [attached(prompt, media) for prompt in prompts or [Prompt(text="")]]
+    """--image and --audio go with each prompt that is not made up by its length, or are a prompt of their own."""
+    if media and all(prompt.length for prompt in prompts):
+        prompts = [*prompts, Prompt(text="")]
+    return [prompt if prompt.length else attached(prompt, media) for prompt in prompts]
 
 
 def attached(prompt: Prompt, media: Sequence[Media]) -> Prompt:
-    """In a conversation, the files stand at the start of the user's first message."""
+    """In a conversation, the files stand where it says `<image>`, else before the user's first message."""
     if not media:
         return prompt
     if prompt.length or prompt.pair is not None:
         raise CaseError("An image or a sound goes with one text, not with a pair or a length. Use -p TEXT.")
     if prompt.messages is None:
-        return dataclasses.replace(prompt, media=(*media, *prompt.media))
+        in_order = sorted((*media, *prompt.media), key=lambda each: KINDS.index(each.kind))
+        return dataclasses.replace(prompt, media=tuple(in_order))
+    if not prompt.media and (marked := _at_marks(prompt, media)):
+        return marked
     messages = list(prompt.messages)
-    place = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
+    users = (number for number, message in enumerate(messages) if message["role"] == "user")
+    place = next(
+        (number for number, message in enumerate(messages) if isinstance(message["content"], list)), None
+    )
+    place = min(next(users, 0), len(messages) if place is None else place)
     content = messages[place]["content"]
-    if isinstance(content, str):
-        content = [{"type": "text", "text": content}] if content else []
+    content = _text_parts(content) if isinstance(content, str) else content
     messages[place] = {**messages[place], "content": [*({"type": each.kind} for each in media), *content]}
     return dataclasses.replace(prompt, messages=tuple(messages), media=(*media, *prompt.media))
+
+
+def _at_marks(prompt: Prompt, media: Sequence[Media]) -> Prompt | None:
+    """Data sets write `<image>` and `<audio>` for any model. None unless there is one for each file."""
+    messages, kinds = [], []
+    for message in prompt.messages or ():
+        first, *rest = re.split(r"<(image|audio)>\n?", message["content"])
+        parts = _text_parts(first)
+        for kind, text in zip(rest[::2], rest[1::2]):
+            parts += [{"type": kind}, *_text_parts(text)]
+        messages.append({**message, "content": parts} if rest else message)
+        kinds += rest[::2]
+    if sorted(kinds) != sorted(each.kind for each in media):
+        return None
+    of_kind = {kind: iter([each for each in media if each.kind == kind]) for kind in KINDS}
+    return dataclasses.replace(
+        prompt, messages=tuple(messages), media=tuple(next(of_kind[kind]) for kind in kinds)
+    )
+
+
+def _text_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}] if text else []

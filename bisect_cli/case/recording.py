@@ -36,7 +36,7 @@ def build_recording(
     target = absolute(out, Path.cwd())
     leader = None if follow is None else existing("The trace to follow", follow, Path.cwd())
     _check_traces(target, leader)
-    side, prompts, options = build_alone(arguments, table or ("a" if leader is None else "b"))
+    side, prompts, options = build_alone(arguments, table or ("a" if leader is None else "b"), leader)
     return Recording(side, prompts, options, target, leader)
 
 

@@ -169,7 +169,18 @@ def _check_own(entry: Entry, info: EngineInfo, others: Sequence[EngineInfo]) -> 
     hint = hint or suggestion(head, known)
     if owners := [other.name for other in all_engines() if declared(other, key)]:
         hint = f" It is a setting of {' and '.join(owners)}.{hint}"
-    elif entry.file and key in ("steps", "threshold", "atol", "rtol", "max_kl", "timeout", "chat", "referee"):
+    elif entry.file and key in (
+        "steps",
+        "threshold",
+        "atol",
+        "rtol",
+        "max_kl",
+        "timeout",
+        "chat",
+        "referee",
+        "image",
+        "audio",
+    ):
         hint = " It belongs under run."
     elif entry.file and key in ("prompt", "prompts", "text", "token_ids"):
         hint = " Prompts belong under requests."

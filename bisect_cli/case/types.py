@@ -42,9 +42,13 @@ class Prompt:
     media: tuple[Media, ...] = ()  # its text may then be empty; messages have a part for each, in order
     pair: str | None = None  # a second text, as a reranker takes it
 
+    @property
+    def needs_processor(self) -> bool:
+        return bool(self.media) or self.pair is not None
+
     def as_ids(self, ids: Sequence[int]) -> Prompt:
         """The same request, with these ids for its prompt. Ids cannot stand for one that needs a processor."""
-        if self.media or self.pair is not None:
+        if self.needs_processor:
             return self
         return replace(self, text=None, messages=None, length=None, template_args=None, token_ids=tuple(ids))
 

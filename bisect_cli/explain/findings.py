@@ -18,7 +18,6 @@ from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Finding, Names
 from bisect_cli.judge.tokens import probe_fault, token_fault
 from bisect_cli.recording.passes import Passes
-from bisect_cli.recording.requests import has_text
 from bisect_cli.recording.texts import PROBE
 from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.names import label, matches
@@ -86,7 +85,8 @@ def tokenizer_faults(passes: Passes, options: Options) -> list[Fault]:
     # A conversion brings its own copy of the tokenizer, which one prompt tests too little.
     sides = passes.a, passes.b
     files = {str(side.settings.get("tokenizer", side.settings.get("model"))) for side in sides}
-    if len(files) == 1 or not all(side.live for side in sides) or not has_text(passes.prompts):
+    written = any(prompt.text or prompt.messages for prompt in passes.prompts)
+    if len(files) == 1 or not all(side.live for side in sides) or not written:
         return []
     first, second = (side.runner.encode([PROBE])[0] for side in sides)
     found = probe_fault(first, second, passes.a.runner.pieces(first), passes.b.runner.pieces(second))

@@ -37,13 +37,14 @@ def record_side(
 ) -> None:
     check_free(out)
     leader = Trace(follow) if follow else None
-    if leader and prompts:
+    if leader:
+        prompts = requests.prompts_beside(leader, prompts)
         requests.require_same_prompts(leader, prompts)
     with Pool(options.cache, options.timeout, progress) as pool:
         source = Sources(pool).add(for_prompts(side, prompts, [leader] if leader else []))
         progress("Loading the model", None)
         if leader:
-            asked = _following(source, leader, options.steps)
+            asked = _following(source, leader, prompts, options.steps)
         else:
             prompts = prompts or (requests.DEFAULT_PROMPT,)
             work = requests.work_for(prompts, requests.tokenize(source, prompts), options.steps)
@@ -72,9 +73,12 @@ def record_side(
             ) from None
 
 
-def _following(source: Source, leader: Trace, steps: int | None) -> tuple[Request, ...]:
+def _following(
+    source: Source, leader: Trace, prompts: Sequence[Prompt], steps: int | None
+) -> tuple[Request, ...]:
     """The leader's requests and tokens, with the ids that this side would have made of the same texts."""
-    work, prompts = requests.work_of(leader, steps), requests.prompts_of(leader)
+    work = requests.work_of(leader, steps).with_files(prompts)
+    prompts = [replace(own, media=given.media) for own, given in zip(requests.prompts_of(leader), prompts)]
     own = unforced(work, requests.try_tokenize(source, prompts) or [()] * len(prompts))
     return tuple(replace(r, own=o.prompts) for r, o in zip(work.following(leader), own))
 

@@ -43,9 +43,9 @@ class Passes:
         self.leader: Letter = "b" if self.alone or (a.live and not b.live) else "a"
         self.follower: Letter = "a" if self.leader == "b" else "b"
         recording = self.source(self.leader).recording
-        self.prompts = case.prompts or (
-            requests.prompts_of(recording) if recording else (requests.DEFAULT_PROMPT,)
-        )
+        self.prompts = case.prompts or (requests.DEFAULT_PROMPT,)
+        if recording:
+            self.prompts = requests.prompts_beside(recording, case.prompts, need_files=a.live or b.live)
         self.all = Work((), ())
         self.work = self.all  # the part of it whose layers are examined
         self._own_ids: dict[Letter, Sequence[Tokens] | None] = {}
@@ -153,7 +153,7 @@ class Passes:
                 raise CaseError(
                     "The two traces hold different requests. Record the second with --follow FIRST."
                 )
-        return work
+        return work.with_files(self.prompts)
 
     def _common_steps(self, traces: Traces, line: Line) -> int:
         """Two recordings may have been fed different tokens, and all after the first of those is noise."""

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_cli.case.chats import template_args
+from bisect_cli.case.media import is_here
 from bisect_cli.case.types import DEFAULT_STEPS, Prompt
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.judge.recorded import Line
 from bisect_cli.recording.sources import Source
 from bisect_cli.recording.texts import arbitrary_ids, natural_text
-from bisect_hooks.core.engine import Chat, Written, composite
+from bisect_hooks.core.engine import Chat, Composite, Written, composite
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Request, Tokens
 from bisect_hooks.core.wire import to_json
@@ -50,6 +51,15 @@ class Work:
     def prompt_of(self, line: Line) -> Tokens:
         """The ids that the user's text became, which are the encoder's where it reads them."""
         return next(r for r in self.requests if r.index == line.request).prompts[line.sequence]
+
+    def with_files(self, prompts: Sequence[Prompt]) -> Work:
+        """A trace's requests, with their images and sounds where `prompts` have them on this machine."""
+        media = {(line.request, line.sequence): prompts[line.number].media for line in self.lines}
+        requests = (
+            replace(r, media=tuple(media[r.index, n] for n in range(len(r.sequences)))) if r.media else r
+            for r in self.requests
+        )
+        return Work(tuple(requests), self.lines)
 
     def around(self, lines: Sequence[Line]) -> Work:
         """Those lines, with the batches and series that they belong to."""
@@ -136,15 +146,39 @@ def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
     for line in work_of(trace, None).lines:
         request = trace.request(line.request)
         prompt = _recorded_prompt(dict(enumerate(request.texts)).get(line.sequence))
-        prompts.append(
-            replace(prompt or Prompt(token_ids=request.prompts[line.sequence]), unapplied=request.unapplied)
-        )
+        prompt = prompt or Prompt(token_ids=request.prompts[line.sequence])
+        media = request.media[line.sequence] if request.media else ()
+        prompts.append(replace(prompt, unapplied=request.unapplied, media=media))
     return tuple(prompts)
+
+
+def prompts_beside(trace: Trace, given: Sequence[Prompt], need_files: bool = True) -> tuple[Prompt, ...]:
+    """The user's prompts, else the trace's. --image and --audio alone say where the trace's files now are."""
+    own = prompts_of(trace)
+    only_files = len(given) == 1 and given[0].text == "" and any(prompt.media for prompt in own)
+    if given and not only_files:
+        return tuple(given)
+    offered = {each.digest: each for prompt in given for each in prompt.media}
+    if strange := offered.keys() - {each.digest for prompt in own for each in prompt.media}:
+        raise CaseError(
+            f"The trace {trace.path} was recorded with another file than {offered[strange.pop()].path}."
+        )
+    for each in (each for prompt in own for each in prompt.media):
+        if each.digest not in offered:
+            if need_files and not is_here(each):
+                raise CaseError(
+                    f"The trace {trace.path} was recorded with {each.path[:200]!r}, which is not on this machine as it "
+                    f"was. Give that file with --{each.kind}."
+                )
+            offered[each.digest] = each
+    return tuple(replace(p, media=tuple(offered[each.digest] for each in p.media)) for p in own)
 
 
 def _recorded_prompt(text: object) -> Prompt | None:
     if isinstance(text, str):
         return Prompt(text=text)
+    if isinstance(text, dict) and isinstance(text.get("text"), str) and isinstance(text.get("pair"), str):
+        return Prompt(text=text["text"], pair=text["pair"])
     messages, args = (
         (text.get("messages"), text.get("template_args")) if isinstance(text, dict) else (text, {})
     )
@@ -167,10 +201,11 @@ def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
     if len(prompts) != len(lines):
         raise CaseError(f"The trace {trace.path} has {len(lines)} requests, not {len(prompts)}. {advice}")
     for prompt, own, line in zip(prompts, prompts_of(trace), lines):
-        texts = [to_json(text) for text in (text_of(prompt), text_of(own)) if text is not None]
+        texts = [to_json(text) for text in map(_without_media, (prompt, own)) if text is not None]
+        files = [[each.digest for each in one.media] for one in (prompt, own)]
         ids = trace.request(line.request).prompts[line.sequence]
         same_ids = prompt.token_ids in (None, ids) and prompt.length in (None, len(ids))
-        if not same_ids or texts[:1] != texts[-1:]:
+        if not same_ids or texts[:1] != texts[-1:] or files[0] != files[1]:
             raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
 
 
@@ -178,6 +213,10 @@ def text_of(prompt: Prompt) -> Written | None:
     """What an engine is asked to encode."""
     written = _without_media(prompt)
     return composite(written, prompt.media) if prompt.media and written is not None else written
+
+
+def composite_for(prompt: Prompt) -> Composite:
+    return composite(_without_media(prompt), prompt.media)
 
 
 def _without_media(prompt: Prompt) -> Written | None:

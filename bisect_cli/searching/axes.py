@@ -80,6 +80,10 @@ def _range(case: Case, written: str, *ends: str) -> Axis:
     values: list[Any]
     if key in (LENGTH, STEPS) and case.a.trace:
         raise CaseError(f"Side A is a trace, which fixes {key}. Give a model as side A.")
+    if key == LENGTH and case.prompts and case.prompts[-1].needs_processor:
+        raise CaseError(
+            "A prompt with an image, a sound or a second text cannot be cut to a length. Drop the range."
+        )
     if key == LENGTH:
         values = [Reader().prompts({"length": end})[0].length for end in ends]
     elif key == STEPS:

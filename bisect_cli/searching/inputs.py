@@ -50,7 +50,7 @@ def shrink(
         count = _least(len(span), lambda count: ask(built({**spans, number: part(span, count)}, steps)))
         spans[number] = part(span, count)
 
-    for number in list(spans) if cuttable else ():
+    for number in [n for n in spans if cuttable and not whole.prompts[n].needs_processor]:
         cut(number, lambda span, count: span[:count])
         cut(number, lambda span, count: span[-count:])
     return built(spans, steps)

@@ -10,6 +10,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bisect_cli.case.secrets import REDACTED, redact, redact_loaded, scrub
 from bisect_cli.case.types import Side
 from bisect_cli.errors import NoVerdict
@@ -18,8 +20,9 @@ from bisect_cli.workers.launch import digest
 from bisect_cli.workers.process import Failure
 from bisect_cli.workers.store import Entry
 from bisect_cli.workers.worker import Worker
-from bisect_hooks.core.engine import Written
+from bisect_hooks.core.engine import Composite, Written
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.trace import Trace
@@ -82,6 +85,24 @@ class Runner:
         arguments = {"prompts": to_json(list(prompts))}
         with self._turn():
             return [tuple(ids) for ids in self._ask("encode", "tokenizing", arguments, day)]
+
+    def process(self, prompt: Composite, changes: Mapping[str, Any], whole: bool) -> Processed | None:
+        """The arrays themselves come only with `whole`."""
+        arguments, doing = (
+            {"prompt": to_json(prompt), "changes": dict(changes), "file": None},
+            "processing a file",
+        )
+        with self._turn():
+            if not whole:
+                found = self._ask("process", doing, arguments, date.today())
+                return found and from_json(Processed, found)
+            path = self._shared.folder.new() / "inputs.npz"
+            if not (found := self._call("process", doing, {**arguments, "file": str(path)})):
+                return None
+            with np.load(path) as file:
+                arrays = dict(file)
+        shutil.rmtree(path.parent)
+        return replace(from_json(Processed, found), arrays=arrays)
 
     def pieces(self, ids: Sequence[int]) -> list[str] | None:
         with self._turn():

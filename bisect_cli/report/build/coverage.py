@@ -217,6 +217,7 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
     for pattern in options.ignore:
         sites = [
             (None, "tokens"),
+            (None, "inputs"),
             (None, "sampling"),
             *(s for sites in evidence.compared.values() for s in sites),
         ]

@@ -144,11 +144,11 @@ def _said(outcome: EncoderOutcome, number: int, side: Letter) -> Generation:
     if (result := outcome.results.get(number)) is None:
         return Generation(token_ids=prompt)
     return Generation(
-        text=_in_words((result.a if side == "a" else result.b)[0], outcome.ran[0]), token_ids=prompt
+        text=in_words((result.a if side == "a" else result.b)[0], outcome.ran[0]), token_ids=prompt
     )
 
 
-def _in_words(row: np.ndarray, model: Description) -> str:
+def in_words(row: np.ndarray, model: Description) -> str:
     if model.gives == "label" and np.isfinite(row).all():
         best = int(row.argmax())
         name = model.labels[best] if best < len(model.labels) else f"label {best}"

@@ -96,6 +96,8 @@ def _where(report: Report, first: Finding) -> Section:
     lines = [", ".join(parts)]
     if layers := findings.failing_layers(first):
         lines.append(f"it fails in {layers}")
+    if first.stage == "inputs" and first.shape and first.causes:
+        lines.append(first.shape)
     if first.side is None:
         lines.append("which side is wrong is not known")
     return Section("Where", lines)

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypedDict, TypeGuard
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.operators import Probe
+from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
@@ -142,6 +143,10 @@ class Engine(ABC):
     def probing(self, probe: Probe, folder: Path) -> AbstractContextManager[None]:
         """Only engines on torch do this: the runs inside obey `probe`, and what it finds goes into `folder`."""
         raise NotImplementedError
+
+    def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed | None:
+        """What its processor makes of a prompt, with `changes` to `Processed.settings`. None: it cannot show that."""
+        return None
 
     def tokenizer(self) -> Tokenizer | None:
         return None

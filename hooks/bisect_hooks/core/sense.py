@@ -101,6 +101,8 @@ def _check_request(request: Request, outputs: tuple[Output, ...]) -> None:
         raise ValueError(f"{name} needs encoder_ids and media for each sequence, or none")
     if not all(request.encoder_ids):
         raise ValueError(f"{name} has an empty text for its encoder")
+    if any(each.kind not in ("image", "audio") for media in request.media for each in media):
+        raise ValueError(f"{name} has a file that is neither an image nor a sound")
     chosen = [output.tokens for output in outputs]
     for rows in (chosen, request.forced):
         if rows is not None and [len(row) for row in rows] != [steps] * len(request.sequences):

@@ -23,12 +23,12 @@ import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn, cast
 
 import numpy as np
 
 from bisect_hooks.core.audit import load_audited
-from bisect_hooks.core.engine import Engine
+from bisect_hooks.core.engine import Composite, Engine
 from bisect_hooks.core.errors import Refusal, crash_listeners
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.stamps import FileTracker
@@ -72,6 +72,13 @@ class Calls:
 
     def encode(self, prompts: list[Any]) -> object:
         return [self.engine.encode(prompt) for prompt in prompts]
+
+    def process(self, prompt: Composite, changes: dict[str, Any], file: str | None) -> object:
+        made = self.engine.process(prompt, changes)
+        if made and file:
+            with open(file, "wb") as opened:
+                np.savez(opened, **cast(Any, made.arrays))
+        return made and replace(made, arrays={})
 
     def pieces(self, ids: list[int]) -> object:
         tokenizer = self.engine.tokenizer()

@@ -13,9 +13,10 @@ import torch
 import transformers
 
 from bisect_hooks.core.audit import named
-from bisect_hooks.core.engine import Engine, Tokenizer, Written, is_composite
+from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, is_composite
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest, widen
+from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
@@ -75,6 +76,9 @@ class EncoderEngine(Engine):
         if not self._reads_text:
             raise Refusal(_NO_TEXT)
         return super().encode(prompt)
+
+    def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed:
+        return self._processor.process(prompt, changes)
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         if layer is not None:

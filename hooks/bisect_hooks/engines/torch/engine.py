@@ -15,10 +15,11 @@ import transformers
 
 from bisect_hooks.core.audit import named
 from bisect_hooks.core.compiled import Compiling
-from bisect_hooks.core.engine import Engine, Tokenizer, Written, is_composite
+from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, is_composite
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.operators import Probe
+from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Drafts, Note, Request, Tokens, Watch, Weight
@@ -196,10 +197,13 @@ class TorchEngine(Engine):
             return super().encode(prompt)
         if prompt["media"] and not self._towers.roots:
             raise Refusal("This model reads only text. Leave out --image and --audio.")
-        made = self.processor.process(prompt)
+        made = self.processor.made(prompt)
         if not has_encoder(self._model) or self._reads_text:
             return made.ids
         return first_tokens(self._model, made.arrays) + (() if made.ids == NO_TEXT else made.ids)
+
+    def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed:
+        return self.processor.process(prompt, changes)
 
     @cached_property
     def processor(self) -> Processor:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ import transformers
 
 from bisect_hooks.core.engine import Composite, composite_of
 from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.processed import FED_RATE, Processed, digests_of
+from bisect_hooks.core.settings import family
 from bisect_hooks.core.types import Media, Request, Tokens
 from bisect_hooks.core.wire import from_json
 from bisect_hooks.media.files import image_of, sound_of
@@ -26,21 +30,15 @@ _PARTS = {"image": ("image_processor",), "audio": ("feature_extractor", "audio_p
 _NOUNS = {"image": "images", "audio": "sound"}
 
 
-@dataclass(frozen=True)
-class Processed:
-    ids: Tokens
-    arrays: dict[str, np.ndarray]
-    by_token: tuple[str, ...] = ()  # the arrays whose second axis goes along the ids
-
-
 class Processor:
     def __init__(self, path: Path, remote_code: bool) -> None:
         self._path, self._remote_code = path, remote_code
+        self._fed_rate: int | None = None
         self._last: tuple[Composite, Processed] | None = None
 
     def encode(self, prompt: Composite) -> Tokens:
         """With its placeholders expanded. Where the model takes no text with the file, the text's bare ids."""
-        return self.process(prompt).ids
+        return self.made(prompt).ids
 
     def inputs(self, request: Request, sequence: int) -> dict[str, np.ndarray]:
         """The model's further arguments for one sequence, each with a batch axis as the processor gives it.
@@ -51,7 +49,7 @@ class Processor:
         prompt = composite_of(request, sequence)
         if prompt is None:
             return {}
-        made, ids = self.process(prompt), (request.encoder_ids or request.sequences)[sequence]
+        made, ids = self.made(prompt), (request.encoder_ids or request.sequences)[sequence]
         if ids == made.ids or not made.by_token:
             return dict(made.arrays)
         places = _places(made.ids, ids, self.placeholder_ids(prompt))
@@ -59,7 +57,51 @@ class Processor:
             key: array[:, places] if key in made.by_token else array for key, array in made.arrays.items()
         }
 
-    def process(self, prompt: Composite) -> Processed:
+    def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed:
+        """As `Engine.process`."""
+        kinds = list(dict.fromkeys(each["kind"] for each in prompt["media"]))
+        with self._refusing("take these settings"):
+            made = (self._changed(changes, kinds) if changes else self).made(prompt)
+            classes = [type(self.part(kind)).__name__ for kind in kinds]
+            return replace(
+                made,
+                digests=digests_of(made.arrays),
+                placeholders=tuple(self.placeholder_ids(prompt)),
+                settings=self._settings(kinds),
+                maker=" ".join([*classes, transformers.__version__]),
+            )
+
+    def _settings(self, kinds: Sequence[str]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for kind in kinds:
+            own = json.loads(self.part(kind).to_json_string())
+            found |= {
+                f"{kind}.{key}": value for key, value in own.items() if not key.endswith(("_type", "_class"))
+            }
+        if kinds and isinstance(self._processor, transformers.ProcessorMixin):
+            found |= {
+                key: value for key, value in self._processor.to_dict().items() if isinstance(value, int)
+            }
+        return found
+
+    def _changed(self, changes: Mapping[str, Any], kinds: Sequence[str]) -> Processor:
+        """Its parts are built anew, since they work some things out from their settings only once."""
+        other = copy.copy(self)
+        other._last, other._fed_rate = None, changes.get(FED_RATE)
+        if of_whole := {key: value for key, value in changes.items() if "." not in key and key != FED_RATE}:
+            other._processor = self._open(**of_whole)
+        else:
+            other._processor = copy.copy(self._processor)
+        for kind in kinds:
+            old = other.part(kind)
+            new = type(old).from_dict(json.loads(old.to_json_string()) | family(changes, f"{kind}."))
+            if old is other._processor:
+                other._processor = new
+            for name in (name for name in _PARTS[kind] if hasattr(other._processor, name)):
+                setattr(other._processor, name, new)
+        return other
+
+    def made(self, prompt: Composite) -> Processed:
         if self._last is None or self._last[0] != prompt:
             media = [from_json(Media, each) for each in prompt["media"]]
             with self._refusing("take this prompt"):
@@ -69,8 +111,12 @@ class Processor:
     def placeholder_ids(self, prompt: Composite) -> set[int]:
         """The tokens in whose place the model puts what it makes of the prompt's files."""
         kinds = {each["kind"] for each in prompt["media"]}
-        tokens = [token for kind in kinds if (token := getattr(self._processor, f"{kind}_token", None))]
-        return {self._tokenizer.convert_tokens_to_ids(str(token)) for token in tokens}
+        tokenizer, found = getattr(self._processor, "tokenizer", None) if kinds else None, set()
+        for name in (f"{kind}_token" for kind in kinds if tokenizer):
+            # A processor's own may be the mark that it looks for in a text, and not what it puts there.
+            if token := getattr(tokenizer, name, None) or getattr(self._processor, name, None):
+                found.add(self._tokenizer.convert_tokens_to_ids(str(token)))
+        return found
 
     def part(self, kind: str) -> Any:
         """The image processor, or the feature extractor for sound."""
@@ -92,7 +138,12 @@ class Processor:
     def _processor(self) -> Any:
         if not any(self._path.glob("*processor_config.json")):
             return None
-        return transformers.AutoProcessor.from_pretrained(self._path, trust_remote_code=self._remote_code)
+        return self._open()
+
+    def _open(self, **settings: Any) -> Any:
+        return transformers.AutoProcessor.from_pretrained(
+            self._path, trust_remote_code=self._remote_code, **settings
+        )
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -105,6 +156,7 @@ class Processor:
 
     def _with_media(self, prompt: Composite, media: Sequence[Media]) -> Processed:
         files = self._read(media)
+        notes = tuple(self._cut_short(media, files.get("audio", ())))
         text = self._chat(prompt) if prompt["messages"] else self._with_placeholders(prompt["text"], media)
 
         if not isinstance(self._processor, transformers.ProcessorMixin):
@@ -118,9 +170,9 @@ class Processor:
             made = self._processor(text=[text] if text else None, **files, **more, return_tensors="pt")
             # The text of a transcriber or a captioner comes back as what its decoder is to say.
             if "input_ids" in made and ("labels" not in made or self.placeholder_ids(prompt)):
-                return _with_ids(made)
+                return replace(_with_ids(made), notes=notes)
         ids = self._tokenizer(text, add_special_tokens=False)["input_ids"] if text else NO_TEXT
-        return Processed(tuple(ids), _arrays(made, without=("input_ids", "labels")))
+        return Processed(tuple(ids), _arrays(made, without=("input_ids", "labels")), notes=notes)
 
     def _read(self, media: Sequence[Media]) -> dict[str, Any]:
         """The files, as the processor's arguments."""
@@ -131,8 +183,17 @@ class Processor:
                 files.setdefault("images", []).append(image_of(each))
             else:
                 files["sampling_rate"] = part.sampling_rate
-                files.setdefault("audio", []).append(sound_of(each, part.sampling_rate))
+                files.setdefault("audio", []).append(sound_of(each, self._fed_rate or part.sampling_rate))
         return files
+
+    def _cut_short(self, media: Sequence[Media], sounds: Sequence[np.ndarray]) -> Iterator[str]:
+        for each, samples in zip((each for each in media if each.kind == "audio"), sounds):
+            part = self.part("audio")
+            if len(samples) > (window := getattr(part, "n_samples", None) or len(samples)):
+                yield (
+                    f"{Path(each.path).name} lasts {len(samples) / part.sampling_rate:.0f} s, and the processor's "
+                    f"window is {window / part.sampling_rate:.0f} s. What comes after may not have been heard."
+                )
 
     def _chat(self, prompt: Composite) -> str:
         if not getattr(self._processor, "chat_template", None):
@@ -193,7 +254,7 @@ def _with_ids(made: Mapping[str, Any]) -> Processed:
     by_token = (
         key for key, array in arrays.items() if array.dtype.kind != "f" and array.shape[:2] == (1, len(ids))
     )
-    return Processed(ids, arrays, tuple(by_token))
+    return Processed(ids, arrays, by_token=tuple(by_token))
 
 
 def _places(own: Tokens, ids: Tokens, placeholders: set[int]) -> list[int]:

@@ -1,0 +1,108 @@
+"""The report of sides whose processors differ. Their models get other inputs, so only their answers are shown."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bisect_cli.errors import NoVerdict
+from bisect_cli.explain.differences import differences
+from bisect_cli.explain.inputs import PLACEHOLDERS, STAGE, Inputs
+from bisect_cli.judge.answers import answer_of
+from bisect_cli.judge.encoders import result_of
+from bisect_cli.judge.recorded import Line
+from bisect_cli.judge.results import Finding, Letter, Note
+from bisect_cli.recording.passes import Passes, unforced
+from bisect_cli.report.build.encoders import in_words
+from bisect_cli.report.build.report import hardware, side_report
+from bisect_cli.report.model import Generation, Impact, Report, RequestReport, Sides
+from bisect_hooks.core.recording import Job
+from bisect_hooks.core.towers import OUTPUT, tower_site
+from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import UNWATCHED
+
+_SIDES: tuple[Letter, Letter] = ("a", "b")
+
+
+def inputs_report(passes: Passes, inputs: Inputs) -> Report:
+    findings = [fault.finding for fault in inputs.faults]
+    first, warnings = findings[0], list(inputs.notes)
+    line = passes.all.lines[first.request]
+    part = passes.part(passes.all.around([line]))
+    gives = passes.a.description.gives
+    said, impact = (_texts if gives == "text" else _outputs)(part, line, warnings)
+    requests = [RequestReport(token_ids=list(passes.all.prompt_of(each))) for each in passes.all.lines]
+    requests[line.number] = requests[line.number].model_copy(update=dict(zip(_SIDES, said)))
+    return Report(
+        verdict="diverge",
+        summary=_summary(first, len(requests) > 1),
+        first=first,
+        causes=first.causes,
+        findings=findings,
+        impact=impact,
+        output=gives,
+        not_checked=[
+            Note(
+                kind=STAGE,
+                message="The models' weights and layers were not compared, as their inputs differ. Mend that first.",
+            )
+        ],
+        warnings=warnings,
+        differences=differences(passes.a, passes.b, passes.alone),
+        sides=Sides(a=side_report(passes.a), b=side_report(passes.b)),
+        requests=requests,
+        hardware=hardware(),
+    )
+
+
+def _summary(first: Finding, several: bool) -> str:
+    what = "numbers of placeholder tokens" if first.tensor == PLACEHOLDERS else first.tensor
+    where = f", in request {first.request}" if several else ""
+    return f"DIVERGES before the model{where}: the sides' processors make different {what}"
+
+
+def _on_its_own(passes: Passes, side: Letter, warnings: list[Note]) -> Trace | None:
+    """A model may well fail on what a wrong processor makes, and the finding stands without its answer."""
+    passes.progress(f"Running {side.upper()} on its own", None)
+    try:
+        return passes.source(side).record(Job(unforced(passes.work, passes.own_ids(side)), UNWATCHED))
+    except NoVerdict as error:
+        warnings.append(Note(kind=STAGE, message=f"{side.upper()} gave no answer on its own inputs. {error}"))
+        return None
+
+
+def _texts(passes: Passes, line: Line, warnings: list[Note]) -> tuple[list[Generation], Impact]:
+    own = [_on_its_own(passes, side, warnings) for side in _SIDES]
+    a, b = (_generation(trace, line) if trace else Generation() for trace in own)
+    if None in own or a.token_ids != b.token_ids:
+        return [a, b], Impact()
+    answers = [
+        answer_of(sides, (), cache_free=False) for sides in passes.pairs(passes.record_logits(), [line])
+    ]
+    divergences = [value for answer in answers for value in answer.kl.values()]
+    same = [answer.a.tokens[step] == answer.b.tokens[step] for answer in answers for step in answer.kl]
+    impact = Impact(kl=float(np.mean(divergences)), top1_agreement=float(np.mean(same))) if same else Impact()
+    return [a, b], impact
+
+
+def _generation(trace: Trace, line: Line) -> Generation:
+    output = trace.output(line.request, line.sequence)
+    return Generation(
+        text=output.text,
+        tokens=list(output.tokens),
+        logprobs=list(output.logprobs),
+        pieces=list(output.pieces),
+        token_ids=list(trace.request(line.request).prompts[line.sequence]),
+        prompt_pieces=list(output.prompt_pieces),
+    )
+
+
+def _outputs(passes: Passes, line: Line, warnings: list[Note]) -> tuple[list[Generation], Impact]:
+    """Of a model with no decoder."""
+    model, site = passes.a.description, tower_site(line.request, line.sequence, OUTPUT)
+    own = [_on_its_own(passes, side, warnings) for side in _SIDES]
+    a, b = (trace.read(site) if trace else None for trace in own)
+    said = [Generation(text=in_words(rows.values[0], model) if rows else None) for rows in (a, b)]
+    if a is None or b is None or a.values.shape != b.values.shape:
+        return said, Impact()
+    result = result_of(model.gives, a.values, b.values)
+    return said, Impact(kl=result.kl, top1_agreement=result.same_label, cosine=result.cosine)

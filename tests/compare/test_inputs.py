@@ -1,0 +1,190 @@
+"""The stage `inputs`: the sides' processors are compared before their models."""
+
+import shutil
+import zipfile
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from bisect_cli.bundle.read import open_case
+from bisect_cli.bundle.write import Bundler
+from bisect_cli.case.build import Arguments
+from bisect_cli.case.media import read_media
+from bisect_cli.case.prompts import as_chat
+from bisect_cli.case.types import Case, Options, Prompt, Side
+from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.explain.input_causes import Maker, causes_by_trial
+from bisect_cli.explain.inputs import compare_inputs
+from bisect_cli.judge.recorded import Line
+from bisect_cli.progress import silent
+from bisect_cli.recording.passes import Passes
+from bisect_cli.recording.requests import composite_for, work_for
+from bisect_cli.recording.sources import Sources
+from bisect_cli.report.views.answer import headline
+from bisect_hooks.core.processed import FED_RATE
+from bisect_hooks.engines.torch.processor import Processor
+from tests.media import WORDS, make_image_reader, save_picture, save_sound, with_processor, word_tokenizer
+
+READER = {"engine": "torch", "model_class": "architectures"}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_image_reader(tmp_path_factory.mktemp("reader"))
+
+
+@pytest.fixture(scope="module")
+def prompt(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    return Prompt(text="what is this", media=(read_media("image", save_picture(folder / "cat.png"), folder),))
+
+
+def run(lab, model, other, prompt, **options):
+    a, b = ({"engine": "torch", "model": str(folder)} for folder in (model, other))
+    return lab.run(a, b, prompts=[prompt], steps=2, **options)
+
+
+def words(ids):
+    return " ".join(WORDS[token] for token in ids)
+
+
+def test_a_text_gets_the_placeholder_that_it_lacks(model, prompt):
+    processor, image = Processor(model, False), "<boi> <soft> <soft> <soft> <soft> <eoi>"
+    for asked, expected in (
+        (prompt, f"<s> {image} what is this"),
+        (replace(prompt, text="what <boi> is"), f"<s> what {image} is"),
+        (as_chat([prompt])[0], f"<s> user {image} what is this model"),
+    ):
+        assert words(processor.encode(composite_for(asked))) == expected
+
+
+def test_what_goes_along_the_tokens_fits_another_side_s_ids(model, prompt):
+    ids = (4, 6, 6, 6, 6, 5, 7, 8, 9, 11, 11)  # no start token, and two more at the end
+    made = Processor(model, False).inputs(work_for([prompt], [ids], 1).requests[0], 0)
+    assert made["token_type_ids"].tolist() == [[int(token == 6) for token in ids]]
+    assert made["pixel_values"].shape == (1, 3, 32, 32)
+
+
+def test_a_pair_has_its_token_types(tmp_path):
+    word_tokenizer(model_input_names=["input_ids", "token_type_ids"]).save_pretrained(tmp_path)
+    processor, pair = Processor(tmp_path, False), Prompt(text="what", pair="is this")
+    ids = processor.encode(composite_for(pair))
+    assert words(ids) == "<s> what </s> is this"
+    assert processor.inputs(work_for([pair], [ids], 1).requests[0], 0)["token_type_ids"].tolist() == [
+        [0, 0, 0, 1, 1]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "tensor", "kinds", "said"),
+    [
+        (
+            {"image_mean": [0.485, 0.456, 0.406], "image_seq_length": 9},
+            "pixel_values",
+            ["normalization"],
+            "0.485",
+        ),
+        ({"resample": 0}, "pixel_values", ["resize"], "0 (nearest) on B"),
+        (
+            {"size": {"height": 64, "width": 64}, "do_rescale": False},
+            "pixel_values",
+            ["normalization", "resize"],
+            "rescale",
+        ),
+        (
+            {"whole": {"image_seq_length": 3}},
+            "placeholders",
+            ["placeholders"] * 2,
+            "A makes 4 placeholder tokens and B 3",
+        ),
+    ],
+)
+def test_another_processor_is_found_with_its_cause(lab, model, prompt, tmp_path, change, tensor, kinds, said):
+    lab.pool.begin(None)
+    folders = {"a": model, "b": with_processor(model, tmp_path / "b", **change)}
+    sides = [Side(name, {**READER, "model": str(folder)}) for name, folder in folders.items()]
+    passes = Passes(*map(Sources(lab.pool).add, sides), Case(*sides, (prompt,)), silent)
+    passes.prepare()
+    (fault,) = compare_inputs(passes, Options()).faults
+    assert (fault.finding.stage, fault.finding.tensor) == ("inputs", tensor)
+    assert [cause.kind for cause in fault.finding.causes] == kinds
+    assert said in fault.finding.causes[0].evidence
+
+
+def test_the_report_has_both_answers_and_says_that_no_layer_was_compared(lab, model, prompt, tmp_path):
+    report = run(lab, model, with_processor(model, tmp_path / "b", do_normalize=False), prompt)
+    assert (report.verdict, report.first.stage) == ("diverge", "inputs")
+    assert "before the model" in headline(report) and "not compared" in report.not_checked[0].message
+    assert report.requests[0].a.tokens and report.requests[0].b.tokens and report.impact.kl > 0
+
+
+def test_a_trace_s_inputs_are_compared_and_its_image_is_taken_only_unchanged(lab, model, tmp_path):
+    cat = read_media("image", save_picture(tmp_path / "cat.png"), tmp_path)
+    assert run(lab, model, model, Prompt(text="what", media=(cat,))).verdict == "agree"
+    trace = shutil.copytree(lab.pool.watched["b"].path, tmp_path / "a.trace")
+    b = {"engine": "torch", "model": str(with_processor(model, tmp_path / "b", resample=0))}
+    (cause,) = lab.run(trace, b, prompts=(), steps=2).causes
+    assert cause.kind == "resize" and "2 (bilinear)" in cause.evidence
+
+    moved = read_media("image", (tmp_path / "cat.png").rename(tmp_path / "moved.png"), tmp_path)
+    save_picture(tmp_path / "cat.png", seed=1)
+    with pytest.raises(CaseError, match="Give that file with --image"):
+        lab.run(trace, b, prompts=(), steps=2)
+    same = {"engine": "torch", "model": str(model)}
+    assert lab.run(trace, same, prompts=[Prompt(text="", media=(moved,))], steps=2).verdict == "agree"
+
+
+def test_a_setting_that_changes_nothing_is_no_fault(lab, model, prompt, tmp_path):
+    assert (
+        run(lab, model, with_processor(model, tmp_path / "b", do_convert_rgb=False), prompt).verdict
+        == "agree"
+    )
+
+
+def test_a_sound_at_the_wrong_rate_is_found_by_trying_it(tmp_path):
+    transformers.WhisperFeatureExtractor(chunk_length=2).save_pretrained(tmp_path)
+    asked = Prompt(
+        text="", media=(read_media("audio", save_sound(tmp_path / "a.wav", 44_100, 2, 3), tmp_path),)
+    )
+
+    class Side:
+        live, recording = True, None
+
+        def __init__(self, **faults):
+            self.runner, self.faults, self.processor = self, faults, Processor(tmp_path, False)
+
+        def process(self, prompt, changes, whole):
+            return self.processor.process(prompt, self.faults | changes)
+
+    line = Line(0, 0, 0, (0,))
+    a, b = Maker("A", Side(), line, asked), Maker("B", Side(**{FED_RATE: 44_100}), line, asked)
+    (cause,) = causes_by_trial(a, b, "input_features")
+    assert cause.kind == "sample_rate" and "44,100 Hz" in cause.evidence
+    assert "lasts 3 s" in a.own.notes[0]
+
+
+def test_an_engine_that_reads_ids_alone_never_drops_the_image(lab, model, prompt):
+    with pytest.raises(NoVerdict, match="jax engine takes no images"):
+        lab.run({"engine": "torch"}, {"engine": "jax"}, {"model": str(model)}, prompts=[prompt])
+
+
+def test_a_bundle_holds_its_image_and_can_name_no_other(lab, model, prompt, tmp_path):
+    other, asked = with_processor(model, tmp_path / "b", resample=0), as_chat([prompt])[0]
+    sides = (lab.side(name, {"engine": "torch", "model": str(m)}) for name, m in (("a", model), ("b", other)))
+    (tmp_path / "bug.zip").write_bytes(Bundler().pack(Case(*sides, (asked,)), run(lab, model, other, asked)))
+    (again,) = open_case(Arguments(tmp_path / "bug.zip"))[0].prompts
+    assert (again.messages, again.media[0].digest) == (asked.messages, asked.media[0].digest)
+    assert again.media[0].path != asked.media[0].path
+
+    with zipfile.ZipFile(tmp_path / "bug.zip") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    for old, new in (
+        (b'"media/', b'"../media/'),
+        (b'"type": "image"', b'"type": "image", "url": "../cat.png"'),
+    ):
+        with zipfile.ZipFile(tmp_path / "edited.zip", "w") as archive:
+            for name, data in members.items():
+                archive.writestr(name, data.replace(old, new))
+        with pytest.raises(CaseError, match="not as --bundle writes it"):
+            open_case(Arguments(tmp_path / "edited.zip"))
