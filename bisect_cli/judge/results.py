@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 # Strict JSON has no NaN or infinity: they become null.
 Number = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
@@ -14,6 +14,8 @@ Stage = Literal["tokens", "inputs", "weights", "prefill", "decode", "sampling"]
 Method = Literal["replay", "drift", "fixed", "exact"]
 Letter = Literal["a", "b"]
 Blame = Literal["a", "b", "both"]
+
+MOST_TILES, MOST_PATCHES = 4, 6400  # in a picture of a fault, and in each of its tiles
 
 
 class Model(BaseModel):
@@ -96,6 +98,26 @@ class CulpritLine(SourceLine):
     """By side, where the sides are two releases of one package: each one's version of the lines round it."""
 
 
+class Tile(Model):
+    number: int
+    picture: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$", max_length=200_000)]
+    """What the model was given, as a small JPEG in base64."""
+    ratios: Annotated[list[Number], Field(max_length=MOST_PATCHES)]
+    """[patch], row by row: error over allowance. Null where it was not compared."""
+
+
+class Patches(Model):
+    """A tensor of a vision tower, laid on the image."""
+
+    rows: Annotated[int, Field(ge=1, le=MOST_PATCHES)]
+    columns: Annotated[int, Field(ge=1, le=MOST_PATCHES)]
+    extra: int = 0
+    """How many of each tile's first rows were taken to be no patch, as a class token is."""
+    of_tiles: int = 1
+    tiles: Annotated[list[Tile], Field(max_length=MOST_TILES)] = []
+    """Those with the most patches over their allowance."""
+
+
 class Finding(Model):
     stage: Stage
     request: int = 0
@@ -132,6 +154,8 @@ class Finding(Model):
     shape: str | None = None
     """How the error lies over heads, channels and positions."""
     detail: Detail | None = None
+    patches: Patches | None = None
+    """Only for a request's first finding in a vision tower."""
     rank: int | None = None
     """The process that is wrong, for a side that runs as several."""
 

@@ -12,6 +12,7 @@ from bisect_cli.judge import towers
 from bisect_cli.judge.drift import Jumps, PlainRule
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
+from bisect_cli.judge.patches import patches_of
 from bisect_cli.judge.recorded import Line
 from bisect_cli.judge.results import Letter, Names
 from bisect_cli.judge.rows import Compared
@@ -80,10 +81,18 @@ def _replayed(
         evidence.compared[each.point.name] = each.point
         evidence.sampled |= each.point.sampled
     _look_at_other_tiles(traces, line, measured["b"], evidence)
-    return [
-        _named(towers.tower_fault(each, line.number, side, names.index(each.point.name)), traces, each)
-        for each, side in towers.blame(failures, alike)
-    ]
+    faults, pictured = [], False
+    for each, side in sorted(
+        towers.blame(failures, alike), key=lambda blamed: names.index(blamed[0].point.name)
+    ):
+        fault = _named(
+            towers.tower_fault(each, line.number, side, names.index(each.point.name)), traces, each
+        )
+        if side and not pictured:
+            patches, pictured = patches_of(traces.a if side == "a" else traces.b, line, each), True
+            fault = replace(fault, finding=fault.finding.model_copy(update={"patches": patches}))
+        faults.append(fault)
+    return faults
 
 
 def _are_level(traces: Traces, line: Line, in_a: Measurement, of_b: Sequence[Measurement]) -> bool:

@@ -22,6 +22,7 @@ from bisect_cli.recording.passes import Passes
 from bisect_cli.recording.requests import composite_for, work_for
 from bisect_cli.recording.sources import Sources
 from bisect_cli.report.views.answer import headline
+from bisect_cli.report.views.html import to_html
 from bisect_hooks.core.processed import FED_RATE
 from bisect_hooks.engines.torch.processor import Processor
 from tests.media import WORDS, make_image_reader, save_picture, save_sound, with_processor, word_tokenizer
@@ -188,3 +189,20 @@ def test_a_bundle_holds_its_image_and_can_name_no_other(lab, model, prompt, tmp_
                 archive.writestr(name, data.replace(old, new))
         with pytest.raises(CaseError, match="not as --bundle writes it"):
             open_case(Arguments(tmp_path / "edited.zip"))
+
+
+def test_a_fault_in_the_tower_is_shown_on_its_patches(lab, model, prompt):
+    patch = lab.patch("""
+        def spoil(module, args, output):
+            output[:, [6, 13]] += 1
+        next(m for n, m in model.named_modules() if n.endswith("encoder.layers.1.mlp.fc2")).register_forward_hook(spoil)
+    """)
+    report = lab.run(
+        b={"patch": patch}, both={"engine": "torch", "model": str(model)}, prompts=[prompt], steps=2
+    )
+    patches = report.first.patches
+    assert (patches.rows, patches.columns, patches.extra) == (4, 4, 0)
+    assert [place for place, ratio in enumerate(patches.tiles[0].ratios) if ratio > 1] == [6, 13]
+    page = to_html(report)
+    assert '<path class="over" d="M2 1h1v1h-1zM1 3h1v1h-1z"/>' in page
+    assert f'href="data:image/jpeg;base64,{patches.tiles[0].picture}"' in page

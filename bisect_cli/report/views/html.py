@@ -14,7 +14,7 @@ from markupsafe import Markup
 
 from bisect_cli.report.model import Report
 from bisect_cli.report.text import clip, number, plain, without_home
-from bisect_cli.report.views import answer, findings, outputs, pasted, sections, source, tables
+from bisect_cli.report.views import answer, findings, outputs, pasted, patches, sections, source, tables
 
 MAX_BYTES = 5_000_000
 
@@ -85,6 +85,7 @@ def _render(report: Report, room: _Room) -> str:
         source=source,
         tables=tables,
         number=number,
+        patches_view=patches,
         parts=lambda line: pasted.parts(clip(line, room.characters)),
     )
     return templates.from_string(_asset("report.html")).render(
