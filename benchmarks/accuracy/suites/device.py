@@ -1,6 +1,6 @@
 """Healthy pairs and planted faults with B on the device, and A in float32 on the CPU.
 
-Without `--device`, B runs on the CPU and imitates each accelerator's arithmetic.
+A row that says "imitated" ran on the CPU, as all do without `--device`.
 """
 
 from __future__ import annotations

@@ -15,7 +15,9 @@ INFO = EngineInfo(
         Setting("prefill_chunk", int, "Prefill in passes of this many tokens.", minimum=1),
         Setting("prompt_lookup", int, "Speculate: draft this many tokens from the text so far.", minimum=1),
         Setting("draft", str, "Speculate with this smaller model: a hub id or a folder.", path=True),
-        Setting("device", str, "cpu, cuda, cuda:1, mps, ... Default: cpu."),
+        Setting(
+            "device", str, "cpu, cuda, cuda:1, mps, ... Default: cpu. For several: engine_args.device_map."
+        ),
         Setting(
             "tensor_parallel",
             int,
