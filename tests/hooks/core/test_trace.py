@@ -104,6 +104,9 @@ def test_a_cache_is_stored_only_where_it_changed(tmp_path):
         ({"outputs": []}, "one list of outputs"),
         ({"requests": "none"}, "requests has a value of the wrong type"),
         ({"description": {"engine": "x", "dtype": "half"}}, "no number format"),
+        ({"description": {"engine": "x", "attention_inputs": "half"}}, "no number format"),
+        ({"description": {"engine": "x", "split_sums": -1}}, "split_sums is not between"),
+        ({"description": {"engine": "x", "approximation": 1.0}}, "approximation is not between"),
     ],
 )
 def test_a_wrong_manifest_is_refused(tmp_path, change, message):
