@@ -9,6 +9,7 @@ from dataclasses import replace
 from threadpoolctl import threadpool_limits
 
 from bisect_cli.case.addresses import shows_tensors
+from bisect_cli.case.lending import with_lenders
 from bisect_cli.case.types import Case, Options
 from bisect_cli.compare_encoders import compare_encoders
 from bisect_cli.errors import CaseError
@@ -69,6 +70,7 @@ def compare_in(
         raise CaseError(
             "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
         )
+    case = with_lenders(case)
     recorded = [Trace(side.trace) for side in (case.a, case.b) if side.trace]
     options, sources = case.options, planned_sources(pool, case)
     a = sources.add(for_prompts(case.a, case.prompts, recorded))

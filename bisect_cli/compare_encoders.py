@@ -28,7 +28,7 @@ from bisect_cli.recording.sources import Sources
 from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import plain_rule
 from bisect_cli.referee.interface import Referee
-from bisect_cli.referee.match import match
+from bisect_cli.referee.match_towers import match_towers
 from bisect_cli.referee.towers import examine_towers
 from bisect_cli.report.build.encoders import write_encoder_report
 from bisect_cli.report.model import Report
@@ -59,8 +59,9 @@ def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
         if referee is None:
             require_common_weights(traces.a.manifest, traces.b.manifest)
             referee = choose_referee(sources, a, b, traces.a, options.referee)
-            a.rename(match(traces.a, referee), traces.a)
-            b.rename(match(traces.b, referee), traces.b)
+            if referee.name:
+                a.rename(match_towers(traces.a, traces.b, referee), traces.a)
+            b.rename(match_towers(traces.b, traces.a, referee), traces.b)
         lines = [line for line in work.lines if _has_same_prompt(traces, line)]
         if not plain_rule(options):
             referee = prepared(referee, part, traces)

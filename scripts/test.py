@@ -15,7 +15,7 @@ from pathlib import Path
 from environments import ROOT, Environment, build_for_ci
 
 TORCH = "torch==2.13.0"
-EXTRAS = ("dev", "litert", "litertlm", "llamacpp", "torch")
+EXTRAS = ("dev", "litert", "litertlm", "llamacpp", "onnx", "openvino", "torch")
 LINTERS = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("lint-imports",))
 
 # Run inside .venv: is this checkout installed there, with all that pyproject.toml asks for?

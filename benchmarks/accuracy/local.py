@@ -27,7 +27,7 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Tokens, Weight
 from bisect_hooks.core.updates import fetch_weights
 
-LOCAL_ENGINES = ("jax", "torch", "reference", "python", "mlx")
+LOCAL_ENGINES = ("jax", "torch", "reference", "python", "mlx", "onnx", "openvino")
 NEED_A_PROCESS = ("requires", "python", "env.", "tensor_parallel")
 LARGE_BYTES = 1 << 24
 

@@ -16,12 +16,13 @@ from bisect_hooks.engines.llamacpp.ollama import PREFIX as OLLAMA_PREFIX
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(/(?P<file>[^@\\]+\.\w+))?(@(?P<revision>[\w./-]+))?")
 FUNCTION = re.compile(r"(.+\.py):([^\W\d]\w*)", re.IGNORECASE)
 _HUB_FILE = re.compile(
-    r"(\w[\w.-]*)/\w[\w.-]*/[^@\\]+\.(gguf|tflite|task|litertlm|model)(@[\w./-]+)?", re.IGNORECASE
+    r"(\w[\w.-]*)/\w[\w.-]*/[^@\\]+\.(gguf|tflite|task|litertlm|onnx|xml|model)(@[\w./-]+)?", re.IGNORECASE
 )
 _NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a name's odd bytes
 _FILE_SUFFIXES = (
     *SUFFIXES,
     *(".gguf", ".tflite", ".task", ".litertlm", ".safetensors", ".model", ".trace", ".zip", ".jsonl", ".py"),
+    *(".onnx", ".xml"),
 )
 
 

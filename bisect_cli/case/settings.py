@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from bisect_cli.case.architecture import decoder_lacks
@@ -19,7 +22,7 @@ from bisect_hooks.engines import engine_info, engine_names
 from bisect_hooks.engines.llamacpp.ollama import PREFIX as OLLAMA_PREFIX
 
 DEFAULT_ENGINE = "jax"
-_ENGINE_SPELLINGS = {"pytorch": "torch", "transformers": "torch", "llama.cpp": "llamacpp", "tflite": "litert"}
+_ENGINE_SPELLINGS = {"pytorch": "torch", "transformers": "torch", "llama.cpp": "llamacpp", "tflite": "litert", "onnxruntime": "onnx"}
 
 
 def all_engines() -> list[EngineInfo]:
@@ -54,10 +57,19 @@ def engine_of(entries: Sequence[Entry]) -> EngineInfo:
         except CaseError as error:
             raise entry.error(error) from None
     model = last(entries, "model")
-    name = default_engine(model and model.value)
+    name = default_engine(model and _graph_in_folder(model))
     if name == DEFAULT_ENGINE and model and (last(entries, "adapter") or _needs_transformers(model)):
         name = "torch"
     return engine_info(name)
+
+
+def _graph_in_folder(model: Entry) -> object:
+    """An exporter's folder chooses its engine as its graph would. Any other model stays as it is."""
+    with suppress(OSError, ValueError):
+        folder = model.base / os.path.expanduser(str(model.value).strip())
+        if not any(folder.glob("*.safetensors")):
+            return next((path for kind in ("*.onnx", "*.xml") for path in folder.glob(kind)), model.value)
+    return model.value
 
 
 def _needs_transformers(model: Entry) -> bool:

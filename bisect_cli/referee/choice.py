@@ -16,6 +16,7 @@ from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.reference import ReferenceReferee
 from bisect_cli.workers.models import resolve
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.settings import CHECKPOINT
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.decoder.checkpoint import Checkpoint
 
@@ -44,6 +45,8 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
     spec = a.description.spec
     known = spec is not None and not spec.unsupported
     has_towers = bool(a.description.towers or b.description.towers)
+    if named is None and CHECKPOINT.key in a.side.settings and a.description.operations:
+        named = a.side.settings[CHECKPOINT.key]  # the model that A was exported from
     if named is not None and has_towers:
         return _reference(sources, resolve(named), {}, a, b)
     if named is not None:

@@ -22,7 +22,7 @@ from bisect_cli.workers.adapters import with_base
 from bisect_cli.workers.cache import COMPILED, cache_root
 from bisect_cli.workers.models import resolve, resolve_tokenizer
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.settings import DTYPES, Settings, family
+from bisect_hooks.core.settings import CHECKPOINT, DTYPES, Settings, family
 from bisect_hooks.core.stamps import stamp
 from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import override
@@ -55,6 +55,8 @@ def prepare(settings: Settings, progress: Progress) -> Launch:
             find = resolve_tokenizer if key == "tokenizer" else resolve
             local[key] = str(find(str(local[key]), progress=progress))
     local = with_base(local, progress)
+    if local.get(CHECKPOINT.key) and CHECKPOINT in engine_info(local["engine"]).settings:
+        local[CHECKPOINT.key] = str(resolve(str(local[CHECKPOINT.key]), progress=progress))
     if local.get("dtype") == "auto":
         del local["dtype"]
         local |= _checkpoints_dtype(local)

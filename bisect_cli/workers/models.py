@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from bisect_cli.case.paths import HUB_ID
 from bisect_cli.errors import NoVerdict
@@ -39,6 +39,7 @@ _SMALL_FILES = (
 )
 # More chat templates, and the steps that sentence-transformers takes after the model.
 _IN_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json", "[0-9]_*/model.safetensors")
+_GRAPHS = (".onnx", ".xml")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -79,6 +80,8 @@ def _resolve(reference: str, weights: bool, download: bool, progress: Progress) 
         if not download:
             raise _refuse(f"{reference} is not on this machine yet. A real run downloads it.")
         progress(f"Downloading {reference}", None)
+        if files and files[0].endswith(_GRAPHS):
+            repo.fetch_companions(files[0])
         fetched = [repo.fetch(file) for file in files]
         return fetched[0] if fetched else repo.fetch_folder(weights, progress)
 
@@ -117,6 +120,20 @@ class _Repo:
 
         return Path(hf_hub_download(self.name, file, revision=self.revision))
 
+    def fetch_companions(self, graph: str) -> None:
+        """An exported graph's weights, which lie beside it, and the repository's config and tokenizer."""
+        from huggingface_hub import HfApi
+
+        info = HfApi().model_info(self.name, revision=self.revision, timeout=30)
+        listed = [sibling.rfilename for sibling in info.siblings or ()]
+        folder, stem = PurePosixPath(graph).parent, graph.rpartition(".")[0]
+        for name in listed if graph in listed else ():
+            path = PurePosixPath(name)
+            is_data = name != graph and (name.startswith(graph) or name == f"{stem}.bin")
+            is_small = path.parent in (folder, PurePosixPath()) and _matching([path.name], _SMALL_FILES)
+            if is_data or is_small or any(fnmatchcase(name, each) for each in _IN_FOLDERS):
+                self.fetch(name)
+
     def fetch_folder(self, weights: bool, progress: Progress) -> Path:
         from huggingface_hub import HfApi
 
@@ -125,6 +142,7 @@ class _Repo:
         shards = _weight_files(listed, self.fetch) if weights else []
         if weights and not shards:
             others = _matching(listed, ("*.gguf", "*.tflite", "*.task", "*.litertlm"))
+            others += [name for name in listed if name.endswith(_GRAPHS)]
             way_out = f"Name one of its files, such as {self.name}/{others[0]}." if others else _CONVERT
             raise _refuse(f"{self.name} has no safetensors weights. {way_out}")
         has_tokenizer = bool(_matching(listed, _VOCABULARIES))

@@ -79,6 +79,14 @@ COMMON = (
     Setting("engine_args.", object, "Passed on to the engine unread.", runs_code=True),
 )
 
+# An engine that declares this one is lent the other side's model, unless the user names another.
+CHECKPOINT = Setting(
+    "checkpoint",
+    str,
+    "The model whose config, tokenizer and pooling serve where the graph has none. Default: the other side's.",
+    path=True,
+)
+
 
 def family(settings: Settings, prefix: str) -> dict[str, Any]:
     """The keys under `prefix` (such as `config.`), without it."""

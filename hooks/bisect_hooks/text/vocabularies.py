@@ -67,6 +67,11 @@ class JsonVocabulary:
     def id(self, token: str) -> int | None:
         return self._inner.token_to_id(token)
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """The ids, with those that the file puts round a pair, and each one's type."""
+        encoding = self._inner.encode(first, second)
+        return encoding.ids, encoding.type_ids
+
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the file itself puts before and after a prompt."""
         encoding = self._inner.encode("a")

@@ -13,11 +13,12 @@ import torch
 from bisect_hooks.core.engine import Replaying
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.measured import ReplayFacts
+from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
-from bisect_hooks.core.types import Description, Output, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Operation, Output, Request, Tokens, Watch, Weight
 from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.fingerprints import AsHeld
 from bisect_hooks.engines.reference.side import is_foreign
@@ -35,7 +36,9 @@ class ReferenceEncoder(EncoderEngine):
         self._stored, self._as_held = weights, AsHeld(self)
 
     def describe(self) -> Description:
-        return replace(super().describe(), engine="reference")
+        keys = (f"{TOWER}{path}" for path in self._towers.parameters())
+        operations = tuple(Operation(None, key.rpartition(".")[0], weights=(key,)) for key in keys)
+        return replace(super().describe(), engine="reference", operations=operations)
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         with self._stored.as_stored():

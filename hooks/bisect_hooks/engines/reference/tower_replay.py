@@ -28,6 +28,7 @@ from bisect_hooks.engines.reference.points import LEAST_ROUNDINGS, Key, Point
 from bisect_hooks.engines.reference.side import Given, Stretch
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
+from bisect_hooks.engines.torch.arrays import version_of
 from bisect_hooks.engines.torch.layout import Member
 from bisect_hooks.engines.torch.state import substituted
 from bisect_hooks.engines.torch.towers.structure import Part, Towers, is_within
@@ -63,6 +64,9 @@ class TowerReplay:
         self._unit: Part | None = None
         self._given: dict[str, Rows | None] = {}  # for the call under way
         self._failures = 0
+        # The tensors since the side's last point, each with its first name. They are held, so that no address recurs.
+        self._unrecorded: dict[tuple[int, ...], tuple[str, torch.Tensor]] = {}
+        self._makers: dict[str, str] = {}
         self.rows: list[Rows] = []
         self.points: list[TowerPoint] = []
         self.explanations: list[Explanation] = []
@@ -88,6 +92,8 @@ class TowerReplay:
     ) -> Rows | None:
         key, run = (None, site.tensor), self._run
         rows = None if run and run.silent else self._read(site.tensor)
+        if isinstance(values, torch.Tensor) and not (run and (run.silent or run.twin)):
+            self._note_maker(site.tensor, values, is_recorded=rows is not None)
         if rows is None or rows.values.shape[1] != values.shape[1]:
             return None
         if not (known := np.isin(rows.positions, positions)).all():
@@ -109,6 +115,14 @@ class TowerReplay:
             if run.twin.overflow:
                 run.overflows[key] = run.twin.overflow
         return rows
+
+    def _note_maker(self, name: str, values: torch.Tensor, is_recorded: bool) -> None:
+        """A side may show a tensor only where it is read. It is still the work of the module that first had it."""
+        place = values.data_ptr(), values.numel(), version_of(values)
+        first, _ = self._unrecorded.setdefault(place, (name, values))
+        if is_recorded:
+            self._makers.setdefault(name, first)
+            self._unrecorded.clear()
 
     def _read(self, name: str) -> Rows | None:
         if self._unit is None or name not in self._given:
@@ -202,7 +216,7 @@ class TowerReplay:
         return Point(key, given, expected, scale, floor, whole_numbers=False)
 
     def _module_of(self, key: Key) -> str:
-        origin = self._origins.get(key[1])
+        origin = self._origins.get(self._makers.get(key[1], key[1]))
         return origin.module or "" if origin else key[1].removeprefix(TOWER)
 
     def _write(self, point: Point, offered: int) -> None:

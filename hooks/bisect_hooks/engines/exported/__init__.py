@@ -1,0 +1,1 @@
+"""What `onnx` and `openvino` share: reading a graph, finding its layers and weights, and driving it."""

@@ -1,0 +1,78 @@
+"""What an exported decoder and an exported encoder have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.types import Description, Note, Watch, Weight
+from bisect_hooks.engines.exported.folders import Folders
+from bisect_hooks.engines.exported.points import Point, Points, weight_keys
+from bisect_hooks.engines.exported.reading import Reader
+from bisect_hooks.engines.exported.runtime import Runtime, Session
+
+_KEEP_BOTH_BYTES = 1 << 30  # a larger model is loaded once: as it is, or with the outputs that we add
+
+
+class Exported(Engine):
+    files_used = ("sentence_bert_config.json", "config_sentence_transformers.json")
+
+    def __init__(self, runtime: Runtime, folders: Folders, points: Points) -> None:
+        self.runtime, self.graph, self.folders = runtime, runtime.graph, folders
+        self.points = points
+        self.reader = Reader(points.flow, runtime.describe().dtype)
+        self.unbatched = False  # some batch was run one sequence at a time
+        self._sessions: dict[bool, Session] = {}
+
+    def tokenizer(self) -> Tokenizer | None:
+        return self.folders.tokenizer
+
+    def weights(self, layer: int | None) -> Mapping[str, Weight]:
+        return {
+            key: weight
+            for name, unit in self.points.units.get(layer, {}).items()
+            for key, weight in zip(weight_keys(name), unit.weights(self.runtime.input_format))
+        }
+
+    def describe(self) -> Description:
+        own = self.runtime.describe()
+        return replace(
+            own,
+            origins=self.points.origins,
+            operations=tuple(self.points.operations),
+            notes=(*own.notes, *self.folders.notes(), *self._notes()),
+            narrowest=self.reader.format if self.reader.is_coarse else own.narrowest,
+            disturbed=True,  # a tensor that is an output cannot be fused away
+        )
+
+    def session(self, watch: Watch) -> Session:
+        if watch.blind not in self._sessions:
+            if self.runtime.size > _KEEP_BOTH_BYTES:
+                self._sessions.clear()
+            shown = [] if watch.blind else self.reader.needed(self.points.offered)
+            self._sessions[watch.blind] = self.runtime.open(shown)
+        return self._sessions[watch.blind]
+
+    def wanted(self, watch: Watch) -> list[Point]:
+        return [point for point in self.points.offered if not watch.blind and watch.wants(point.layer, point.name)]
+
+    @property
+    def pad(self) -> int:
+        pad = self.folders.config.get("pad_token_id")
+        return pad if isinstance(pad, int) and pad >= 0 else 0
+
+    @property
+    def head_dim(self) -> int | None:
+        spec = self.folders.spec
+        return spec.head_dim if spec else None
+
+    def _notes(self) -> Iterator[Note]:
+        if self.reader.is_coarse:
+            yield Note(
+                "activations",
+                "The graph rounds its activations to fixed grids. Its tensors were held only to what 4 bits allow, "
+                "so a small fault would pass.",
+            )
+        if self.unbatched:
+            yield Note("batch", "The graph cannot take this batch with padding, so its sequences ran one by one.")

@@ -1,0 +1,91 @@
+"""A graph's inputs and its cache, by the names that Optimum and onnxruntime-genai give them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from bisect_hooks.core.audit import named
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.types import Tokens
+from bisect_hooks.engines.exported.graph import Graph
+from bisect_hooks.engines.exported.runtime import Arrays
+
+IDS = "input_ids"
+_KNOWN = (IDS, "attention_mask", "position_ids", "token_type_ids", "beam_idx", "num_logits_to_keep")
+_CACHE = re.compile(r"(past_key_values|past|present)[._](\d+)[._](key|value)")
+
+CacheKey = tuple[int, str]  # a layer, and `k_cache` or `v_cache`
+
+
+def caches(names: Iterable[str]) -> dict[CacheKey, str]:
+    found = ((_CACHE.match(name), name) for name in names)
+    return {(int(match[2]), f"{match[3][0]}_cache"): name for match, name in found if match}
+
+
+def check_inputs(graph: Graph, file: str) -> None:
+    if "use_cache_branch" in graph.inputs:
+        raise Refusal(
+            f"{file} merges two graphs under an If node, whose tensors cannot be shown. "
+            "Export it with a newer Optimum, which makes one graph, or name decoder_model.onnx."
+        )
+    past = caches(graph.inputs)
+    if unknown := [name for name in graph.inputs if name not in (*_KNOWN, *past.values())]:
+        raise Refusal(
+            f"{file} has inputs that this engine cannot fill: {named(unknown)}. It runs encoders and decoders of "
+            f"text, with {', '.join(_KNOWN[:4])} and past_key_values.N.key and .value. "
+            "Rename them, or drive the graph yourself with engine=python."
+        )
+    if IDS not in graph.inputs or len(graph.inputs[IDS].shape) not in (0, 2):
+        raise Refusal(f"{file} has no input {IDS} of [batch, position]. Export the whole model, from its tokens.")
+
+
+def fixed_size(graph: Graph, axis: int) -> int | None:
+    """Of the batch (0) or the text (1), in a graph that was exported for one size alone."""
+    shape = graph.inputs[IDS].shape
+    return shape[axis] if shape else None
+
+
+def padded(graph: Graph, texts: Sequence[Tokens], pad: int, on_left: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The ids and the mask, each [sequence, column]. A graph of a fixed batch gets the last text again."""
+    longest, fixed = max(map(len, texts)), fixed_size(graph, 1)
+    if fixed and longest > fixed:
+        raise Refusal(
+            f"The graph was exported for {fixed:,} tokens, and the text has {longest:,}. "
+            "Shorten it, or export with a dynamic length."
+        )
+    texts = [*texts, *[texts[-1]] * ((fixed_size(graph, 0) or 0) - len(texts))]
+    ids, mask = np.full((len(texts), fixed or longest), pad), np.zeros((len(texts), fixed or longest), int)
+    for row, text in enumerate(texts):
+        columns = slice(-len(text), None) if on_left else slice(len(text))
+        ids[row, columns], mask[row, columns] = text, 1
+    return ids, mask
+
+
+def token_inputs(graph: Graph, ids: np.ndarray, mask: np.ndarray, types: np.ndarray | None = None) -> Arrays:
+    """`mask` covers what is cached too."""
+    made = {
+        IDS: ids,
+        "attention_mask": mask,
+        "position_ids": np.maximum(mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :],
+        "token_type_ids": np.zeros_like(ids) if types is None else types,
+        "beam_idx": np.arange(len(ids)),
+        "num_logits_to_keep": np.array(0 if fixed_size(graph, 1) else 1),
+    }
+    return {name: made[name].astype(port.dtype) for name, port in graph.inputs.items() if name in made}
+
+
+def empty_cache(graph: Graph, batch: int, head_dim: int | None) -> Arrays:
+    """`head_dim` is for a graph that leaves it open."""
+    empty = {}
+    for name in caches(graph.inputs).values():
+        port = graph.inputs[name]
+        if len(port.shape) != 4 or port.shape[2] or not port.shape[1] or not (port.shape[3] or head_dim):
+            raise Refusal(
+                f"The graph's {name} is not [batch, heads, any length, channels]. "
+                "Export it with a cache that grows, or drive it yourself with engine=python."
+            )
+        empty[name] = np.zeros((batch, port.shape[1], 0, port.shape[3] or head_dim or 0), port.dtype)
+    return empty
