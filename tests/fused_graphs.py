@@ -50,11 +50,15 @@ def fused_llama(folder, path, int4=False, **attention):
         for layer in (None, *range(count))
     )
     frequencies = spec.layers[0].rope.base ** (-np.arange(0, spec.head_dim, 2) / spec.head_dim)
-    tables = [graph.constant(turn(np.outer(np.arange(256), frequencies)).astype("f")) for turn in (np.cos, np.sin)]
+    tables = [
+        graph.constant(turn(np.outer(np.arange(256), frequencies)).astype("f")) for turn in (np.cos, np.sin)
+    ]
     one = graph.constant(np.array([1]))
     lengths = graph.node("ReduceSum", "lengths", ["attention_mask", one], keepdims=0)
     last = graph.node("Cast", "last", [graph.node("Sub", "less", [lengths, one])], to=TensorProto.INT32)
-    total = graph.node("Cast", "total", [graph.node("ReduceMax", "most", [lengths], keepdims=0)], to=TensorProto.INT32)
+    total = graph.node(
+        "Cast", "total", [graph.node("ReduceMax", "most", [lengths], keepdims=0)], to=TensorProto.INT32
+    )
 
     residual = graph.node("Gather", "embed", [graph.constant(outside["embed"]), "input_ids"])
     first = [residual, graph.constant(layers[0]["attn_norm"])]
@@ -86,7 +90,9 @@ def fused_llama(folder, path, int4=False, **attention):
         *caches("past_key_values", "past"),
     ]
     logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", "length", spec.vocab])
-    made = helper.make_graph(graph.nodes, "llama", inputs, [logits, *caches("present", "total")], graph.weights)
+    made = helper.make_graph(
+        graph.nodes, "llama", inputs, [logits, *caches("present", "total")], graph.weights
+    )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
     model = helper.make_model(made, opset_imports=opsets, ir_version=10)
     onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")

@@ -140,11 +140,37 @@ def fused(path: Path, kind: str, heads: int, hidden: int) -> Path:
     """By ONNX Runtime's optimiser for transformers, as Optimum's O2 does. `kind` is `bert` or `gpt2`."""
     from onnxruntime.transformers.optimizer import optimize_model
 
-    optimize_model(str(path), kind, heads, hidden, opt_level=1).save_model_to_file(str(result := _beside(path, "fused")))
+    optimize_model(str(path), kind, heads, hidden, opt_level=1).save_model_to_file(
+        str(result := _beside(path, "fused"))
+    )
     return result
 
 
 def as_openvino(path: Path, float16: bool = False) -> Path:
     model = openvino.Core().read_model(path)
     openvino.save_model(model, result := _beside(path, "float16" if float16 else "ir", ".xml"), float16)
+    return result
+
+
+def as_stateful(path: Path) -> Path:
+    """With the cache kept inside the model, as Optimum exports decoders for OpenVINO."""
+    from openvino import opset13, passes
+
+    model = openvino.Core().read_model(path)
+    past = {port.any_name: port.partial_shape for port in model.inputs if port.any_name.startswith("past")}
+    manager = passes.Manager()
+    manager.register_pass(
+        passes.MakeStateful({name: name.replace("past_key_values", "present") for name in past})
+    )
+    manager.run_passes(model)
+    batch = opset13.gather(opset13.shape_of(model.input("input_ids")), [0], 0)
+    for node in model.get_ops():
+        if node.get_type_name() == "ReadValue":
+            _, heads, _, channels = node.get_output_partial_shape(0)
+            shape = opset13.concat(
+                [batch, opset13.constant([heads.get_length(), 0, channels.get_length()])], 0
+            )
+            node.set_arguments([opset13.broadcast(opset13.constant(0.0, openvino.Type.f32), shape)])
+    model.validate_nodes_and_infer_types()
+    openvino.save_model(model, result := _beside(path, "stateful", ".xml"), False)
     return result

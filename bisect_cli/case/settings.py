@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from bisect_cli.case.architecture import decoder_lacks
@@ -22,7 +21,13 @@ from bisect_hooks.engines import engine_info, engine_names
 from bisect_hooks.engines.llamacpp.ollama import PREFIX as OLLAMA_PREFIX
 
 DEFAULT_ENGINE = "jax"
-_ENGINE_SPELLINGS = {"pytorch": "torch", "transformers": "torch", "llama.cpp": "llamacpp", "tflite": "litert", "onnxruntime": "onnx"}
+_ENGINE_SPELLINGS = {
+    "pytorch": "torch",
+    "transformers": "torch",
+    "llama.cpp": "llamacpp",
+    "tflite": "litert",
+    "onnxruntime": "onnx",
+}
 
 
 def all_engines() -> list[EngineInfo]:

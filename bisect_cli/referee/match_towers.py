@@ -1,4 +1,4 @@
-"""Pairs the operations of an exported encoder with a tower's modules, by their names if any are left, else by weights."""
+"""Pairs the operations of an exported encoder with a tower's modules: by what names are left, else by weights."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ def match_towers(own: Trace, other: Trace, referee: Referee) -> Renaming:
         return Renaming()
     modules = _by_path(operations, [key.removesuffix(".weight") for key in due if key.endswith(".weight")])
     for kind in ("weight", "bias"):
-        free = {key: each for key, each in due.items() if key.removesuffix(f".{kind}") not in modules.values()}
+        free = {
+            key: each for key, each in due.items() if key.removesuffix(f".{kind}") not in modules.values()
+        }
         modules |= _by_values([op for op in operations if op not in modules], held, free, kind)
     modules |= _by_neighbours(operations, modules, held, due)
 
@@ -75,18 +77,20 @@ def _by_values(operations: Sequence[Operation], held: Prints, due: Prints, kind:
     """Several operations are one module, called again, only if they read the very same constant."""
     found, constants = {}, dict[str, set[str]]()
     for operation in operations:
-        own = next((held[key] for key in operation.weights if key.endswith(f".{kind}")), None)
-        gaps = sorted(
-            (distance.error, distance.failing, key.removesuffix(f".{kind}"))
-            for key, each in due.items()
-            if own and each.shape == own.shape and key.endswith(f".{kind}")
-            for distance in [compare_fingerprints(each, own)]
-        )
-        if own and gaps and gaps[0][0] < FURTHEST and not gaps[0][1]:
-            if len(gaps) == 1 or gaps[0][0] < CLEAR * gaps[1][0]:
-                found[operation] = gaps[0][2]
-                constants.setdefault(gaps[0][2], set()).add(own.name)
+        for own in [held[key] for key in operation.weights if key.endswith(f".{kind}")]:
+            if partner := _nearest(own, {key: each for key, each in due.items() if key.endswith(f".{kind}")}):
+                found[operation] = partner.removesuffix(f".{kind}")
+                constants.setdefault(found[operation], set()).add(own.name)
     return {operation: module for operation, module in found.items() if len(constants[module]) == 1}
+
+
+def _nearest(own: Fingerprint, due: Prints) -> str | None:
+    distances = {key: compare_fingerprints(each, own) for key, each in due.items() if each.shape == own.shape}
+    ranked = sorted(distances, key=lambda key: distances[key].error)
+    if not ranked or distances[ranked[0]].failing:
+        return None
+    limit = min([FURTHEST, *(CLEAR * distances[key].error for key in ranked[1:2])])
+    return ranked[0] if distances[ranked[0]].error < limit else None
 
 
 def _by_neighbours(operations: Sequence[Operation], modules: Modules, held: Prints, due: Prints) -> Modules:

@@ -129,7 +129,9 @@ def _not_checked(outcome: EncoderOutcome) -> Iterator[Note]:
     if not outcome.evidence.weights:
         yield Note(kind="weights", message="B's weights were not compared.")
     elif (lone := sum(len(op.weights) for op in outcome.ran[1].operations) - outcome.evidence.weights) > 0:
-        message = f"{lone:,} of B's weights had no partner of their own, and were judged only by what they make."
+        message = (
+            f"{lone:,} of B's weights had no partner of their own, and were judged only by what they make."
+        )
         yield Note(kind="weights", message=message)
     if len(passes.all.lines) > 1 and not any(
         line.batch or passes.prompts[line.number].media for line in passes.all.lines

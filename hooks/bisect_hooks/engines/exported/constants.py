@@ -88,7 +88,7 @@ class Constant:
 
 
 def number(value: float) -> Constant:
-    return Constant(str(value), (), "float32", lambda: np.float32(value).reshape(()))
+    return Constant(str(value), (), "float32", lambda: np.array(value, np.float32))
 
 
 def _grid(values: np.ndarray, steps: np.ndarray) -> str:

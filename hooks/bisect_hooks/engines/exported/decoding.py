@@ -34,7 +34,9 @@ class Call:
     width: int  # the last columns, which this call ran
     arrays: Arrays
 
-    def offer(self, tap: Tap, layer: int | None, name: str, row: int, values: np.ndarray, format: str) -> None:
+    def offer(
+        self, tap: Tap, layer: int | None, name: str, row: int, values: np.ndarray, format: str
+    ) -> None:
         """`values` [column, channel] are those of a sequence's last columns."""
         values = values[-self.mask.shape[1] :]
         mask = self.mask[row] > 0
@@ -44,16 +46,22 @@ class Call:
 
 
 class Decoder(Exported):
-    def __init__(self, runtime: Runtime, folders: Folders, flow: Flow, units: Sequence[Unit], logits: str) -> None:
+    def __init__(
+        self, runtime: Runtime, folders: Folders, flow: Flow, units: Sequence[Unit], logits: str
+    ) -> None:
         layers, spec = find_layers(flow, units, logits), folders.spec
-        points = decoder_points(flow, units, layers, logits, every_input=spec is None or bool(spec.unsupported))
+        points = decoder_points(
+            flow, units, layers, logits, every_input=spec is None or bool(spec.unsupported)
+        )
         super().__init__(runtime, folders, points)
         self.layers = layers
         self._logits, self._generation = logits, folders.generation
         self._past = inputs.caches(self.graph.inputs)
         self._present = inputs.caches((*self.graph.outputs, *self.graph.states))
         if missing := [name for key, name in self._past.items() if key not in self._present]:
-            raise Refusal(f"The graph takes {missing[0]}, and has no output present.* for it. Export it with one.")
+            raise Refusal(
+                f"The graph takes {missing[0]}, and has no output present.* for it. Export it with one."
+            )
         self._has_cache = bool(self._past or self.graph.states)
         for key, name in self._present.items():
             points.origins[label(*key)] = Origin(name)
@@ -100,11 +108,17 @@ class Decoder(Exported):
         if spec is None or spec.unsupported:
             return None
         layers = (LayerSpec(),) * len(self.layers)
-        return replace(spec, layers=layers, vocab=vocab, hidden=hidden, unsupported=("a graph of other sizes",))
+        return replace(
+            spec, layers=layers, vocab=vocab, hidden=hidden, unsupported=("a graph of other sizes",)
+        )
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         return [
-            [tokens for group in self._groups(request) for tokens in self._generate(request, group, watch, tap)]
+            [
+                tokens
+                for group in self._groups(request)
+                for tokens in self._generate(request, group, watch, tap)
+            ]
             for request in requests
         ]
 
@@ -124,7 +138,7 @@ class Decoder(Exported):
         session, points = self.session(watch), self.wanted(watch)
         texts = [request.sequences[sequence] for sequence in group]
         kept = [name for key, name in self._present.items() if key in self._past or watch.wants(*key)]
-        outputs = list(dict.fromkeys([self._logits, *kept, *self.reader.needed(points)]))
+        outputs = list(dict.fromkeys([self._logits, *kept, *self.tensors(points, watch)]))
         chosen: list[Tokens] = [()] * len(group)
         session.reset()
         # A causal graph of a fixed length needs neither mask nor positions for padding on the right.
@@ -176,5 +190,10 @@ class Decoder(Exported):
         columns = np.flatnonzero(call.mask[row])
         newest = values[columns[-1] - call.mask.shape[1] if len(values) > 1 else 0][None]
         head = self.points.units.get(None, {}).get("logits")
-        tap(call.sites[row], np.array([len(columns) - 1]), newest, self.reader.format_of(head, call.arrays, newest))
+        tap(
+            call.sites[row],
+            np.array([len(columns) - 1]),
+            newest,
+            self.reader.format_of(head, call.arrays, newest),
+        )
         return newest[0]

@@ -29,7 +29,9 @@ _SPANS = ("start_logits", "end_logits")
 class Encoder(Exported):
     takes = ("pair",)
 
-    def __init__(self, runtime: Runtime, folders: Folders, flow: Flow, units: Sequence[Unit], output: str) -> None:
+    def __init__(
+        self, runtime: Runtime, folders: Folders, flow: Flow, units: Sequence[Unit], output: str
+    ) -> None:
         fused = {unit: list(unit.parts([unit.weight.shape[0] // 3] * 3)) for unit in units if _is_qkv(unit)}
         super().__init__(runtime, folders, encoder_points(flow, units, fused))
         names = self.graph.outputs
@@ -37,7 +39,9 @@ class Encoder(Exported):
         pooling = folders.holding("modules.json")
         self._steps = read_steps(pooling) if pooling else ()
         self._gives = "embedding" if self._steps else "features"
-        self._vocab = next((u.weight.shape[0] for u in units if u.kind == TABLE and _reads_ids(flow, u)), None)
+        self._vocab = next(
+            (u.weight.shape[0] for u in units if u.kind == TABLE and _reads_ids(flow, u)), None
+        )
         made_by = Origin(flow.maker[self._outputs[0]].name)
         self.points.origins |= {HIDDEN: made_by, OUTPUT: made_by}
 
@@ -66,21 +70,33 @@ class Encoder(Exported):
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def _run(self, request: Request, group: Sequence[int], watch: Watch, tap: Tap) -> list[Tokens]:
-        texts, points, session = [request.sequences[n] for n in group], self.wanted(watch), self.session(watch)
+        texts, points, session = (
+            [request.sequences[n] for n in group],
+            self.wanted(watch),
+            self.session(watch),
+        )
         if self._vocab and (outside := [token for text in texts for token in text if token >= self._vocab]):
-            raise Refusal(f"Token id {outside[0]} is outside the vocabulary. Use ids from 0 to {self._vocab - 1}.")
+            raise Refusal(
+                f"Token id {outside[0]} is outside the vocabulary. Use ids from 0 to {self._vocab - 1}."
+            )
         ids, mask = inputs.padded(self.graph, texts, self.pad, on_left=False)
         types = np.zeros_like(ids)
         for row, sequence in enumerate(group):
             if (own := self._token_types(request, sequence)) is not None:
                 types[row, : len(own)] = own
                 offer_input(tap, request.index, sequence, "token_type_ids", own[None])
-        given = inputs.token_inputs(self.graph, ids, mask, types) | inputs.empty_cache(self.graph, len(ids), self.head_dim)
+        given = inputs.token_inputs(self.graph, ids, mask, types) | inputs.empty_cache(
+            self.graph, len(ids), self.head_dim
+        )
         session.reset()
-        arrays = session.call(given, list(dict.fromkeys([*self._outputs, *self.reader.needed(points)])))
+        arrays = session.call(given, list(dict.fromkeys([*self._outputs, *self.tensors(points, watch)])))
         self._offer_tensors(request, group, points, arrays, ids.shape, tap)
 
-        output = np.stack([arrays[name] for name in _SPANS], -1) if self._outputs == _SPANS else arrays[self._outputs[0]]
+        output = (
+            np.stack([arrays[name] for name in _SPANS], -1)
+            if self._outputs == _SPANS
+            else arrays[self._outputs[0]]
+        )
         output = output.reshape(len(ids), -1) if output.ndim < 3 else output
         if self._outputs == _SPANS or self._outputs == ("logits",):
             self._gives = "labels" if output.ndim > 2 else "label" if output.shape[-1] > 1 else "score"
@@ -122,7 +138,9 @@ class Encoder(Exported):
     def _token_types(self, request: Request, sequence: int) -> np.ndarray | None:
         """Offered even where the graph takes none, since leaving that input out is a fault of the export."""
         prompt = composite_of(request, sequence)
-        if prompt is None or not ("token_type_ids" in self.graph.inputs or self.folders.config.get("type_vocab_size", 0) > 1):
+        if prompt is None or not (
+            "token_type_ids" in self.graph.inputs or self.folders.config.get("type_vocab_size", 0) > 1
+        ):
             return None
         types, length = self._pair(prompt)[1], len(request.sequences[sequence])
         return np.array([*types, *types[-1:] * length][:length])

@@ -50,12 +50,19 @@ class Exported(Engine):
         if watch.blind not in self._sessions:
             if self.runtime.size > _KEEP_BOTH_BYTES:
                 self._sessions.clear()
-            shown = [] if watch.blind else self.reader.needed(self.points.offered)
-            self._sessions[watch.blind] = self.runtime.open(shown)
+            self._sessions[watch.blind] = self.runtime.open(self.tensors(self.points.offered, watch))
         return self._sessions[watch.blind]
 
+    def tensors(self, points: list[Point], watch: Watch) -> list[str]:
+        """Those of the graph from which these points are read."""
+        return (
+            [] if watch.blind else list(dict.fromkeys([*self.reader.needed(points), *self.points.consulted]))
+        )
+
     def wanted(self, watch: Watch) -> list[Point]:
-        return [point for point in self.points.offered if not watch.blind and watch.wants(point.layer, point.name)]
+        return [
+            point for point in self.points.offered if not watch.blind and watch.wants(point.layer, point.name)
+        ]
 
     @property
     def pad(self) -> int:
@@ -75,4 +82,6 @@ class Exported(Engine):
                 "so a small fault would pass.",
             )
         if self.unbatched:
-            yield Note("batch", "The graph cannot take this batch with padding, so its sequences ran one by one.")
+            yield Note(
+                "batch", "The graph cannot take this batch with padding, so its sequences ran one by one."
+            )

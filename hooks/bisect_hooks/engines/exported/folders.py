@@ -54,7 +54,9 @@ class Folders:
         self.tokenizer = self._own_tokenizer or (load_tokenizer(self._lender) if self._lender else None)
 
     def holding(self, name: str) -> Path | None:
-        return next((place for place in (*self._own, self._lender) if place and (place / name).is_file()), None)
+        return next(
+            (place for place in (*self._own, self._lender) if place and (place / name).is_file()), None
+        )
 
     @property
     def spec(self) -> Spec | None:
@@ -72,7 +74,9 @@ class Folders:
         return files.stop_ids if files else None
 
     def notes(self) -> Iterator[Note]:
-        borrowed = [word for name, word in _BORROWED.items() if self._lender and self.holding(name) == self._lender]
+        borrowed = [
+            word for name, word in _BORROWED.items() if self._lender and self.holding(name) == self._lender
+        ]
         if self.tokenizer and not self._own_tokenizer:
             borrowed.append("tokenizer")
         if borrowed:

@@ -39,7 +39,9 @@ def check_inputs(graph: Graph, file: str) -> None:
             "Rename them, or drive the graph yourself with engine=python."
         )
     if IDS not in graph.inputs or len(graph.inputs[IDS].shape) not in (0, 2):
-        raise Refusal(f"{file} has no input {IDS} of [batch, position]. Export the whole model, from its tokens.")
+        raise Refusal(
+            f"{file} has no input {IDS} of [batch, position]. Export the whole model, from its tokens."
+        )
 
 
 def fixed_size(graph: Graph, axis: int) -> int | None:

@@ -109,7 +109,9 @@ def _name_attention(flow: Flow, layer: Layer, nodes: list[Node]) -> None:
         width = roles["attn_out"].weight.shape[1]
         shared = (q.weight.shape[0] - width) // 2
         _split(flow, layer, q, {"q": width, "k": shared, "v": shared})
-    if len(norms := _feeders(flow, layer, [q.input], NORM)) == 1 and norms[0].input == flow.before(layer.input):
+    if len(norms := _feeders(flow, layer, [q.input], NORM)) == 1 and norms[0].input == flow.before(
+        layer.input
+    ):
         roles["attn_norm"] = norms[0]
     for name, operand in zip("qk", operands):
         if name in roles and len(norms := _feeders(flow, layer, [operand], NORM)) == 1:
@@ -155,13 +157,19 @@ def _name_mlp(flow: Flow, layer: Layer) -> None:
     else:
         _split(flow, layer, first[0], {"gate": width, "up": width})
 
-    norms = [unit for unit in layer.units if unit.kind == NORM and unit not in roles.values()]
-    for name, linear in (("post_attn_norm", roles["attn_out"]), ("post_mlp_norm", down)):
-        roles |= {name: norm for norm in norms if flow.before(norm.input or "", _VIEWS) == linear.output}
-    residual, x = flow.trunk(layer.output), flow.upstream([first[0].node.inputs[0]], {*stops, *(n.output for n in norms)})
-    feeding = [n for n in norms if n.output in x and n.output not in residual and n not in roles.values()]
-    if len(feeding) == 1:
-        roles["mlp_norm"] = feeding[0]
+    _name_norms(flow, layer, first[0])
+
+
+def _name_norms(flow: Flow, layer: Layer, first_of_mlp: Unit) -> None:
+    """A norm that the whole residual stream goes through has no name of ours."""
+    roles, residual = layer.roles, flow.trunk(layer.output)
+    after = {roles["attn_out"].output: "post_attn_norm", roles["mlp_out"].output: "post_mlp_norm"}
+    feeding = _feeders(flow, layer, [first_of_mlp.input], NORM)
+    for norm in [unit for unit in layer.units if unit.kind == NORM and unit not in roles.values()]:
+        if name := after.get(flow.before(norm.input or "", _VIEWS)):
+            roles[name] = norm
+        elif norm in feeding and norm.output not in residual:
+            roles["mlp_norm"] = norm
 
 
 def _split(flow: Flow, layer: Layer, fused: Unit, widths: dict[str, int]) -> None:

@@ -90,7 +90,10 @@ class OnnxFile:
                 raise Refusal(f"{self.path} keeps its weights in {name}, which is missing. Put it beside it.")
             self._data[name] = np.memmap(file, np.uint8, "r")
         width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        start, length = int(entries.get("offset", 0)), int(entries.get("length", math.prod(tensor.dims) * width))
+        start, length = (
+            int(entries.get("offset", 0)),
+            int(entries.get("length", math.prod(tensor.dims) * width)),
+        )
         if start + length > self._data[name].size:
             raise Refusal(f"{file} is cut short. Export or download it again.")
         return self._data[name][start : start + length]

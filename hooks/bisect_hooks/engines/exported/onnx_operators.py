@@ -91,7 +91,9 @@ class _Rewriter:
         rounder = self._maker.get(x)
         x = rounder.inputs[0] if rounder and rounder.kind == "DynamicQuantizeLinear" else x
         matrix, attributes = self._dequantised(weight, -1), {"one_scale": True, "input_format": "uint8/row"}
-        return replace(node, kind="MatMul", inputs=(x, matrix, bias), attributes=attributes) if matrix else None
+        return (
+            replace(node, kind="MatMul", inputs=(x, matrix, bias), attributes=attributes) if matrix else None
+        )
 
     def _scaled_integer_product(self, node: Node) -> Node:
         """Cast(MatMulInteger(x, matrix)) * (x's scale * the matrix's scale)"""
@@ -101,7 +103,9 @@ class _Rewriter:
             return node
         scale = next((name for name in scales.inputs if name in self._constants), "")
         whole = replace(product, outputs=node.outputs)
-        return self._on_one_scale(whole, product.inputs[0], (product.inputs[1], scale, product.input(3))) or node
+        return (
+            self._on_one_scale(whole, product.inputs[0], (product.inputs[1], scale, product.input(3))) or node
+        )
 
     def _dynamic_product(self, node: Node) -> Node:
         weight = node.input(1), node.input(2), node.input(3)
@@ -133,7 +137,9 @@ class _Rewriter:
         matrix = self._in_blocks(node, codes, bits, block, 2 ** (bits - 1))
         rounds = node.attributes.get("accuracy_level") == _INT8_PRODUCTS
         attributes = {"transposed": True, "input_format": f"int8/{block}" if rounds else None}
-        return replace(node, kind="MatMul", inputs=(node.inputs[0], matrix, node.input(5)), attributes=attributes)
+        return replace(
+            node, kind="MatMul", inputs=(node.inputs[0], matrix, node.input(5)), attributes=attributes
+        )
 
     def _block_table(self, node: Node) -> Node:
         codes = self._constants.get(node.inputs[0])
@@ -155,7 +161,9 @@ class _Rewriter:
 
     def _quantised_attention(self, node: Node) -> Node:
         matrix = self._dequantised((node.input(1), node.input(4), node.input(7)), -1)
-        return self._attention(replace(node, inputs=(node.inputs[0], matrix, node.input(2)))) if matrix else node
+        return (
+            self._attention(replace(node, inputs=(node.inputs[0], matrix, node.input(2)))) if matrix else node
+        )
 
     def _biased_attention(self, node: Node) -> Node:
         bias = self._constants.get(node.input(3))
@@ -170,8 +178,15 @@ class _Rewriter:
 
     def _embedding(self, node: Node) -> Node:
         for table in filter(None, node.inputs[2:5]):
-            self._nodes.append(Node("Gather", node.name, (table, "ids"), (f"{table}/rows",), {"hidden": True}))
-        return replace(node, kind="LayerNormalization", inputs=(node.inputs[0], *node.inputs[5:7]), outputs=node.outputs[:1])
+            self._nodes.append(
+                Node("Gather", node.name, (table, "ids"), (f"{table}/rows",), {"hidden": True})
+            )
+        return replace(
+            node,
+            kind="LayerNormalization",
+            inputs=(node.inputs[0], *node.inputs[5:7]),
+            outputs=node.outputs[:1],
+        )
 
     def _with_bias(self, node: Node, tensor: str, bias: str) -> str:
         return self._sum(node, tensor, bias) if bias in self._constants else tensor
@@ -193,4 +208,6 @@ class _Rewriter:
         if skip in self._maker and "MatMul" in self._maker[skip].kind:
             x, skip = skip, x
         total = self._sum(node, self._with_bias(node, x, bias), skip, "".join(node.outputs[3:]))
-        return replace(node, kind="LayerNormalization", inputs=(total, node.inputs[2], shift), outputs=node.outputs[:1])
+        return replace(
+            node, kind="LayerNormalization", inputs=(total, node.inputs[2], shift), outputs=node.outputs[:1]
+        )

@@ -27,7 +27,10 @@ class Point:
 class Points:
     flow: Flow
     offered: list[Point] = field(default_factory=list)
-    units: dict[int | None, dict[str, Unit]] = field(default_factory=dict)  # by layer, and by their weights' keys
+    units: dict[int | None, dict[str, Unit]] = field(
+        default_factory=dict
+    )  # by layer, and by their weights' keys
+    consulted: list[str] = field(default_factory=list)  # tensors that are read, and not offered
     operations: list[Operation] = field(default_factory=list)
     origins: dict[str, Origin] = field(default_factory=dict)
 
@@ -40,7 +43,9 @@ class Points:
         self.origins[label(layer, name)] = Origin((unit.node if unit else maker).name)
         return name
 
-    def add_unit(self, layer: int | None, name: str, unit: Unit, input: str | None, paths: Sequence[str]) -> None:
+    def add_unit(
+        self, layer: int | None, name: str, unit: Unit, input: str | None, paths: Sequence[str]
+    ) -> None:
         """`input` is the name under which to offer that, and `paths` are those that its module may have."""
         self.units.setdefault(layer, {})[name] = unit
         input = self.add(layer, input, unit.input) if input and unit.input else None
@@ -79,6 +84,8 @@ def decoder_points(
     if final := points.units[None].get("final_norm"):
         points.add(None, "final_norm", final.output, final)
     head = points.units[None].get("logits")
+    if head and head.input and head.node.attributes.get("one_scale"):
+        points.consulted.append(head.input)
     points.origins["logits"] = Origin((head.node if head else flow.maker[logits]).name)
     return points.in_order()
 
@@ -100,7 +107,8 @@ def _outside(flow: Flow, units: Sequence[Unit], layers: Sequence[Layer], logits:
 def encoder_points(flow: Flow, units: Sequence[Unit], fused: Mapping[Unit, Sequence[Unit]]) -> Points:
     """Every unit is matched by its weights. `fused` has the parts of those that are several."""
     points = Points(flow)
-    for count, unit in enumerate(part for unit in units for part in fused.get(unit, [unit])):
+    parts = [part for whole in units for part in fused.get(whole, [whole])]
+    for count, unit in enumerate(parts):
         name = f"{TOWER}{unit.kind}.{count}"
         points.add_unit(None, name, unit, f"{name}:input", [unit.path] if unit.path else [])
     return points.in_order()

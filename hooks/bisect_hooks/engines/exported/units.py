@@ -31,14 +31,21 @@ class Unit:
     @property
     def path(self) -> str:
         """That of its module, as far as the file tells."""
-        named = [re.fullmatch(r"([\w.]+)\.(weight|bias)\w*", each.name) for each in (self.weight, self.bias) if each]
+        named = [
+            re.fullmatch(r"([\w.]+)\.(weight|bias)\w*", each.name)
+            for each in (self.weight, self.bias)
+            if each
+        ]
         path = self.node.scope or next((match[1] for match in named if match), "")
         return "" if self.channels else path
 
     def parts(self, widths: list[int]) -> Iterator[Unit]:
         start = 0
         for width in widths:
-            weight, bias = self.weight.rows(start, start + width), self.bias and self.bias.rows(start, start + width)
+            weight, bias = (
+                self.weight.rows(start, start + width),
+                self.bias and self.bias.rows(start, start + width),
+            )
             yield replace(self, weight=weight, bias=bias, channels=slice(start, start + width))
             start += width
 
@@ -69,7 +76,7 @@ def _vector(flow: Flow, *names: str) -> Constant | None:
 
 def _table(flow: Flow, node: Node) -> Unit | None:
     table = _matrix(flow, node.input(0)) if node.kind == "Gather" else None
-    return table and Unit(TABLE, node, table, None, None, node.outputs[0])
+    return Unit(TABLE, node, table, None, None, node.outputs[0]) if table else None
 
 
 def _linear(flow: Flow, node: Node) -> Unit | None:
@@ -78,7 +85,9 @@ def _linear(flow: Flow, node: Node) -> Unit | None:
         return None
     if not node.attributes.get("transposed"):
         matrix = matrix.rearranged(lambda values: values.T)
-    unit = Unit(LINEAR, node, matrix, _vector(flow, node.input(2)), flow.before(node.inputs[0]), node.outputs[0])
+    unit = Unit(
+        LINEAR, node, matrix, _vector(flow, node.input(2)), flow.before(node.inputs[0]), node.outputs[0]
+    )
     return _with_bias(flow, unit)
 
 
@@ -91,7 +100,9 @@ def _norm(flow: Flow, node: Node) -> Unit | None:
     if x is None:
         return None
     x = flow.before(x)
-    unit = Unit(NORM, node, scale, _vector(flow, node.input(2)), x if x in flow.maker else None, node.outputs[0])
+    unit = Unit(
+        NORM, node, scale, _vector(flow, node.input(2)), x if x in flow.maker else None, node.outputs[0]
+    )
     return _with_bias(flow, unit)
 
 
@@ -117,5 +128,7 @@ def _with_bias(flow: Flow, unit: Unit) -> Unit:
     if len(flow.operands(add)) != 1 or (bias and bias.shape[0] != unit.weight.shape[0]):
         return unit
     # A bias that we cannot read is still part of the output.
-    node = unit.node if unit.node.scope or not add.scope else replace(unit.node, name=add.name, scope=add.scope)
+    node = (
+        unit.node if unit.node.scope or not add.scope else replace(unit.node, name=add.name, scope=add.scope)
+    )
     return replace(unit, node=node, bias=bias, output=add.outputs[0])

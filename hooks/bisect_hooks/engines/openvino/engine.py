@@ -72,7 +72,9 @@ class OpenVINO:
         shown = {"device": self._device.lower()}
         if self.cache_format:
             shown["cache_dtype"] = self.cache_format.partition("/")[0]
-        ignored = f"This {self._device} does not compute in {self._asked_dtype}, so OpenVINO used {precision}."
+        ignored = (
+            f"This {self._device} does not compute in {self._asked_dtype}, so OpenVINO used {precision}."
+        )
         return Description(
             engine="openvino",
             dtype=coarsest([precision, self.graph.format]),
@@ -114,7 +116,9 @@ class OpenVINO:
     def _cache_format(self) -> str:
         kind = self._chosen.get("KV_CACHE_PRECISION", "")
         if kind in ("u4", "i4"):
-            raise Refusal("OpenVINO shows a cache of 4 bits without its scales, so it cannot be judged. Use 8 bits.")
+            raise Refusal(
+                "OpenVINO shows a cache of 4 bits without its scales, so it cannot be judged. Use 8 bits."
+            )
         return "uint8/row" if kind in ("u8", "i8") else FORMATS.get(kind, "float32")
 
 
@@ -126,8 +130,14 @@ class OpenVINOSession:
     def call(self, inputs: Mapping[str, np.ndarray], outputs: Sequence[str]) -> Arrays:
         with _refusing("run the graph"):
             self._request.infer(inputs, share_outputs=True)
-            found = {name: self._request.get_output_tensor(self._outputs[name]) for name in outputs if name in self._outputs}
-            found |= {state.name: state.state for state in self._request.query_state() if state.name in outputs}
+            found = {
+                name: self._request.get_output_tensor(self._outputs[name])
+                for name in outputs
+                if name in self._outputs
+            }
+            found |= {
+                state.name: state.state for state in self._request.query_state() if state.name in outputs
+            }
             return {name: _copy(tensor) for name, tensor in found.items()}
 
     def reset(self) -> None:
@@ -144,7 +154,9 @@ def _size_of_weights(path: Path) -> int:
         with path.with_suffix(".bin").open("rb") as file:  # opened, so that the store sees it change
             return file.seek(0, 2)
     except OSError:
-        raise Refusal(f"{path} needs its weights beside it, in {path.stem}.bin. Copy that file too.") from None
+        raise Refusal(
+            f"{path} needs its weights beside it, in {path.stem}.bin. Copy that file too."
+        ) from None
 
 
 def _as_text(value: Any) -> str:
@@ -158,4 +170,6 @@ def _refusing(doing: str) -> Iterator[None]:
     except (RuntimeError, openvino.frontend.OpConversionFailure, openvino.frontend.GeneralFailure) as error:
         lines = [line.strip() for line in str(error).splitlines() if not _WHERE_IT_WAS_RAISED.match(line)]
         reason = " ".join(filter(None, lines))[:400].rstrip(".")
-        raise Refusal(f"OpenVINO cannot {doing}: {reason}. Check the settings, or export the model again.") from error
+        raise Refusal(
+            f"OpenVINO cannot {doing}: {reason}. Check the settings, or export the model again."
+        ) from error

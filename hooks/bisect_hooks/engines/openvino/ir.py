@@ -52,7 +52,9 @@ class IntermediateRepresentation:
     def _read(self) -> Graph:
         for port in (*self._model.inputs, *(result.input_value(0) for result in self._model.get_results())):
             if names := port.get_names():
-                self._names[_key(port)] = min(names, key=lambda name: (name.isdecimal(), name != "logits", name))
+                self._names[_key(port)] = min(
+                    names, key=lambda name: (name.isdecimal(), name != "logits", name)
+                )
         nodes, constants, formats = [], dict[str, Constant](), []
         for operator in self._model.get_ordered_ops():
             outputs = tuple(map(self._name, operator.outputs()))
@@ -122,9 +124,10 @@ def _values(operator: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _without_ones(node: Node, constants: dict[str, Constant]) -> Node:
     """A Gemm that came from ONNX multiplies its product and its bias by one."""
-    factor = constants.get(node.input(1)) if node.kind == "Mul" else None
-    if factor and math.prod(factor.shape) == 1 and factor.floats().item() == 1:
-        return replace(node, kind="Identity", inputs=node.inputs[:1])
+    for operand, other in (node.inputs, node.inputs[::-1]) if node.kind == "Mul" else ():
+        factor = constants.get(other)
+        if factor and math.prod(factor.shape) == 1 and factor.floats().item() == 1:
+            return replace(node, kind="Identity", inputs=(operand,))
     return node
 
 

@@ -2,7 +2,9 @@ from __future__ import annotations
 
 from bisect_hooks.core.settings import CHECKPOINT, EngineInfo, Setting
 
-NO_TELEMETRY = {"CI": "true"}  # importing OpenVINO reports to Intel, and this is the one variable that stops it
+NO_TELEMETRY = {
+    "CI": "true"
+}  # importing OpenVINO reports to Intel, and this is the one variable that stops it
 
 INFO = EngineInfo(
     name="openvino",

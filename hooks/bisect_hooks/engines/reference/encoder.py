@@ -53,7 +53,7 @@ class ReferenceEncoder(EncoderEngine):
         facts = ReplayFacts(False, is_foreign(side), False, (), ())
         for request in requests:
             for sequence in range(len(request.sequences)):
-                replay = self._follow(side, request, sequence)
+                replay = self._follow(side, request, sequence, how)
                 for rows in replay.rows:
                     writer.add(rows)
                 facts = facts.with_towers(replay.points, replay.explanations)
@@ -63,9 +63,11 @@ class ReferenceEncoder(EncoderEngine):
             Manifest(self.describe(), tuple(requests), outputs, settings=to_json(facts), weights=prints)
         )
 
-    def _follow(self, side: Trace, request: Request, sequence: int) -> TowerReplay:
+    def _follow(self, side: Trace, request: Request, sequence: int, how: Replaying) -> TowerReplay:
         """Alone, however the side batched it."""
-        replay = TowerReplay(side, request.index, sequence, self._towers, self._stored, self._description)
+        replay = TowerReplay(
+            side, request.index, sequence, self._towers, self._stored, self._description, how.weights
+        )
         with ExitStack() as stack, as_refusal():
             stack.callback(self._fresh.restore)
             replay.install(stack)

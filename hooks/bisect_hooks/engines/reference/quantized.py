@@ -22,7 +22,7 @@ import torch
 from torch import nn
 
 from bisect_hooks.core.formats import coarsest, integer_format, quantization_step, widen
-from bisect_hooks.core.names import unlabel
+from bisect_hooks.core.names import TOWER, unlabel
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Fingerprint, Weight
@@ -102,6 +102,21 @@ class HeldWeights:
             for name, fields in file.metadata.items()
             if name != other
         }
+
+
+def tower_values(
+    folder: str | None, parameters: Mapping[str, nn.Parameter]
+) -> dict[nn.Parameter, torch.Tensor]:
+    """A tower's weights have been matched already, so they are placed by name. `parameters` are by path."""
+    path = Path(folder) / "None.safetensors" if folder else None
+    if path is None or not path.is_file():
+        return {}
+    file = TensorFile(path)
+    return {
+        parameter: torch.tensor(widen(file[TOWER + name]))
+        for name, parameter in parameters.items()
+        if tuple(file.shapes.get(TOWER + name, ())) == tuple(parameter.shape) != ()
+    }
 
 
 def place(weight: Weight, parameters: Mapping[Any, torch.Tensor]) -> Iterator[Placement]:

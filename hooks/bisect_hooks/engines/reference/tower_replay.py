@@ -20,11 +20,12 @@ from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.tap import HOST, Arrays, read_through_alias
 from bisect_hooks.core.towers import tower_site
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Description, Rows, Shard, Site
+from bisect_hooks.core.types import Description, Fingerprint, Rows, Shard, Site
 from bisect_hooks.engines.reference.call import Call, Reached, Run, Surroundings
 from bisect_hooks.engines.reference.causes import explain
 from bisect_hooks.engines.reference.causes.culprit import Culprit
 from bisect_hooks.engines.reference.points import LEAST_ROUNDINGS, Key, Point
+from bisect_hooks.engines.reference.quantized import tower_values
 from bisect_hooks.engines.reference.side import Given, Stretch
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
@@ -54,11 +55,14 @@ class TowerReplay:
         towers: Towers,
         weights: StoredWeights,
         own: Description,
+        dequantised: str | None = None,
     ) -> None:
+        """`dequantised` is as `Replaying.weights`."""
         self._side, self._place, self._towers, self._weights = side, (request, sequence), towers, weights
         self._origins, self._description = own.origins, side.manifest.description
         self._arithmetic = Arithmetic.of(self._description)
         self._held = {name.removeprefix(TOWER): held for name, held in side.manifest.weights.items()}
+        self._dequantised = dequantised
         self.watcher = TowerWatcher(towers, self, Batch(request, first=sequence), own, None)
         self._run: Run | None = None
         self._unit: Part | None = None
@@ -73,6 +77,7 @@ class TowerReplay:
 
     def install(self, stack: ExitStack) -> None:
         self.watcher.install(stack)
+        stack.enter_context(self._weights.holding(tower_values(self._dequantised, self._towers.parameters())))
         layers = {p for part in self._towers.parts if part.is_layer for p in part.module.parameters()}
         # A tower's own code may read a child's weight, and never call the child.
         stack.enter_context(self._as_held([p for p in self._towers.parameters().values() if p not in layers]))
@@ -212,6 +217,10 @@ class TowerReplay:
         inside = self._unit is not None and is_within(self._module_of(key), self._unit.path)
         u = roundoff(coarsest([self._description.dtype, self._description.matmul, rows.format]))
         floor = np.full(len(scale), max(u * (LEAST_ROUNDINGS if inside else OUTER_ROUNDINGS), FLOOR))
+        if held := self._held.get(
+            f"{self._module_of(key)}.weight"
+        ):  # a twin rounds no table that is looked up
+            floor = np.maximum(floor, OUTER_ROUNDINGS * roundoff(self._unknown_format([held])))
         given = Given(np.zeros(len(scale), np.int64), rows.positions, rows.values, rows.format)
         return Point(key, given, expected, scale, floor, whole_numbers=False)
 
@@ -241,13 +250,17 @@ class TowerReplay:
         small = [parameter for parameter in parameters if parameter.numel() <= _LARGE]
         return self._weights.rounded(small, lambda name: self._dtype_of(name, "float32"))
 
+    def _unknown_format(self, held: list[Fingerprint]) -> str:
+        """That of quantised weights whose values could not be had, as from a recording."""
+        return coarsest(each.format for each in held if each.format not in FLOATS and not self._dequantised)
+
     def _twin(self, seed: int, earlier: Twin | None) -> Twin:
         assert self._unit is not None
         held = [each for name, each in self._held.items() if is_within(name, self._unit.path)]
         arithmetic = replace(
             self._arithmetic,
             inputs=coarsest(["float32", *(each.input_format for each in held if each.input_format)]),
-            weights=coarsest(["float32", *(each.format for each in held if each.format not in FLOATS)]),
+            weights=self._unknown_format(held),
         )
         return Twin(arithmetic, seed, earlier)
 
