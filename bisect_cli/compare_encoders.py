@@ -114,7 +114,7 @@ def _unwatched(passes: Passes, traces: Traces, lines: Sequence[Line]) -> Iterato
         if not source.live or not source.description.disturbed:
             continue
         unwatched, manifest = source.record(Job(passes.work.requests, UNWATCHED)), watched.manifest
-        formats = [manifest.description.dtype, manifest.description.matmul]
+        formats = [manifest.description.dtype, manifest.description.matmul, manifest.description.narrowest]
         formats += [weight.input_format or "float32" for weight in manifest.weights.values()]
         limit = max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)
         for line in lines:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bisect_hooks.core.formats import coarsest
-from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.names import CACHES, TOWER
 from bisect_hooks.core.spec import Spec
 
 Tokens = tuple[int, ...]
@@ -111,7 +111,7 @@ class Watch:
     tiles: tuple[int, ...] | None = ()
 
     def wants(self, layer: int | None, tensor: str) -> bool:
-        if layer is None and tensor == "logits":
+        if layer is None and tensor in ("logits", f"{TOWER}output"):
             return True
         in_layers = layer is None or self.layers is None or layer in self.layers
         return in_layers and (self.tensors is None or tensor in self.tensors)

@@ -40,7 +40,9 @@ class OnnxFile:
         if not self._model.graph.node:
             raise Refusal(f"{path} is no ONNX model, or is cut short. Export or download it again.")
         self._data: dict[str, np.ndarray] = {}
+        self._external_tensors: list[Any] = []
         self.graph = self._read()
+        self.data_folder = self._gather_data()
 
     @property
     def size(self) -> int:
@@ -53,6 +55,20 @@ class OnnxFile:
             return self._model.SerializeToString()
         finally:
             del outputs[count:]
+
+    def _gather_data(self) -> Path:
+        """The folder in which a copy of the graph finds the weights, under the names that they have there.
+
+        In the hub's cache both are links. As in ONNX Runtime, they must then lead into the same folder.
+        """
+        real = {name: (self.path.parent / name).resolve() for name in self._data}
+        for folder in (self.path.parent.resolve(), self.path.resolve().parent):
+            if all(file.is_relative_to(folder) for file in real.values()):
+                for entry in (entry for tensor in self._external_tensors for entry in tensor.external_data):
+                    if entry.key == "location":
+                        entry.value = real[entry.value].relative_to(folder).as_posix()
+                return folder
+        raise Refusal(f"{self.path} has links to weights outside its own folder. Put the files beside it.")
 
     def _read(self) -> Graph:
         graph, nodes = self._model.graph, []
@@ -96,6 +112,7 @@ class OnnxFile:
         )
         if start + length > self._data[name].size:
             raise Refusal(f"{file} is cut short. Export or download it again.")
+        self._external_tensors.append(tensor)
         return self._data[name][start : start + length]
 
 

@@ -71,7 +71,7 @@ class OnnxRuntime:
         # Spinning threads would take the cores from the other side.
         entries = {"session.intra_op.allow_spinning": "0"}
         if tensors:
-            entries[_DATA_FOLDER] = str(self.path.parent)
+            entries[_DATA_FOLDER] = str(self._file.data_folder)
         for key, value in (entries | self._entries).items():
             options.add_session_config_entry(key, value)
         with _refusing("load the graph"):

@@ -20,11 +20,12 @@ def test_a_graph_or_its_folder_chooses_the_engine(llama, llama_graph, tmp_path):
         assert build_case(Arguments(llama, model)).b.settings["engine"] == engine
 
 
-def test_weights_that_are_links_as_in_the_hubs_cache_are_read(compare, llama, llama_graph, tmp_path):
-    graph = exports.with_external_data(llama_graph)
-    for name in (graph.name, f"{graph.name}_data"):
-        (tmp_path / name).symlink_to(graph.with_name(name))
-    assert compare(llama, tmp_path / graph.name).verdict == "agree"
+@pytest.mark.parametrize("convert", [exports.with_external_data, exports.as_openvino])
+def test_weights_that_are_links_as_in_the_hubs_cache_are_read(compare, llama, llama_graph, tmp_path, convert):
+    graph = convert(llama_graph)
+    for file in graph.parent.glob(f"{graph.stem}.*"):
+        (tmp_path / file.name).symlink_to(file)
+    assert compare(llama, tmp_path / graph.name, dtype="float32").verdict == "agree"
 
 
 def test_a_borrowed_config_does_not_hide_another_model(compare, llama_graph, tmp_path):
