@@ -74,6 +74,9 @@ def _check_side(side: CompiledSide, compiled: Trace, checked: Checked, closely: 
     own = [fault for fault in own if fault.finding.stage in ("weights", "prefill", "decode")]
     inspection = side.inspect()
     found = side.miscompiled(inspection, closely)
+    if inspection is None and not apart:
+        message = f"{who}'s compiled run moves a little more than expected, and its graphs could not be looked into."
+        checked.notes.append(Note(kind="compile", message=message))
     if own:
         # From a fault on, a fused kernel may be right where the uncompiled code is wrong.
         first = own[0].finding

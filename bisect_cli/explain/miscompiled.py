@@ -56,8 +56,9 @@ class CompiledSide:
             alike.setdefault(in_any_layer(wrong.module), []).append(wrong)
         faults: list[Fault] = []
         for first, *others in alike.values():
-            if closely and not faults and first.operator is None and (closer := self.inspect(first.module)):
-                first = next((wrong for wrong in closer.found.wrong if wrong.module == first.module), first)
+            if closely and not faults and first.operator is None and (closer := self.inspect(first.maker)):
+                inside = next((wrong for wrong in closer.found.wrong if wrong.maker == first.maker), first)
+                first = replace(first, operator=inside.operator, tensor=inside.tensor)
             layers = sorted({wrong.layer for wrong in (first, *others) if wrong.layer is not None})
             faults.append(Fault(self._finding(first, layers)))
         return faults
@@ -156,13 +157,14 @@ class CompiledSide:
             if (line.request, line.sequence) == (wrong.request, wrong.sequence)
         )
         operator = wrong.operator
-        what = f"{operator.name} in {wrong.module}" if operator else wrong.module or "the model's own code"
+        what = wrong.maker or "the model's own code"
         result = (
             "a value that is not finite"
             if wrong.error is None
             else f"a result that is {wrong.error:.2g} away"
         )
         evidence = f"Compiled, {what} gives {result}; uncompiled, on the same input, it is right."
+        evidence += f" The first wrong operator is {operator.name}." if operator else ""
         output = self.watched.output(wrong.request, wrong.sequence)
         return Finding(
             stage="decode" if wrong.step else "prefill",
@@ -180,8 +182,10 @@ class CompiledSide:
             if operator and operator.file
             else None,
             names=Names(**{self.letter: wrong.module or None}),
-            token=next(iter(output.prompt_pieces[wrong.position :]), None),
-            causes=[Cause(kind=KIND, evidence=evidence, advice=_leave_out(wrong.module))],
+            token=None
+            if wrong.position is None
+            else next(iter(output.prompt_pieces[wrong.position :]), None),
+            causes=[Cause(kind=KIND, evidence=evidence, advice=_leave_out(wrong.maker))],
             layers=layers,
             rows=wrong.rows,
         )

@@ -74,7 +74,7 @@ for layer in model.model.layers:
     report = run(body, confirming=True)
     assert where(report) == ("b", 0, "mlp_norm", "model.layers.0.post_attention_layernorm", ["compile"])
     assert report.first.layers == [0, 1]
-    assert "rsqrt in model.layers.0.post_attention_layernorm" in report.first.causes[0].evidence
+    assert "The first wrong operator is rsqrt" in report.first.causes[0].evidence
 
 
 def test_a_function_that_is_compiled_on_first_use_is_checked_in_decode_and_in_a_padded_batch(run):

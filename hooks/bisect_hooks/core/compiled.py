@@ -40,10 +40,11 @@ class Miscompiled:
     request: int
     sequence: int
     step: int
-    position: int
+    position: int | None
     layer: int | None
     tensor: str  # the first of our tensors that it reaches
     module: str
+    maker: str  # the same, but for a table that layers share: then `module` is the first that uses it
     error: float | None  # None where it is not finite
     allowance: float
     rows: int

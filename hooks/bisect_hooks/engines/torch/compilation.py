@@ -107,6 +107,8 @@ class Compilation:
         self._put_wrappers_back(stack)
         outside = _Outside(getattr(model, _CALL) or model._call_impl)
         stack.enter_context(substituted(vars(model), _CALL, outside))
+        if inspection := self._inspection:  # after a pass with a fault, there is no need to compile more
+            outside.register_forward_pre_hook(lambda *_: uncompiled() if inspection.wrong else None)
         return outside
 
     def enter_encoder(self, stack: ExitStack, watched: bool) -> None:

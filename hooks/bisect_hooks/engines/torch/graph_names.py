@@ -16,6 +16,7 @@ from bisect_hooks.engines.torch.rope import ROTATE
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .+\n(.*)')
 _ROTATED = {"q": "q_rope", "q_norm": "q_rope", "k": "k_rope", "k_norm": "k_rope"}
+_BEFORE_PROJECTION = {"attn_out": "attn", "mlp_out": "act"}
 
 
 class GraphNames:
@@ -51,7 +52,11 @@ class GraphNames:
                     return reader, self._layer(reader), "attn"  # a mask or a RoPE table, which layers share
                 if self._layer(paths[value]) == layer and (name := self._between(paths[value], paths[user])):
                     return path, layer, name
-        return path, layer, self.part(path).tensor
+        # The graph ends within a block, so this is on its way to the block's last projection.
+        tensor = self.part(path).tensor
+        before = _BEFORE_PROJECTION.get(tensor)
+        has_it = any(point.layer == layer and point.tensors == (before,) for point in self._layout.points)
+        return path, layer, before if before and has_it else tensor
 
     def _between(self, maker: str, user: str) -> str | None:
         """The name of a value that one module makes and another uses."""
@@ -59,8 +64,6 @@ class GraphNames:
         entered = [path for path in self._inputs if is_within(user, path) and not is_within(maker, path)]
         if left:
             return self._outputs[max(left, key=len)]
-        if self._layer(user) is not None and self._attention_around(user) and self._layer(maker) is None:
-            return None
         return self._inputs[min(entered, key=len)] if entered else None
 
     def _rotated(self, node: Node, paths: Mapping[Node, str]) -> str | None:

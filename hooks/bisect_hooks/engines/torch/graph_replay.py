@@ -28,7 +28,7 @@ class WrongRows:
     """The first of them."""
 
     sequence: int
-    position: int
+    position: int | None
     error: float | None
     allowance: float
     rows: int
@@ -143,7 +143,11 @@ def _first_over(
         if failing := torch.nonzero(errors > allowance).flatten().tolist():
             error = errors[failing[0]]
             size = float(error) if error.isfinite() else None
-            return WrongRows(sequence, positions[failing[0]], size, allowance, len(failing))
+            # Such as the rows that experts are given, which are in no order of tokens.
+            lumped = len(positions) == 1 < generation.end - generation.first and expected.shape[1:2] != (1,)
+            return WrongRows(
+                sequence, None if lumped else positions[failing[0]], size, allowance, len(failing)
+            )
     return None
 
 

@@ -30,7 +30,6 @@ class Inspection:
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._ran: dict[str, None] = {}  # the paths of modules, in order
         self._generation: Generation
-        self._faulty_pass: tuple[int, int] | None = None
         self.wrong: list[Miscompiled] = []
 
     @property
@@ -57,22 +56,21 @@ class Inspection:
             if node.op.startswith("call")
             and is_tensor(node)
             and node not in of_weights
-            and "empty" not in str(node.target)
+            and _can_be_returned(node)
             and (
                 self._is_within(stacks[node][-1], root)
                 or any(user.op == "output" or stacks[user] != stacks[node] for user in node.users)
             )
         ]
+        returned = len(graph.output_node().args[0])
         _also_return(module, {node.name for node in exposed})
         compiled, replay = backend(module, examples), Replay(module, graph, exposed, self._asked.format)
 
         def run(*inputs: Any) -> Any:
             generation, now = self._generation, self._running()
-            this_pass = generation.request.index, generation.end
-            if self._faulty_pass not in (None, this_pass):
-                return _split(compiled(*inputs), len(exposed))[0]
             before = replay.copies(inputs)
-            own, values = _split(compiled(*inputs), len(exposed))
+            results = compiled(*inputs)
+            own, values = results[:returned], results[returned:]
             # Layers that are compiled one by one share a graph, which names the first one's modules.
             paths = {node: _moved(stack[-1], root, now) for node, stack in stacks.items()}
             called = dict.fromkeys(path for stack in stacks.values() for path in stack)
@@ -80,11 +78,7 @@ class Inspection:
             for node, rows in replay.wrong(before, values, generation):
                 module_path, layer, tensor = self._names.place(node, paths)
                 if all(earlier.module != module_path for earlier in self.wrong):
-                    alone = all(
-                        source in exposed or source in of_weights or not _computes(source)
-                        for source in node.all_input_nodes
-                    )
-                    self._faulty_pass = this_pass
+                    alone = all(source in exposed or not _computes(source) for source in node.all_input_nodes)
                     self.wrong.append(
                         Miscompiled(
                             request=generation.request.index,
@@ -92,6 +86,7 @@ class Inspection:
                             layer=layer,
                             tensor=tensor,
                             module=module_path,
+                            maker=paths[node],
                             operator=operator_of(node) if alone else None,
                             **vars(rows),
                         )
@@ -124,6 +119,12 @@ class Inspection:
         return in_any_layer(path) == in_any_layer(within) or path == root  # it may serve other modules too
 
 
+def _can_be_returned(node: Node) -> bool:
+    """Not memory that is yet to be filled, nor a tensor that exists only inside a vmap."""
+    in_vmap = torch._C._functorch.is_functorch_wrapped_tensor(node.meta["example_value"])
+    return not in_vmap and "empty" not in str(node.target)
+
+
 def _computes(node: Node) -> bool:
     return node.op.startswith("call") and (
         is_tensor(node) or isinstance(node.meta.get("example_value"), tuple)
@@ -152,10 +153,6 @@ def _also_return(module: GraphModule, names: set[str]) -> None:
             copies[-1].meta["example_value"] = node.meta["example_value"]
     output.args = ((*output.args[0], *copies),)
     module.recompile()
-
-
-def _split(results: Sequence[Any], added: int) -> tuple[Sequence[Any], Sequence[Any]]:
-    return results[: len(results) - added], results[len(results) - added :]
 
 
 def _moved(path: str, old_root: str, new_root: str) -> str:
