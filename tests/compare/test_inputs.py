@@ -25,7 +25,15 @@ from bisect_cli.report.views.answer import headline
 from bisect_cli.report.views.html import to_html
 from bisect_hooks.core.processed import FED_RATE
 from bisect_hooks.engines.torch.processor import Processor
-from tests.media import WORDS, make_image_reader, save_picture, save_sound, with_processor, word_tokenizer
+from tests.media import (
+    TEMPLATE,
+    WORDS,
+    make_image_reader,
+    save_picture,
+    save_sound,
+    with_processor,
+    word_tokenizer,
+)
 
 READER = {"engine": "torch", "model_class": "architectures"}
 
@@ -206,3 +214,34 @@ def test_a_fault_in_the_tower_is_shown_on_its_patches(lab, model, prompt):
     page = to_html(report)
     assert '<path class="over" d="M2 1h1v1h-1zM1 3h1v1h-1z"/>' in page
     assert f'href="data:image/jpeg;base64,{patches.tiles[0].picture}"' in page
+
+
+def test_a_processor_that_also_reads_videos_needs_no_torchvision(tmp_path, prompt):
+    marks = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    word_tokenizer(extra_special_tokens=marks).save_pretrained(tmp_path)
+    transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64).save_pretrained(tmp_path)
+    (tmp_path / "processor_config.json").write_text('{"processor_class": "Qwen2VLProcessor"}')
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE.replace("<boi>", "".join(marks)))
+    made = Processor(tmp_path, False).process(composite_for(prompt), {})
+    start, pad, end = range(len(WORDS), len(WORDS) + 3)
+    assert made.ids == (1, start, *[pad] * 30, end, 7, 8, 9)
+    assert made.arrays["image_grid_thw"].tolist() == [[1, 10, 12]]
+
+
+def test_a_classifier_s_labels_are_shown_and_it_takes_one_image_and_no_text(lab, prompt, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=32, num_labels=3, **sizes)
+    )
+    for name, mean in (("a", 0.5), ("b", 0.2)):
+        model.save_pretrained(tmp_path / name)
+        transformers.ViTImageProcessorPil(size=32, image_mean=[mean] * 3).save_pretrained(tmp_path / name)
+    report = run(lab, tmp_path / "a", tmp_path / "b", replace(prompt, text=""))
+    assert (report.output, report.causes[0].kind) == ("label", "normalization")
+    assert report.requests[0].b.text.startswith("LABEL_") and report.impact.kl > 0
+    for asked, message in (
+        (prompt, "no text"),
+        (Prompt(text="", media=prompt.media * 2), "one file at a time"),
+    ):
+        with pytest.raises(NoVerdict, match=message):
+            run(lab, tmp_path / "a", tmp_path / "b", asked)

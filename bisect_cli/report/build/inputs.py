@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bisect_cli.errors import NoVerdict
@@ -18,7 +20,7 @@ from bisect_cli.report.model import Generation, Impact, Report, RequestReport, S
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.towers import OUTPUT, tower_site
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import UNWATCHED
+from bisect_hooks.core.types import UNWATCHED, Description
 
 _SIDES: tuple[Letter, Letter] = ("a", "b")
 
@@ -28,8 +30,10 @@ def inputs_report(passes: Passes, inputs: Inputs) -> Report:
     first, warnings = findings[0], list(inputs.notes)
     line = passes.all.lines[first.request]
     part = passes.part(passes.all.around([line]))
-    gives = passes.a.description.gives
-    said, impact = (_texts if gives == "text" else _outputs)(part, line, warnings)
+    own = [_on_its_own(part, side, warnings) for side in _SIDES]
+    # As described after the run: a model with no decoder shows only then what it gives.
+    model = next((trace.manifest.description for trace in own if trace), passes.a.description)
+    said, impact = _texts(part, line, own) if model.gives == "text" else _outputs(model, line, own)
     requests = [RequestReport(token_ids=list(passes.all.prompt_of(each))) for each in passes.all.lines]
     requests[line.number] = requests[line.number].model_copy(update=dict(zip(_SIDES, said)))
     return Report(
@@ -39,7 +43,7 @@ def inputs_report(passes: Passes, inputs: Inputs) -> Report:
         causes=first.causes,
         findings=findings,
         impact=impact,
-        output=gives,
+        output=model.gives,
         not_checked=[
             Note(
                 kind=STAGE,
@@ -70,8 +74,7 @@ def _on_its_own(passes: Passes, side: Letter, warnings: list[Note]) -> Trace | N
         return None
 
 
-def _texts(passes: Passes, line: Line, warnings: list[Note]) -> tuple[list[Generation], Impact]:
-    own = [_on_its_own(passes, side, warnings) for side in _SIDES]
+def _texts(passes: Passes, line: Line, own: Sequence[Trace | None]) -> tuple[list[Generation], Impact]:
     a, b = (_generation(trace, line) if trace else Generation() for trace in own)
     if None in own or a.token_ids != b.token_ids:
         return [a, b], Impact()
@@ -96,10 +99,9 @@ def _generation(trace: Trace, line: Line) -> Generation:
     )
 
 
-def _outputs(passes: Passes, line: Line, warnings: list[Note]) -> tuple[list[Generation], Impact]:
+def _outputs(model: Description, line: Line, own: Sequence[Trace | None]) -> tuple[list[Generation], Impact]:
     """Of a model with no decoder."""
-    model, site = passes.a.description, tower_site(line.request, line.sequence, OUTPUT)
-    own = [_on_its_own(passes, side, warnings) for side in _SIDES]
+    site = tower_site(line.request, line.sequence, OUTPUT)
     a, b = (trace.read(site) if trace else None for trace in own)
     said = [Generation(text=in_words(rows.values[0], model) if rows else None) for rows in (a, b)]
     if a is None or b is None or a.values.shape != b.values.shape:

@@ -34,7 +34,7 @@ from bisect_hooks.engines.torch.towers.structure import find_towers
 from bisect_hooks.engines.torch.towers.watcher import TowerWatcher
 from bisect_hooks.modules.readout import offer_output, read_steps
 
-_NO_TEXT = "This model reads no text. Give it --image FILE or --audio FILE."
+_NO_TEXT = "This model reads no text. Give it --image FILE or --audio FILE alone."
 
 
 class EncoderEngine(Engine):
@@ -71,11 +71,9 @@ class EncoderEngine(Engine):
         return self._tokenizer
 
     def encode(self, prompt: Written) -> Tokens:
-        if is_composite(prompt):
-            return self._processor.encode(prompt)
-        if not self._reads_text:
+        if not self._reads_text and (not is_composite(prompt) or prompt["text"] or prompt["messages"]):
             raise Refusal(_NO_TEXT)
-        return super().encode(prompt)
+        return self._processor.encode(prompt) if is_composite(prompt) else super().encode(prompt)
 
     def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed:
         return self._processor.process(prompt, changes)

@@ -8,9 +8,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import transformers
@@ -141,9 +143,18 @@ class Processor:
         return self._open()
 
     def _open(self, **settings: Any) -> Any:
-        return transformers.AutoProcessor.from_pretrained(
-            self._path, trust_remote_code=self._remote_code, **settings
+        opening = partial(
+            transformers.AutoProcessor.from_pretrained, self._path, trust_remote_code=self._remote_code
         )
+        try:
+            return opening(**settings)
+        except (ImportError, ValueError) as error:
+            if "torchvision" not in str(error).lower():
+                raise
+        # The part that reads videos needs torchvision, and is never used here. Its stand-in has the wrong class.
+        no_video = SimpleNamespace(num_frames=None, fps=None, model_input_names=[])
+        with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
+            return opening(**settings, video_processor=no_video)
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -171,6 +182,10 @@ class Processor:
             # The text of a transcriber or a captioner comes back as what its decoder is to say.
             if "input_ids" in made and ("labels" not in made or self.placeholder_ids(prompt)):
                 return replace(_with_ids(made), notes=notes)
+        if len(media) > 1:  # they would be a batch, of which one answer is read
+            raise Refusal(
+                "This model reads one file at a time. Give each a request of its own, with --prompts."
+            )
         ids = self._tokenizer(text, add_special_tokens=False)["input_ids"] if text else NO_TEXT
         return Processed(tuple(ids), _arrays(made, without=("input_ids", "labels")), notes=notes)
 
