@@ -46,6 +46,10 @@ class Prompt:
     def needs_processor(self) -> bool:
         return bool(self.media) or self.pair is not None
 
+    @property
+    def file_names(self) -> list[str]:
+        return [Path(each.path).name for each in self.media]
+
     def as_ids(self, ids: Sequence[int]) -> Prompt:
         """The same request, with these ids for its prompt. Ids cannot stand for one that needs a processor."""
         if self.needs_processor:

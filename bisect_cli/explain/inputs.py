@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -130,7 +129,7 @@ def _found(
     error: float = np.inf,
     limit: float | None = None,
 ) -> Finding:
-    files = ", ".join(Path(each.path).name for each in prompt.media) or "the pair of texts"
+    files = ", ".join(prompt.file_names) or "the pair of texts"
     return Finding(
         stage="inputs",
         request=line.number,

@@ -114,6 +114,8 @@ class Step(Model):
 
 class RequestReport(Model):
     token_ids: list[int] = []
+    files: list[str] = []
+    """The names of its images and sounds."""
     a: Generation = Generation()
     b: Generation = Generation()
     steps: list[Step] = []

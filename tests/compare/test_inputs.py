@@ -21,6 +21,7 @@ from bisect_cli.progress import silent
 from bisect_cli.recording.passes import Passes
 from bisect_cli.recording.requests import composite_for, work_for
 from bisect_cli.recording.sources import Sources
+from bisect_cli.report.views import outputs
 from bisect_cli.report.views.answer import headline
 from bisect_cli.report.views.html import to_html
 from bisect_hooks.core.processed import FED_RATE
@@ -125,6 +126,7 @@ def test_the_report_has_both_answers_and_says_that_no_layer_was_compared(lab, mo
     report = run(lab, model, with_processor(model, tmp_path / "b", do_normalize=False), prompt)
     assert (report.verdict, report.first.stage) == ("diverge", "inputs")
     assert "before the model" in headline(report) and "not compared" in report.not_checked[0].message
+    assert outputs.prompt(report.requests[0]) == "[cat.png] <s><boi><soft> x4 <eoi>whatisthis"
     assert report.requests[0].a.tokens and report.requests[0].b.tokens and report.impact.kl > 0
 
 

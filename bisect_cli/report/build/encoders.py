@@ -60,6 +60,7 @@ def write_encoder_report(outcome: EncoderOutcome) -> Report:
                 token_ids=list(line.prompt),
                 a=_said(outcome, line.number, "a"),
                 b=_said(outcome, line.number, "b"),
+                files=passes.prompts[line.number].file_names,
                 batch=line.batch,
                 series=line.series,
             )

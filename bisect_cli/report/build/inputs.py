@@ -34,7 +34,10 @@ def inputs_report(passes: Passes, inputs: Inputs) -> Report:
     # As described after the run: a model with no decoder shows only then what it gives.
     model = next((trace.manifest.description for trace in own if trace), passes.a.description)
     said, impact = _texts(part, line, own) if model.gives == "text" else _outputs(model, line, own)
-    requests = [RequestReport(token_ids=list(passes.all.prompt_of(each))) for each in passes.all.lines]
+    requests = [
+        RequestReport(token_ids=list(passes.all.prompt_of(each)), files=prompt.file_names)
+        for each, prompt in zip(passes.all.lines, passes.prompts)
+    ]
     requests[line.number] = requests[line.number].model_copy(update=dict(zip(_SIDES, said)))
     return Report(
         verdict="diverge",

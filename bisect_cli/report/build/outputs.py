@@ -25,6 +25,7 @@ def request_reports(passes: Passes, survey: Survey) -> tuple[list[RequestReport]
                 b=_generation(survey.said[line.number, "b"], passes.a),
                 steps=list(_steps(answer, passes)) if answer else [],
                 parting=answer.parting if answer else None,
+                files=passes.prompts[line.number].file_names,
                 batch=line.batch,
                 series=line.series,
             )

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from itertools import groupby
 
 from bisect_cli.judge.tokens import first_difference
 from bisect_cli.report.model import Generation, Report, RequestReport
-from bisect_cli.report.text import joined, number, quoted
+from bisect_cli.report.text import joined, listed, number, quoted
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ def parting(request: RequestReport) -> str | None:
 
 def prompt(request: RequestReport) -> str:
     pieces = request.a.prompt_pieces or request.b.prompt_pieces
+    if request.files:  # each stands for hundreds of equal tokens, and a model may read no text beside it
+        runs = [(piece, len(list(same))) for piece, same in itertools.groupby(pieces)]
+        text = joined(f"{piece} x{count} " if count > 3 else piece * count for piece, count in runs)
+        return f"[{listed(request.files, 4)}] {text}".rstrip()
     return joined(pieces) if pieces else _fold(_ids(request.token_ids)).strip()
 
 

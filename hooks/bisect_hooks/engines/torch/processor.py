@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -30,6 +29,12 @@ from bisect_hooks.text.chat import bounded
 NO_TEXT = (0,)  # stands for the prompt of a model that reads none
 _PARTS = {"image": ("image_processor",), "audio": ("feature_extractor", "audio_processor")}
 _NOUNS = {"image": "images", "audio": "sound"}
+
+
+class _NoVideo(dict):
+    """Stands for the part that reads videos, which needs torchvision. A table, since a processor prints its parts."""
+
+    num_frames = fps = None
 
 
 class Processor:
@@ -151,10 +156,8 @@ class Processor:
         except (ImportError, ValueError) as error:
             if "torchvision" not in str(error).lower():
                 raise
-        # The part that reads videos needs torchvision, and is never used here. Its stand-in has the wrong class.
-        no_video = SimpleNamespace(num_frames=None, fps=None, model_input_names=[])
         with patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-            return opening(**settings, video_processor=no_video)
+            return opening(**settings, video_processor=_NoVideo())
 
     @cached_property
     def _tokenizer(self) -> Any:
