@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bisect_hooks.core.tensorfile import TensorFile
+
 Mistake = Callable[[Any], None]  # changes a PeftModel before it is merged
 
 
@@ -53,13 +55,11 @@ def make_merge(
     import torch
     import transformers
     from peft import PeftModel
-    from safetensors import safe_open
 
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=getattr(torch, dtype))
-    with safe_open(Path(adapter) / "adapter_model.safetensors", "pt") as file:
-        tables = [key for key in list(file.keys()) if "embed" in key and key.endswith(".weight")]
-        if tables:
-            model.resize_token_embeddings(file.get_slice(tables[0]).get_shape()[0], mean_resizing=False)
+    for key, shape in TensorFile(Path(adapter) / "adapter_model.safetensors").shapes.items():
+        if "embed" in key and key.endswith(".weight"):
+            model.resize_token_embeddings(shape[0], mean_resizing=False)
     wrapped = PeftModel.from_pretrained(model, adapter)
     with torch.no_grad():
         if mistake:
@@ -86,3 +86,11 @@ def scaled(factor: float, path: str = "") -> Mistake:
                 layer.scaling["default"] *= factor
 
     return mistake
+
+
+def adapted_modules(adapter: str) -> list[str]:
+    """Their paths, as `scaled` takes them."""
+    keys = TensorFile(Path(adapter) / "adapter_model.safetensors").shapes
+    return sorted(
+        key.removeprefix("base_model.model.").partition(".lora_A")[0] for key in keys if ".lora_A" in key
+    )

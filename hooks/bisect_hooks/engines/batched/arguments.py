@@ -15,6 +15,7 @@ from bisect_hooks.core.settings import COMMON, Settings, family, nested
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
 from bisect_hooks.decoder.config import override, read_dequantized_spec, text_config
+from bisect_hooks.engines import engine_info
 
 
 def read_config(settings: Settings) -> tuple[Spec, dict[str, Any]]:
@@ -55,7 +56,8 @@ def own_arguments(
 
     `unsupported` are the arguments that we cannot follow, each with the value that switches it off.
     """
-    ours = {setting.key.rstrip(".") for setting in COMMON} - {"dtype"}
+    declared = (*COMMON, *engine_info(settings["engine"]).settings)
+    ours = {setting.key.rstrip(".") for setting in declared} - {"dtype"}
     flat = {key: value for key, value in settings.items() if key.split(".")[0] not in ours}
     arguments = nested(flat | family(settings, "engine_args."))
     for key in arguments.keys() - set(known):

@@ -19,7 +19,19 @@ from bisect_hooks.core.sampling import in_effect
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Note, Request, Rows, Site, Tokens, Watch, Weight
+from bisect_hooks.core.types import (
+    Description,
+    Drafts,
+    Note,
+    Request,
+    Rows,
+    Site,
+    Tokens,
+    Update,
+    Watch,
+    Weight,
+)
+from bisect_hooks.core.updates import merged
 from bisect_hooks.engines.batched.arguments import tokenizer_path
 from bisect_hooks.engines.batched.rank import Opened, Probed
 from bisect_hooks.engines.batched.weights import join
@@ -36,10 +48,12 @@ _CHECKED = "its rows, logits and forced tokens belong to the sequences and posit
 class BatchedEngine(Engine):
     library: str
     newest_tested: str
+    update_kind: Update | None = None  # of the LoRA that it serves
 
     def __init__(self, settings: Settings, spec: Spec, plain: Description) -> None:
         """The library has started, and `plain` is what it says of itself."""
         self._settings, self._spec, self._plain, self._runs = settings, spec, plain, count()
+        self._drafts: dict[int, Drafts] = {}  # by request
         opened: Opened = self._call("open", spec, settings.get("names", {}))[0]
         for file in filter(Path.is_file, map(Path, opened.files)):
             file.open("rb").close()  # so that an edit to code that only the ranks import is noticed
@@ -54,6 +68,7 @@ class BatchedEngine(Engine):
             narrowest=coarsest(opened.cache_formats),
             notes=(*untested, *opened.notes, *self._cache_notes(opened, cached)),
             disturbed=True,
+            updates=self._updated(),
             **opened.arithmetic,
         )
 
@@ -72,14 +87,19 @@ class BatchedEngine(Engine):
     def _own_tokenizer(self) -> Tokenizer: ...
 
     def describe(self) -> Description:
-        return self._description
+        return replace(self._description, drafts=tuple(self._drafts.values()))
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         self._empty_prefix_cache()
         return [self._generate(request, watch, partial(_pass_on, tap)) for request in requests]
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
-        return join(chain(*self._call("weights", layer)))
+        return merged(
+            join(chain(*self._call("weights", layer))), self.updates(layer), self._description.updates
+        )
+
+    def updates(self, layer: int | None) -> Mapping[str, Weight]:
+        return join(chain(*self._call("updates", layer)), tied=False) if self.update_kind else {}
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
@@ -99,6 +119,8 @@ class BatchedEngine(Engine):
             self._drive(request, names, take)
         finally:
             chosen = self._call("end")[0]
+        if not probing and (drafts := self._call("drafts")[0]):
+            self._drafts[request.index] = drafts
         return chosen
 
     def _probe(self, release: str, strict: bool) -> set[int]:
@@ -120,6 +142,8 @@ class BatchedEngine(Engine):
         due = {(sequence, at): token for sequence, ids in enumerate(fed) for at, token in enumerate(ids)}
         logits = {Site(0, n, step, None, "logits") for n in range(len(fed)) for step in range(_PROBE_STEPS)}
         seen = probed[0].tokens
+        if self._call("drafts")[0]:  # drafted tokens lie past those that are due
+            seen = {place: token for place, token in seen.items() if place in due}
         if not logits <= sites or (seen != due and (seen or strict)):
             raise Refusal(
                 f"{self.library} {release} does not run a batch in the way that this tool reads it, with these "
@@ -127,6 +151,10 @@ class BatchedEngine(Engine):
                 "give its server's address as the side."
             )
         return set.intersection(*(set(rank.layouts) for rank in probed))
+
+    def _updated(self) -> dict[str, Update]:
+        kind = self.update_kind
+        return dict.fromkeys(chain(*self._call("updated_paths")), kind) if kind else {}
 
     def _probe_request(self) -> Request:
         """No token comes twice, so a row that is taken for another is noticed."""

@@ -9,7 +9,8 @@ import torch
 
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.names import CACHES, STATES
-from bisect_hooks.core.types import Request, Rows, Site, Tokens, Watch
+from bisect_hooks.core.types import Drafts, Request, Rows, Site, Tokens, Watch
+from bisect_hooks.engines.batched.drafts import by_step
 from bisect_hooks.engines.batched.hooks import Hooks
 from bisect_hooks.engines.batched.runner import Runner, Span
 from bisect_hooks.engines.batched.structure import Structure
@@ -31,6 +32,8 @@ class Follower:
         self._swapped: set[tuple[int, int]] = set()  # by layer and sequence, within the step
         self._chosen: list[list[int]] = [[] for _ in request.sequences]
         self._offered: list[Rows] = []
+        self._pass_start = 0  # in `_offered`
+        self._accepted = self._rejected = 0
 
     def hook(self, stack: ExitStack) -> None:
         Hooks(self._runner, self._structure, self._offer_pass).install(stack)
@@ -39,8 +42,12 @@ class Follower:
     def chosen(self) -> list[Tokens]:
         return [tuple(tokens) for tokens in self._chosen]
 
+    @property
+    def drafts(self) -> Drafts:
+        return Drafts(self._request.index, self._accepted, self._rejected)
+
     def drain(self) -> list[Rows]:
-        offered, self._offered = self._offered, []
+        offered, self._offered, self._pass_start = self._offered, [], 0
         return offered
 
     def on_logits(self, logits: torch.Tensor) -> None:
@@ -51,7 +58,8 @@ class Follower:
             if self._ends_step(span):
                 self._offer_states(span)
                 made_in = format_of(self._runner.dtype)
-                self._offer(span, None, "logits", span.positions[-1:], logits[span.index, None], made_in)
+                own = logits[self._runner.logit_rows(span)]
+                self._offer(span, None, "logits", span.positions[-len(own) :], own, made_in)
 
     def on_tokens(self, tokens: torch.Tensor) -> None:
         for span in filter(self._ends_step, self._runner.spans()):
@@ -60,10 +68,33 @@ class Follower:
             if self._request.forced:
                 tokens[span.index] = self._request.forced[span.sequence][len(chosen) - 1]
 
+    def on_verified(self, tokens: torch.Tensor, counts: torch.Tensor) -> None:
+        """Where a forced token is not the one chosen, the drafts after it count as rejected."""
+        made: dict[int, range] = {}
+        for span in filter(self._ends_step, self._runner.spans()):
+            chosen, forced = self._chosen[span.sequence], self._request.forced
+            first, rows = len(chosen), self._runner.logit_rows(span)
+            for place in range(min(int(counts[span.index]), self._request.steps - first)):
+                chosen.append(int(tokens[span.index, place]))
+                if forced and chosen[-1] != forced[span.sequence][first + place]:
+                    tokens[span.index, place] = forced[span.sequence][first + place]
+                    counts[span.index] = place + 1
+                    break
+            made[span.sequence] = range(first, len(chosen))
+            self._accepted += len(chosen) - first - 1
+            self._rejected += rows.stop - rows.start - int(counts[span.index])
+        dealt = self._offered[: self._pass_start]
+        for offered in self._offered[self._pass_start :]:
+            sequence = offered.site.sequence
+            last = len(self._request.sequences[sequence]) - 1
+            dealt += by_step(offered, last, made[sequence]) if sequence in made else [offered]
+        self._offered, self._pass_start = dealt, len(dealt)
+
     def _ends_step(self, span: Span) -> bool:
         done = len(self._chosen[span.sequence])
         newest = len(self._request.sequences[span.sequence]) - 1 + done
-        return done < self._request.steps and span.positions[-1] == newest
+        rows = self._runner.logit_rows(span)
+        return done < self._request.steps and span.positions[rows.start - rows.stop] == newest
 
     def _offer_pass(self, layer: int | None, tensor: str, values: torch.Tensor) -> None:
         watch, format = self._watch, None

@@ -29,7 +29,7 @@ class Hooks:
     def install(self, stack: ExitStack) -> None:
         structure = self._structure
         for place in structure.places:
-            module = structure.modules[place.path]
+            module = structure.called[place.path]
             # How a tensor that we do not know is spread over ranks cannot be told.
             known = set(place.tensors) <= {*IN_LAYER, *OUTSIDE} or structure.ranks == 1
             if place.role not in _UNHOOKED and known:
@@ -69,7 +69,7 @@ class Hooks:
         if place.role == "out":
             output = self._runner.whole_output((*args, *kwargs.values()), output)
         first, *rest = output if isinstance(output, tuple) else (output,)
-        if not _is_float(first) or self._runner.is_partial_sum(module):
+        if not _is_float(first) or self._runner.is_partial_sum(self._structure.modules[place.path]):
             return
         residual = rest[0] if rest and _is_float(rest[0]) and rest[0].shape == first.shape else None
         if place.role == "out" and residual is not None and self._norm_adds:

@@ -28,9 +28,9 @@ class Probe:
     def install(self, stack: ExitStack) -> None:
         for layer, attention in self._structure.attention.items():
             wrap(stack, attention, "forward", partial(self._find_layout, layer))
-        for module in self._runner.model.modules():
+        for path, module in self._structure.modules.items():
             if getattr(module, "num_embeddings", 0) >= self._structure.spec.vocab:
-                stack.enter_context(module.register_forward_pre_hook(self._note_tokens))
+                stack.enter_context(self._structure.called[path].register_forward_pre_hook(self._note_tokens))
 
     def _note_tokens(self, table: Any, args: tuple[Any, ...]) -> None:
         ids = args[0].flatten().tolist() if args else []

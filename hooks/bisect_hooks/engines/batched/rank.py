@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from bisect_hooks.core.arithmetic import Declared
+from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.core.types import Note, Operation, Origin, Request, Rows, Tokens, Watch
+from bisect_hooks.core.types import Drafts, Note, Operation, Origin, Request, Rows, Tokens, Watch
 from bisect_hooks.engines.batched.arithmetic import arithmetic_with_triton
 from bisect_hooks.engines.batched.follower import Follower
 from bisect_hooks.engines.batched.probe import Probe
 from bisect_hooks.engines.batched.runner import Runner
 from bisect_hooks.engines.batched.structure import Structure
-from bisect_hooks.engines.batched.weights import Piece, is_readable, read_pieces
+from bisect_hooks.engines.batched.weights import Piece, is_readable, read_pieces, read_updates, updated_paths
 from bisect_hooks.engines.torch.arrays import format_of
 
 
@@ -46,6 +47,8 @@ class Rank:
     def open(self, spec: Spec, names: Mapping[str, str]) -> Opened:
         runner = self._runner
         structure = self._structure = Structure(runner, spec, names)
+        if runner.speculates and any(hasattr(each, "get_state_shape") for each in structure.modules.values()):
+            raise Refusal("Speculation cannot be followed in a model with a recurrent state. Switch it off.")
         formats = (runner.storage(module).format for module in structure.attention.values())
         modules = [module for name, module in list(sys.modules.items()) if runner.package in name]
         return Opened(
@@ -86,6 +89,15 @@ class Rank:
 
     def weights(self, layer: int | None) -> list[Piece]:
         return read_pieces(self._structure, layer)
+
+    def updates(self, layer: int | None) -> list[Piece]:
+        return read_updates(self._structure, layer)
+
+    def updated_paths(self) -> list[str]:
+        return updated_paths(self._structure)
+
+    def drafts(self) -> Drafts | None:
+        return self._follower.drafts if self._follower and self._runner.speculates else None
 
     def _notes(self) -> Iterator[Note]:
         structure = self._structure

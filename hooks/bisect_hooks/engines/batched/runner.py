@@ -33,10 +33,13 @@ class Span:
 
 class Listener(Protocol):
     def on_logits(self, logits: torch.Tensor) -> None:
-        """The pass is over, and nothing has touched its logits [batch index, token]."""
+        """The pass is over, and nothing has touched its logits [row, token]: see `Runner.logit_rows`."""
 
     def on_tokens(self, tokens: torch.Tensor) -> None:
         """The sampler's choice [batch index], which may be changed in place."""
+
+    def on_verified(self, tokens: torch.Tensor, counts: torch.Tensor) -> None:
+        """The same under speculation, for the first `counts` [batch index] of `tokens` [batch index, token]."""
 
 
 class Runner(ABC):
@@ -47,6 +50,7 @@ class Runner(ABC):
     dtype: torch.dtype
     rank: int
     ranks: int
+    speculates = False
 
     @abstractmethod
     def follow(self, stack: ExitStack, names: Sequence[str], listener: Listener) -> None:
@@ -73,6 +77,10 @@ class Runner(ABC):
     @abstractmethod
     def window(self, attention: Any) -> int | None:
         """How many positions a token sees, its own included."""
+
+    def logit_rows(self, span: Span) -> slice:
+        """One for the newest token, and one for each that was drafted after it."""
+        return slice(span.index, span.index + 1)
 
     def has_state(self, module: Any) -> bool:
         return False

@@ -11,6 +11,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import BY_HEAD, CACHES, IN_LAYER, STATES, label
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Operation, Origin, Shard
+from bisect_hooks.engines.batched.lora import is_wrapper
 from bisect_hooks.engines.batched.runner import Runner
 from bisect_hooks.engines.torch.layout import is_other_modality
 from bisect_hooks.modules.places import Place, find_places, origins
@@ -19,7 +20,10 @@ from bisect_hooks.modules.places import Place, find_places, origins
 class Structure:
     def __init__(self, runner: Runner, spec: Spec, names: Mapping[str, str]) -> None:
         self.spec, self.rank, self.ranks, self._package = spec, runner.rank, runner.ranks, runner.package
-        self.modules = dict(runner.model.named_modules(remove_duplicate=False))  # layers share their RoPE
+        modules = runner.model.named_modules(remove_duplicate=False)  # layers share their RoPE
+        # With LoRA, what is called wraps the module that has the weight.
+        self.called = {path: module for path, module in modules if "base_layer" not in path.split(".")}
+        self.modules = {path: m.base_layer if is_wrapper(m) else m for path, m in self.called.items()}
         self._paths = {module: path for path, module in reversed(self.modules.items())}
         self._packed: dict[str, list[str]] = {}
         for module in self.modules.values():

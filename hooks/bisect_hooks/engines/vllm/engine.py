@@ -17,6 +17,7 @@ from bisect_hooks.engines.batched.arguments import read_config
 from bisect_hooks.engines.batched.engine import BatchedEngine, Take, default_sampling, penalties
 from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.vllm import loading
+from bisect_hooks.engines.vllm.adapter import ServedAdapter
 from bisect_hooks.engines.vllm.runners import NAME
 from bisect_hooks.engines.vllm.text import adapt
 
@@ -33,7 +34,11 @@ class VllmEngine(BatchedEngine):
         spec, changed_config = read_config(settings)
         arguments = loading.read_arguments(settings)
         defaults = loading.cpu_defaults(arguments, spec) | loading.interpreter_defaults(arguments)
+        self._adapter = ServedAdapter(settings)
+        defaults |= loading.speculation_defaults(arguments) | self._adapter.defaults(arguments)
         self._llm = loading.start(arguments | defaults, settings, changed_config)
+        self._adapter.load(self._llm)
+        self.update_kind = self._adapter.kind if self._adapter.request else None
         self._config = self._llm.llm_engine.vllm_config
         self._sampling = self._config.model_config.get_diff_sampling_param()
         super().__init__(settings, spec, self._describe(settings, defaults))
@@ -56,7 +61,9 @@ class VllmEngine(BatchedEngine):
                     extra_args={NAME: name},
                     **penalties(self._sampling),
                 )
-                loop.add_request(name, {"prompt_token_ids": list(prompt)}, greedy)
+                loop.add_request(
+                    name, {"prompt_token_ids": list(prompt)}, greedy, lora_request=self._adapter.request
+                )
             while loop.has_unfinished_requests():
                 loop.step()
                 for offered in self._call("drain"):

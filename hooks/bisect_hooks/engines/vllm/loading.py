@@ -21,7 +21,6 @@ _IN_STEP = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _SMALLEST_CACHE_BYTES = 256 << 20
 # Arguments that we cannot follow, each with the value that switches it off.
 _UNSUPPORTED = {
-    "speculative_config": None,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
     "decode_context_parallel_size": 1,
@@ -53,6 +52,17 @@ def interpreter_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
     if os.environ.get("TRITON_INTERPRET") != "1" or "enable_jit_warmup" not in options:
         return {}
     return {"kernel_config": {"enable_jit_warmup": False, **arguments.get("kernel_config", {})}}
+
+
+def speculation_defaults(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Scheduled ahead, a pass is told positions that assume every draft of the pass before was accepted."""
+    if not arguments.get("speculative_config"):
+        return {}
+    if arguments.get("async_scheduling"):
+        raise Refusal(
+            "The vllm engine cannot follow speculation with async_scheduling. Leave one of them out."
+        )
+    return {"async_scheduling": False}
 
 
 def start(arguments: dict[str, Any], settings: Settings, changed_config: dict[str, Any]) -> Any:

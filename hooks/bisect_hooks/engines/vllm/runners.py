@@ -21,6 +21,7 @@ from bisect_hooks.engines.batched.storage import Storage, storage_of
 from bisect_hooks.engines.torch.state import substituted
 
 NAME = "bisect_name"  # in a prompt's `extra_args`, since vLLM changes the name that a request is given
+_REJECTED = -1  # in place of a token
 
 
 class _VllmRunner(Runner):
@@ -36,6 +37,8 @@ class _VllmRunner(Runner):
         self._sequences: dict[str, int | None] = {}  # by vLLM's name
         self._scheduled: dict[str, int] = {}
         self._spans: list[Span] | None = None
+        self._drafted: dict[str, Sequence[int]] = {}
+        self.speculates = runner.speculative_config is not None
 
     @abstractmethod
     def _batch(self) -> tuple[Sequence[str], Sequence[int]]:
@@ -68,6 +71,12 @@ class _VllmRunner(Runner):
             lengths = [self._scheduled[name] for name in names]
             self._spans = spans_of(map(self._sequences.get, names), starts, lengths)
         return self._spans
+
+    def logit_rows(self, span: Span) -> slice:
+        if not self._drafted:
+            return super().logit_rows(span)
+        counts = [1 + len(self._drafted.get(name, ())) for name in self._batch()[0][: span.index + 1]]
+        return slice(sum(counts[:-1]), sum(counts))
 
     def is_attention(self, module: Any) -> bool:
         return type(module).__name__ == "Attention" and hasattr(module, "kv_cache")
@@ -107,6 +116,7 @@ class _VllmRunner(Runner):
             self._sequences[new.req_id] = numbers.get(new.sampling_params.extra_args[NAME])
         if schedule.num_scheduled_tokens:
             self._scheduled, self._spans = schedule.num_scheduled_tokens, None
+            self._drafted = schedule.scheduled_spec_decode_tokens
         return execute(schedule, *args, **kwargs)
 
 
@@ -118,8 +128,20 @@ class FirstRunner(_VllmRunner):
             listener.on_tokens(output.sampled_token_ids[:, 0])
             return output
 
+        def verify(choose: Callable[..., Any], logits: torch.Tensor, *args: Any) -> Any:
+            listener.on_logits(logits)
+            output = choose(logits, *args)
+            tokens = output.sampled_token_ids
+            counts = (tokens != _REJECTED).sum(1)
+            listener.on_verified(tokens, counts)
+            tokens[torch.arange(tokens.shape[1], device=tokens.device) >= counts[:, None]] = _REJECTED
+            return output
+
         super().follow(stack, names, listener)
-        wrap(stack, self._runner.sampler, "forward", sample)
+        if self.speculates:
+            wrap(stack, self._runner, "_sample", verify)
+        else:
+            wrap(stack, self._runner.sampler, "forward", sample)
 
     def _batch(self) -> tuple[Sequence[str], Sequence[int]]:
         return self._runner.input_batch.req_ids, self._runner.input_batch.num_computed_tokens_cpu
@@ -142,13 +164,19 @@ class SecondRunner(_VllmRunner):
             return logits
 
         def sample(choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            output = choose(*args, **kwargs)
-            listener.on_tokens(output[0].sampled_token_ids[:, 0])
-            return output
+            with ExitStack() as sampling:  # a drafter may borrow the model's head at other times
+                wrap(sampling, self.model, "compute_logits", compute_logits)
+                output, counts, rejected = choose(*args, **kwargs)
+            if self.speculates:
+                before = counts.clone()
+                listener.on_verified(output.sampled_token_ids, counts)
+                rejected += before - counts
+            else:
+                listener.on_tokens(output.sampled_token_ids[:, 0])
+            return output, counts, rejected
 
         super().follow(stack, names, listener)
         wrap(stack, self._runner, "prepare_attn", prepare_attention)
-        wrap(stack, self.model, "compute_logits", compute_logits)
         wrap(stack, self._runner, "sample", sample)
 
     def _batch(self) -> tuple[Sequence[str], Sequence[int]]:

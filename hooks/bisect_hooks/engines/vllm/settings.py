@@ -3,7 +3,7 @@ from __future__ import annotations
 import os
 
 from bisect_hooks.core.devices import claims_a_gpu
-from bisect_hooks.core.settings import EngineInfo, Settings, offline_environment
+from bisect_hooks.core.settings import EngineInfo, Setting, Settings, offline_environment
 
 
 def _environment(settings: Settings) -> dict[str, str]:
@@ -20,6 +20,9 @@ INFO = EngineInfo(
     summary="vLLM's offline engine. It takes the arguments of vllm.LLM, such as tensor_parallel_size.",
     modules=("vllm",),
     install="install vLLM for your hardware as its manual says, and name that interpreter with python=PATH",
+    settings=(
+        Setting("adapter", str, "A LoRA to serve with every request: a hub id or a folder.", path=True),
+    ),
     own_settings=True,
     environment=_environment,
     exclusive=claims_a_gpu,
