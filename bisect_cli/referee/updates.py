@@ -14,7 +14,7 @@ from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.replayed import SideWeights
 from bisect_cli.judge.results import Cause, Letter
 from bisect_cli.judge.updates import Share, is_of_rank, share_of, stored_format
-from bisect_cli.judge.weights import Distance, compare_weight
+from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_weight
 from bisect_cli.recording.passes import Traces
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.interface import Referee
@@ -22,7 +22,7 @@ from bisect_cli.referee.weights import TrueWeights
 from bisect_hooks.core.formats import FLOATS, coarsest, integer_format, widen
 from bisect_hooks.core.names import label, unlabel
 from bisect_hooks.core.tensorfile import write_tensors
-from bisect_hooks.core.types import Update, Weight
+from bisect_hooks.core.types import CALIBRATED, Update, Weight
 
 _NEAR = 0.02  # of a weight's size: more than any float format's rounding
 
@@ -99,8 +99,13 @@ class UpdateReview:
             if name in self._kinds[holder]:
                 self._allow_for_merging(name)
                 share, cause = self._judge(name, holder)
-                faint = share.faint if share else not self._kinds[holder][name].replaces
-                if faint and not self._is_failing(name):
+                is_same = self._weights["b"].distances[name].error <= SAME_SKETCH and name in self._kinds["b"]
+                faint = share.faint if share else not (is_same or self._kinds[holder][name].replaces)
+                may_pass = (
+                    not self._is_failing(name)
+                    or self._weights["b"].fingerprints[name].quantizer == CALIBRATED
+                )
+                if faint and may_pass and cause is None:
                     evidence.faint_updates.add(label(layer, name))
             else:
                 cause = self._left_alone(name)
@@ -145,19 +150,30 @@ class UpdateReview:
             return Share(1.0, 0.0, 0.0, False), None
         if holder == "a" and not self._stands_for_a(name, update):
             return None, None
+        if name in b.refolded:  # scales were folded into the weight, and so into its update
+            scales = np.divide(
+                widen(b.due[name].values),
+                widen(due.values),
+                where=widen(due.values) != 0,
+                out=np.ones_like(update),
+            )
+            due, update = b.due[name], update * scales
         # The share is measured in the weight that has the update merged, against the one that has it apart.
         apart, whole = (due, own) if holder == "a" else (own, due)
-        format = own.format if integer_format(own.format) else stored_format(whole)
+        format = next(filter(integer_format, (own.format, due.format)), None) or stored_format(whole)
         is_merged = integer_format(format) or not (holder == "a" and name in self._kinds["b"])
         share = share_of(update, apart.values, whole.values, format if is_merged else "float32")
         if share is None or not share.wrong:
             return share, None
-        guess = Weight(widen(apart.values) + np.float32(share.factor - 1) * update)
+        guess = replace(apart, values=widen(apart.values) + np.float32(share.factor - 1) * update)
         rest = self._compare(name, guess, replace(whole, format=coarsest([own.format, format])))
-        if rest.failing and not (
-            share.parts and _lies_along(widen(whole.values) - widen(apart.values), update)
+        is_moved = own.quantizer == CALIBRATED  # on purpose, and further than rounding would take it
+        if (
+            rest.failing
+            and not is_moved
+            and not (share.parts and _lies_along(widen(whole.values) - widen(apart.values), update))
         ):
-            return share, None  # more is wrong than the update, and the other causes may tell what
+            return None, None  # more is wrong than the update, and the other causes may tell what
         if not self._is_failing(name):
             b.distances[name] = Distance(abs(share.factor - share.kept), allowance=share.margin)
         if holder == "b":

@@ -9,6 +9,7 @@ from benchmarks.accuracy.context import Context
 from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.errors import NoVerdict
 from bisect_hooks.core.errors import Refusal
+from tests.quantized_checkpoints import WIDE, quantize
 
 TORCH = {"engine": "torch"}
 FLOAT32 = {"dtype": "float32"}
@@ -85,6 +86,15 @@ def test_a_merge_is_judged_after_quantisation(lab, adapter, merge, tmp_path):
     assert lab.run(side(adapter), {"model": merge, "quantize": "int8"}).verdict == "agree"
     _, module, evidence = answer(lab.run(side(adapter), {"model": lost, "quantize": "int8"}))
     assert module == UP and "lacks the adapter's update" in evidence
+
+
+def test_an_adapter_on_a_quantised_base_is_compared_with_its_merge(lab, tmp_path):
+    base, path = lab.model(**WIDE), "model.layers.1.mlp.up_proj"
+    adapter = make_adapter(base, tmp_path / "adapter")
+    a = side(str(quantize(base, tmp_path / "nf4", "NF4")), adapter=adapter)
+    assert lab.run(a, side(make_merge(base, adapter, tmp_path / "sound")), max_kl=9).verdict == "agree"
+    lost = make_merge(base, adapter, tmp_path / "lost", mistake=scaled(0, path))
+    assert "lacks the adapter's update" in answer(lab.run(a, side(lost)))[2]
 
 
 def test_a_wrong_adapter_is_told_from_the_merge(lab, adapter, merge, tmp_path):
