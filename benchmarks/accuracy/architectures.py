@@ -1,4 +1,4 @@
-"""A tiny random checkpoint of any causal `model_type`, made from its own default config by one rule.
+"""A tiny random checkpoint of any `model_type`, made from its own default config by one rule.
 
 The rule knows the words that configs use for sizes, and no model by name.
 """
@@ -11,6 +11,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+CAUSAL = "AutoModelForCausalLM"
 LAYERS = 4
 MOST_PARAMETERS = 20_000_000
 # The first pattern that fits a key gives its size. Heads times their width is the hidden size, and twice that inside.
@@ -56,8 +57,18 @@ def model_types() -> list[str]:
     return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def make_architecture(folder: Path, model_type: str, seed: int = 0, **overrides: Any) -> Path:
-    """Raises CannotBuild if transformers itself cannot generate with any config that the rule gives."""
+def make_architecture(
+    folder: Path,
+    model_type: str,
+    seed: int = 0,
+    auto_class: str = CAUSAL,
+    anywhere: dict[str, Any] | None = None,
+    **overrides: Any,
+) -> Path:
+    """Raises CannotBuild if transformers itself cannot generate with any config that the rule gives.
+
+    `anywhere` are values for keys wherever the config has them.
+    """
     import transformers
 
     transformers.utils.logging.set_verbosity_error()
@@ -67,27 +78,30 @@ def make_architecture(folder: Path, model_type: str, seed: int = 0, **overrides:
     for count in range(3):
         for options in itertools.combinations(_OPTIONS, count):
             try:
-                _running_model(model_type, options, seed, overrides).save_pretrained(folder)
+                default = transformers.AutoConfig.for_model(model_type)
+                small = _shrunk(default.to_dict(), options, auto_class == CAUSAL, anywhere or {})
+                config = type(default).from_dict(small | overrides)
+                _running_model(config, auto_class, seed).save_pretrained(folder)
                 return folder
             except Exception as error:
                 problems.append(f"{type(error).__name__}: {' '.join(str(error).split())[:120]}")
     raise CannotBuild(problems[0])
 
 
-def _running_model(model_type: str, options: Collection[str], seed: int, overrides: dict[str, Any]) -> Any:
+def _running_model(config: Any, auto_class: str, seed: int) -> Any:
     import torch
     import transformers
-    from transformers import AutoConfig, AutoModelForCausalLM
 
-    default = AutoConfig.for_model(model_type)
-    config = type(default).from_dict(_shrunk(default.to_dict(), options) | overrides)
+    maker = getattr(transformers, auto_class)
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config).num_parameters()
+        size = maker.from_config(config).num_parameters()
     if size > MOST_PARAMETERS:
         raise CannotBuild(f"it keeps {size:,} parameters")
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    model = maker.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     _randomise(model)
+    if auto_class != CAUSAL:
+        return model
     if type(model.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise CannotBuild("transformers cannot load what it saves of the text model alone")
     ids = torch.arange(3, 23)[None]
@@ -99,7 +113,9 @@ def _running_model(model_type: str, options: Collection[str], seed: int, overrid
     return model
 
 
-def _shrunk(config: dict[str, Any], options: Collection[str]) -> dict[str, Any]:
+def _shrunk(
+    config: dict[str, Any], options: Collection[str], causal: bool, anywhere: dict[str, Any]
+) -> dict[str, Any]:
     depth = next((config[key] for key in _DEPTHS if isinstance(config.get(key), int)), None)
     small = {}
     for key, value in config.items():
@@ -108,8 +124,12 @@ def _shrunk(config: dict[str, Any], options: Collection[str]) -> dict[str, Any]:
             "derive" in options and (isinstance(value, list) or re.search("head_dim|layer_ids", key))
         ):
             continue
-        if isinstance(value, dict) and key.endswith("config"):
-            value = _shrunk(value, options)
+        if key in anywhere:
+            value = anywhere[key]
+        elif isinstance(value, dict) and key.endswith(
+            ("config", *(() if causal else ("encoder", "decoder")))
+        ):
+            value = _shrunk(value, options, causal, anywhere)
         elif re.search(r"token_(id|index)$|(pad|bos|eos)_index", key) and value is not None:
             value = 0 if "pad" in key else 1 if "bos" in key or "start" in key else 2
         elif re.search(r"attn_(layer_)?(indices|idxs)", key):
@@ -122,7 +142,7 @@ def _shrunk(config: dict[str, Any], options: Collection[str]) -> dict[str, Any]:
             value = size
         elif key.endswith("layer_ids") and isinstance(value, list):
             value = [1, 3]
-        elif key == "is_decoder":
+        elif key == "is_decoder" and causal:
             value = True
         small[key] = value
     if "qk_head_dim" in small:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect_cli.judge.results import Finding
 from bisect_cli.report.model import Report, SideReport
-from bisect_cli.report.text import at_tensor, counted, place_of, quoted, setting
+from bisect_cli.report.text import at_tensor, counted, number, place_of, quoted, setting
 from bisect_cli.report.views import findings, outputs, sections, source
 from bisect_cli.report.views.sections import Section, filled
 
@@ -30,6 +30,8 @@ def _effect(report: Report, first: Finding) -> str:
         return "A and B both come to values that are not finite"
     who = "A" if first.side == "a" else "B"
     fault = f"{who} has a fault" if first.side in ("a", "b") else "the sides differ inside"
+    if report.output != "text":
+        return _effect_without_text(report, who) or fault
     answered = [request for request in report.requests if request.a.tokens and request.b.tokens]
     steps = [step for step in map(outputs.parting_step, answered) if step is not None]
     if not answered:
@@ -42,6 +44,17 @@ def _effect(report: Report, first: Finding) -> str:
         return f"{fault}, though both give the same {counted(len(answered[0].b.tokens), 'token')}"
     when = f"after {counted(steps[0], 'token')}" if steps[0] else "from the first token"
     return f"{who} answers differently {when}"
+
+
+def _effect_without_text(report: Report, who: str) -> str | None:
+    impact = report.impact
+    if impact.top1_agreement is not None and impact.top1_agreement < 1:
+        return f"{who} gives another label"
+    if impact.same_order is False:
+        return f"{who} puts the results in another order"
+    if impact.cosine is not None:
+        return f"the cosine between the sides' outputs is {number(impact.cosine, 5)}"
+    return None
 
 
 def under_headline(report: Report) -> list[Section]:

@@ -27,7 +27,7 @@ MOST_ROWS = (
 )
 SAMPLE, ENDS = 192, 8
 MOST_TILED_ROWS = 4096  # over all tiles of a layer's input; of more, only some tiles are kept
-_LEAST_TILE = 64  # rows
+LEAST_TILE = 64  # rows
 _DECODER_INPUTS = ("inputs_embeds", "encoder_hidden_states")
 
 
@@ -182,7 +182,7 @@ class TowerWatcher:
         if self._asked_tiles is None or hidden.ndim != 3 or len(self._batch.lengths) > 1:
             return None
         count, rows = hidden.shape[:2]
-        if count * rows <= MOST_TILED_ROWS or rows < max(count, _LEAST_TILE):
+        if count * rows <= MOST_TILED_ROWS or rows < max(count, LEAST_TILE):
             return None
         return np.unique([0, count - 1, *(tile for tile in self._asked_tiles if tile < count)]), count
 
