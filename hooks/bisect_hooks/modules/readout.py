@@ -91,7 +91,7 @@ def _config(place: Path) -> dict[str, Any]:
 def _modes(config: dict[str, Any]) -> list[Function]:
     if named := config.get("pooling_mode"):
         return [POOLINGS[name] for name in ([named] if isinstance(named, str) else named)]
-    keys = {name: (f"pooling_mode_{name}{end}" for end in ("", "_token", "_tokens")) for name in POOLINGS}
+    keys = {name: [f"pooling_mode_{name}{end}" for end in ("", "_token", "_tokens")] for name in POOLINGS}
     return [POOLINGS[name] for name in POOLINGS if any(map(config.get, keys[name]))] or [POOLINGS["mean"]]
 
 

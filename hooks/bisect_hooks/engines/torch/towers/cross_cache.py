@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -23,8 +23,10 @@ class CrossCache:
         self._cache: Any = None
         self._written: dict[int, tuple[str, list[torch.Tensor]]] = {}  # by layer, with the path of the writer
 
-    def before_pass(self, stack: ExitStack, cache: Any) -> None:
-        cache = getattr(cache, "cross_attention_cache", None)
+    def before_pass(self, stack: ExitStack, arguments: Iterable[Any]) -> None:
+        """`arguments` are the decoder's."""
+        caches = (each.cross_attention_cache for each in arguments if hasattr(each, "cross_attention_cache"))
+        cache = next(caches, None)
         if cache is not None and self._cache is None:
             self._cache = cache
             stack.enter_context(substituted(vars(cache), "update", partial(self._update, cache.update)))

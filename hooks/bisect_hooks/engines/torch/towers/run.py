@@ -36,7 +36,7 @@ def watch_towers(
 
     def before_pass(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         cross.check(generation.step)
-        cross.before_pass(stack, kwargs.get("past_key_values"))
+        cross.before_pass(stack, kwargs.values())
 
     if towers.decoder and not tap.replaces:
         stack.enter_context(towers.decoder.module.register_forward_pre_hook(before_pass, with_kwargs=True))
