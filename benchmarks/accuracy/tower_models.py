@@ -77,6 +77,7 @@ def _reads(model_type: str) -> str | None:
 
 def _processor(folder: Path, model_type: str) -> Any:
     import transformers
+
     from tests.media import word_tokenizer
 
     size = {"height": SIDE, "width": SIDE}
