@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
-
-from threadpoolctl import threadpool_limits
 
 from bisect_cli.case.addresses import shows_tensors
 from bisect_cli.case.lending import with_lenders
@@ -14,26 +11,22 @@ from bisect_cli.case.types import Case, Options
 from bisect_cli.compare_encoders import compare_encoders
 from bisect_cli.errors import CaseError
 from bisect_cli.explain import compilation, confirm, costs, disturbance, line, overflow, rounding, witness
+from bisect_cli.explain.examination import Examination, few_blas_threads, matched_referee
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.inputs import compare_inputs
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
 from bisect_cli.explain.towers import with_tower_faults
-from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.outputs import DEFAULT_MAX_KL
-from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.verdict import Demands, decide
 from bisect_cli.progress import Progress, silent
-from bisect_cli.recording import symptom, zoom
+from bisect_cli.recording import symptom
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.plan import planned_sources
-from bisect_cli.recording.related import require_common_weights, require_whole_checkpoint
-from bisect_cli.recording.sources import for_prompts
-from bisect_cli.referee.choice import choose_referee, prepared
-from bisect_cli.referee.examine import examine, plain_rule
+from bisect_cli.recording.related import require_whole_checkpoint
+from bisect_cli.recording.sources import Sources, for_prompts
+from bisect_cli.referee.examine import layer_count
 from bisect_cli.referee.interface import Referee
-from bisect_cli.referee.match import match
-from bisect_cli.referee.towers import examine_towers
 from bisect_cli.report.build.inputs import inputs_report
 from bisect_cli.report.build.plan import dry_run
 from bisect_cli.report.build.report import write_report
@@ -88,53 +81,30 @@ def compare_in(
     if a.description.gives != "text" or b.description.gives != "text":
         report = compare_encoders(sources, passes, case)
         return report.model_copy(update={"warnings": [*report.warnings, *inputs.notes]})
+    outcome = _judged(sources, passes, case, confirming)
+    outcome = replace(outcome, warnings=[*outcome.warnings, *inputs.notes])
+    if confirming:
+        outcome = _confirmed(sources, outcome)
+    if inspect:
+        inspect(outcome)
+    return write_report(outcome)
+
+
+def _judged(sources: Sources, passes: Passes, case: Case, confirming: bool) -> Outcome:
+    options = case.options
     survey = Survey(passes, options, sources.in_turn)
     survey.sift()
-    traces = passes.record()
-    require_common_weights(traces.a.manifest, traces.b.manifest)
-    referee = choose_referee(sources, a, b, traces.a, options.referee)
-    a.rename(match(traces.a, referee), traces.a)
-    b.rename(match(traces.b, referee), traces.b)
+    first = passes.record()
+    examination = Examination(sources, passes, matched_referee(sources, passes, first, options), options)
+    look = examination.look(first, passes)
+    if survey.examine_the_rest(look, examination, after_fault=confirming):
+        look = examination.look(passes.record(), passes)
+    look, unseen_rows = examination.zoomed(look)
 
-    def look(traces: Traces, passes: Passes = passes) -> tuple[Traces, list[Pair], Evidence]:
-        nonlocal referee
-        pairs = passes.pairs(traces)
-        if pairs and not plain_rule(options):
-            referee = prepared(referee, passes, traces)
-        sources.make_way()
-        with _blas_threads():
-            evidence = examine(a, b, pairs, referee, options, passes.progress) if pairs else Evidence()
-            evidence.towers = examine_towers(passes, traces, [p.b.line for p in pairs], referee, options)
-        return traces, pairs, evidence
-
-    traces, pairs, evidence = look(traces)
-    if survey.examine_the_rest(pairs, evidence, look, after_fault=confirming):
-        traces, pairs, evidence = look(passes.record())
-    if evidence.towers.suspect_tiles and not evidence.towers.faults and b.live:
-        passes.tiles = evidence.towers.suspect_tiles
-        traces, pairs, evidence = look(passes.record())
-    rows: set[int] = set()
-    more = zoom.rows_worth_a_look(pairs, evidence, first_round=True)
-    replayed = bool(referee.name) and not plain_rule(options)  # then B's rows are judged without A's
-    for _ in range(zoom.ROUNDS if b.live and (a.live or replayed) else 0):
-        if not more:
-            break
-        rows |= more
-        closer_traces, closer_pairs, closer = look(
-            passes.record(
-                also=rows, both=bool(evidence.faults or evidence.shared or evidence.suspects.get("a"))
-            )
-        )
-        if evidence.faults and not closer.faults:
-            break  # a fault that comes and goes: keep the run that showed it
-        traces, pairs, evidence = closer_traces, closer_pairs, closer
-        more = zoom.rows_worth_a_look(pairs, evidence, first_round=False) - rows
-
-    if not a.live and not evidence.faults:
-        more |= rows  # B is right where the sketches part, so A may not be
+    traces, pairs, evidence, referee = look.traces, look.pairs, look.evidence, examination.referee
     survey.take_answers(pairs)
     survey.take_evidence(pairs, evidence)
-    with _blas_threads():
+    with few_blas_threads():
         faults = conclude(evidence, pairs, passes, referee, options, survey)
     faults = with_tower_faults(faults, evidence.towers, passes)
     faults, shared, doubts = witness.review(faults, evidence, passes, referee, options.referee is not None)
@@ -149,9 +119,9 @@ def compare_in(
         else {}
     )
     faults = overflow.with_overflow(faults, peaks)
-    demands = replace(_demands(options, passes, traces, referee, more), failed=survey.failing)
+    demands = replace(_demands(options, passes, traces, referee, unseen_rows), failed=survey.failing)
     decision = decide(faults, evidence, pairs, survey.answers.values(), demands)
-    outcome = Outcome(
+    return Outcome(
         case,
         passes,
         traces,
@@ -161,36 +131,36 @@ def compare_in(
         evidence,
         faults,
         decision,
-        compiled.notes + warnings + doubts + inputs.notes,
-        more,
+        compiled.notes + warnings + doubts,
+        unseen_rows,
         shared,
         headroom=overflow.headroom_of(peaks),
     )
-    if confirming and not faults:
-        evidence.costs = costs.with_kl(passes, pairs, evidence)
-    if confirming and decision.rounding and not evidence.added_errors:
-        outcome = replace(outcome, costliest=rounding.costliest(passes, traces, survey.answers))
-    if confirming and faults and not evidence.towers.faults:
-        outcome = replace(outcome, confirmation=confirm.trials(sources, passes, traces, referee, faults))
-        outcome = replace(outcome, faults=line.with_lines(sources, passes, traces, referee, faults))
-    if inspect:
-        inspect(outcome)
-    return write_report(outcome)
+
+
+def _confirmed(sources: Sources, outcome: Outcome) -> Outcome:
+    """With what takes further runs: the culprit's effect and its line, or else where rounding costs most."""
+    passes, traces, evidence, faults = outcome.passes, outcome.traces, outcome.evidence, outcome.faults
+    if not faults:
+        evidence.costs = costs.with_kl(passes, outcome.pairs, evidence)
+    if outcome.decision.rounding and not evidence.added_errors:
+        return replace(outcome, costliest=rounding.costliest(passes, traces, outcome.survey.answers))
+    if not faults or evidence.towers.faults:
+        return outcome
+    return replace(
+        outcome,
+        confirmation=confirm.trials(sources, passes, traces, outcome.referee, faults),
+        faults=line.with_lines(sources, passes, traces, outcome.referee, faults),
+    )
 
 
 def _demands(options: Options, passes: Passes, traces: Traces, referee: Referee, rows: set[int]) -> Demands:
-    spec = referee.spec or passes.b.description.spec
     return Demands(
         requests=len(passes.work.lines),
-        layers=len(spec.layers) if spec else max((*traces.a.layers(), *traces.b.layers(), 0)) + 1,
+        layers=max(layer_count(referee.spec or passes.b.description.spec, traces.a, traces.b), 1),
         max_kl=DEFAULT_MAX_KL if options.max_kl is None else options.max_kl,
         ignore=options.ignore,
         require=options.require,
         rows=rows,
         cache_free=passes.alone,
     )
-
-
-def _blas_threads() -> threadpool_limits:
-    """A replay is many small products, between which further threads mostly spin."""
-    return threadpool_limits(max((os.cpu_count() or 1) // 4, 1), "blas")

@@ -6,12 +6,13 @@ of the others are examined too if the user asks, if a side is a recording, or to
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_cli.case.types import Options
+from bisect_cli.explain.examination import Examination, Look
 from bisect_cli.judge.answers import Answer, answer_of
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.recorded import Line, Pair
@@ -28,8 +29,6 @@ DUG = 4  # and then the layers of this many, the worst, and of the earliest that
 AT_ONCE = 16  # requests in one pass
 AT_ONCE_IN_TURN = 256  # of logits alone, where each pass loads the models anew
 ROWS_AT_ONCE = 2048  # positions in one pass whose layers are examined
-
-Look = Callable[[Traces, Passes], tuple[Traces, list[Pair], Evidence]]
 
 
 @dataclass(frozen=True)
@@ -78,14 +77,12 @@ class Survey:
         ]
         passes.work = passes.all.around([*worst, earliest, *odd[:1]])
 
-    def examine_the_rest(
-        self, pairs: Sequence[Pair], evidence: Evidence, look: Look, after_fault: bool
-    ) -> bool:
+    def examine_the_rest(self, look: Look, examination: Examination, after_fault: bool) -> bool:
         """Returns whether the passes now hold other requests, which need a closer look.
 
-        `evidence` is that of the requests chosen so far. With `after_fault`, a fault in it is looked for in all.
+        `look` is at the requests chosen so far. With `after_fault`, a fault in it is looked for in all.
         """
-        passes = self._passes
+        passes, pairs, evidence = self._passes, look.pairs, look.evidence
         if passes.work == passes.all or any(f.finding.stage == "weights" for f in evidence.faults.ordered()):
             return False  # a wrong weight is no one request's
         asked = self._options.rows == "all" or not (passes.a.live and passes.b.live)
@@ -94,7 +91,8 @@ class Survey:
         usual = min((_reach(evidence, sides) for sides in pairs), default=0)
         worth: dict[str, list[int]] = {"shared": [], "thin": [], "sketch": []}
         for part in self._parts("Checking the layers", AT_ONCE, ROWS_AT_ONCE):
-            traces, some, found = look(part.record(), part)
+            other = examination.look(part.record(), part)
+            some, found = other.pairs, other.evidence
             self.take_evidence(some, found)
             worth["shared"] += [fault.finding.request for fault in found.shared.ordered()]
             for sides in some:
@@ -102,7 +100,7 @@ class Survey:
                     worth["thin"].append(sides.b.line.number)
                 if zoom.rows_worth_a_look([sides], Evidence(), first_round=True):
                     worth["sketch"].append(sides.b.line.number)
-            part.discard(traces)
+            part.discard(other.traces)
         numbers = {min(found) for found in (self.failing, *worth.values()) if found}
         if numbers <= {line.number for line in passes.work.lines}:
             return False
@@ -146,6 +144,8 @@ class Survey:
                 found[number] = int(np.concatenate(rows).min())
             elif stray := self.stray_logit(sides, evidence):
                 found[number] = stray.position
+        for fault in evidence.towers.faults:
+            found.setdefault(fault.finding.request, None)
         for fault in evidence.faults.ordered() or evidence.unexplained_drift.ordered():
             found.setdefault(fault.finding.request, fault.finding.position)
         return found

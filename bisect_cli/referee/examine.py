@@ -27,6 +27,8 @@ from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.updates import UpdateReview
 from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage_of_weight
 from bisect_hooks.core.names import matches
+from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import CALIBRATED, Weight
 
 GROSS_WEIGHT_ERROR = 0.3  # over the whole tensor; two unrelated weights are 1.4 apart
@@ -35,6 +37,10 @@ GROSS_WEIGHT_ERROR = 0.3  # over the whole tensor; two unrelated weights are 1.4
 def plain_rule(options: Options) -> PlainRule | None:
     limits = options.threshold, options.atol, options.rtol
     return None if all(limit is None for limit in limits) else PlainRule(*limits)
+
+
+def layer_count(spec: Spec | None, a: Trace, b: Trace) -> int:
+    return len(spec.layers) if spec else max((*a.layers(), *b.layers(), -1)) + 1
 
 
 def examine(
@@ -51,9 +57,7 @@ def examine(
     traces = pairs[0].a.trace, pairs[0].b.trace
     prints: dict[Letter, Any] = {"a": fingerprints_by_layer(traces[0]), "b": fingerprints_by_layer(traces[1])}
     aliases = {k: trace.manifest.description.aliases for k, trace in zip("ab", traces)}
-    count = (
-        len(referee.spec.layers) if referee.spec else max((*traces[0].layers(), *traces[1].layers(), -1)) + 1
-    )
+    count = layer_count(referee.spec, *traces)
     stages = [
         (None, "embed"),
         *((layer, "out") for layer in range(count)),
