@@ -90,7 +90,8 @@ def _finding(
         notes[f"The sides' {key} differ as two libraries' rounding may (error {error:.2g})."] = None
     if counts[0] == counts[1]:
         return None
-    by_count = Cause(kind=PLACEHOLDERS, evidence=f"From the same values, {_counted(counts)}.")
+    advice = "Check how many tokens B's processor and its chat template put in for each file."
+    by_count = Cause(kind=PLACEHOLDERS, evidence=f"From the same values, {_counted(counts)}.", advice=advice)
     return _found(line, prompt, PLACEHOLDERS, [by_count, *causes_by_settings(*makers, None)], [])
 
 
