@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 # Strict JSON has no NaN or infinity: they become null.
 Number = Annotated[float | None, AfterValidator(lambda x: x if x is not None and math.isfinite(x) else None)]
@@ -100,21 +100,21 @@ class CulpritLine(SourceLine):
 
 class Tile(Model):
     number: int
-    picture: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$", max_length=200_000)]
+    picture: str
     """What the model was given, as a small JPEG in base64."""
-    ratios: Annotated[list[Number], Field(max_length=MOST_PATCHES)]
+    ratios: list[Number]
     """[patch], row by row: error over allowance. Null where it was not compared."""
 
 
 class Patches(Model):
     """A tensor of a vision tower, laid on the image."""
 
-    rows: Annotated[int, Field(ge=1, le=MOST_PATCHES)]
-    columns: Annotated[int, Field(ge=1, le=MOST_PATCHES)]
+    rows: int
+    columns: int
     extra: int = 0
     """How many of each tile's first rows were taken to be no patch, as a class token is."""
     of_tiles: int = 1
-    tiles: Annotated[list[Tile], Field(max_length=MOST_TILES)] = []
+    tiles: list[Tile] = []
     """Those with the most patches over their allowance."""
 
 

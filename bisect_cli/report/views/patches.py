@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import re
+
 from markupsafe import Markup
 
-from bisect_cli.judge.results import Patches, Tile
+from bisect_cli.judge.results import MOST_PATCHES, MOST_TILES, Patches, Tile
 from bisect_cli.report.text import number
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]{1,200000}")
+
+
+def drawn(patches: Patches | None) -> list[Tile]:
+    """A report may be a stranger's, so only tiles that are as a run writes them."""
+    if patches is None or patches.columns < 1:
+        return []
+    return [
+        tile
+        for tile in patches.tiles[:MOST_TILES]
+        if 0 < len(tile.ratios) == patches.rows * patches.columns <= MOST_PATCHES
+        and _BASE64.fullmatch(tile.picture)
+    ]
 
 
 def picture(tile: Tile) -> Markup:

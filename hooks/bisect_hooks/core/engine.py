@@ -146,6 +146,8 @@ class Engine(ABC):
 
     def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed | None:
         """What its processor makes of a prompt, with `changes` to `Processed.settings`. None: it cannot show that."""
+        if refusal := not_taken(self, prompt):
+            raise refusal
         return None
 
     def tokenizer(self) -> Tokenizer | None:
