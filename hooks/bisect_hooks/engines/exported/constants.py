@@ -60,6 +60,14 @@ class Constant:
             lambda: np.broadcast_to(scale.floats(), self.shape),
         )
 
+    def scaled(self, factors: Constant) -> Constant:
+        steps = self.steps
+        return replace(
+            self,
+            read=lambda: self.floats() * factors.floats(),
+            steps=(lambda: steps() * factors.floats()) if steps else None,
+        )
+
     def spread(self, shape: Sequence[int], axis: int, block: int = 0) -> Constant:
         """A scale or zero point (one, one for each index of `axis`, or one a block), fit to multiply `shape`."""
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.types import Description, Note, Watch, Weight
 from bisect_hooks.engines.exported.folders import Folders
 from bisect_hooks.engines.exported.points import Point, Points, weight_keys
@@ -21,7 +22,9 @@ class Exported(Engine):
     def __init__(self, runtime: Runtime, folders: Folders, points: Points) -> None:
         self.runtime, self.graph, self.folders = runtime, runtime.graph, folders
         self.points = points
-        self.reader = Reader(points.flow, runtime.describe().dtype)
+        factors = self.graph.format_of_factors
+        self.reader = Reader(points.flow, coarsest([runtime.describe().dtype, factors]))
+        self._angles = factors if any(node.kind == "Cos" for node in self.graph.nodes) else "float32"
         self.unbatched = False  # some batch was run one sequence at a time
         self._sessions: dict[bool, Session] = {}
 
@@ -39,6 +42,7 @@ class Exported(Engine):
         own = self.runtime.describe()
         return replace(
             own,
+            angles=self._angles,
             origins=self.points.origins,
             operations=tuple(self.points.operations),
             notes=(*own.notes, *self.folders.notes(), *self._notes()),

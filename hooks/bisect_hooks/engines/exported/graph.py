@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from bisect_hooks.core.formats import FLOATS, coarsest
 from bisect_hooks.engines.exported.constants import Constant
 
 QUANTISERS = ("QuantizeLinear", "FakeQuantize")
@@ -45,6 +47,14 @@ class Graph:
     # Sums that a fused operator makes and never shows, each with its two terms.
     sums: dict[str, tuple[str, str]] = field(default_factory=dict)
     states: tuple[str, ...] = ()  # what the runtime keeps from call to call by itself
+
+    @property
+    def format_of_factors(self) -> str:
+        """A converter that narrows the weights may narrow scales and RoPE's frequencies with them."""
+        operands = (name for node in self.nodes if node.kind in ("Mul", "Div", "Add") for name in node.inputs)
+        factors = (self.constants[name] for name in operands if name in self.constants)
+        formats = (each.format for each in factors if math.prod(each.shape) == 1 and each.format in FLOATS)
+        return coarsest([self.format, *formats])
 
 
 class Flow:

@@ -85,10 +85,12 @@ def _linear(flow: Flow, node: Node) -> Unit | None:
         return None
     if not node.attributes.get("transposed"):
         matrix = matrix.rearranged(lambda values: values.T)
-    unit = Unit(
-        LINEAR, node, matrix, _vector(flow, node.input(2)), flow.before(node.inputs[0]), node.outputs[0]
-    )
-    return _with_bias(flow, unit)
+    x = flow.before(node.inputs[0])
+    # A quantiser that smooths has moved a factor for each channel out of the matrix, into a node of its own.
+    scaling = flow.maker[x] if flow.is_made_by(x, ("Mul",), 1) and matrix.steps else None
+    if scaling and not _norm(flow, scaling) and (factors := _vector(flow, *scaling.inputs)):
+        matrix, x = matrix.scaled(factors), flow.before(flow.gateway(x))
+    return _with_bias(flow, Unit(LINEAR, node, matrix, _vector(flow, node.input(2)), x, node.outputs[0]))
 
 
 def _norm(flow: Flow, node: Node) -> Unit | None:
