@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import onnx
 
 from bisect_hooks.engines.onnx.settings import NO_TELEMETRY as QUIET_ONNX
@@ -133,6 +135,20 @@ def in_int8(path: Path, per_channel: bool = False) -> Path:
     result = _beside(path, "int8-by-channel" if per_channel else "int8")
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(path, result, per_channel=per_channel, reduce_range=True, extra_options=options)
+    return result
+
+
+def on_fixed_grids(path: Path) -> Path:
+    """An encoder in the QDQ form, calibrated on every token of a tiny vocabulary."""
+    from onnxruntime.quantization import quantize_static
+
+    ids = np.arange(128).reshape(-1, 8)
+    given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    batches = iter([{port.name: given[port.name] for port in onnx.load(path).graph.input}])
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    quantize_static(
+        path, result := _beside(path, "qdq"), reader, op_types_to_quantize=["MatMul"], reduce_range=True
+    )
     return result
 
 

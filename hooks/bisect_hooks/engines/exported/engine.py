@@ -83,7 +83,7 @@ class Exported(Engine):
             yield Note(
                 "activations",
                 "The graph rounds its activations to fixed grids. Its tensors were held only to what 4 bits allow, "
-                "so a small fault would pass.",
+                "and its biases were not compared, so a small fault would pass.",
             )
         if self.unbatched:
             yield Note(

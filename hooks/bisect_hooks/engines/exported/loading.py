@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from bisect_hooks.core.engine import Engine
 from bisect_hooks.core.errors import Refusal
@@ -12,6 +13,7 @@ from bisect_hooks.engines.exported.decoding import Decoder
 from bisect_hooks.engines.exported.encoding import Encoder
 from bisect_hooks.engines.exported.folders import Folders
 from bisect_hooks.engines.exported.graph import Flow, Graph
+from bisect_hooks.engines.exported.reading import has_fixed_grids
 from bisect_hooks.engines.exported.runtime import Runtime
 from bisect_hooks.engines.exported.units import TABLE, Unit, find_units
 
@@ -21,6 +23,8 @@ def load_exported(runtime: Runtime, settings: Settings) -> Engine:
     inputs.check_inputs(graph, runtime.path.name)
     flow = Flow(graph, inputs.IDS)
     units = find_units(flow)
+    if has_fixed_grids(flow):  # a quantiser that calibrates shifts the biases on purpose
+        units = [replace(unit, bias=None) for unit in units]
     output = "logits" if "logits" in graph.outputs else graph.outputs[0]
     if output not in flow.maker:
         raise Refusal(f"The graph's output {output} does not depend on {inputs.IDS}. Export the model again.")

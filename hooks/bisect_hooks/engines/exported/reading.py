@@ -20,12 +20,16 @@ UNMEASURED = "uint4/row"
 _NOISE_MARGIN = 1.5  # a row's noise is a random draw round its mean
 
 
+def has_fixed_grids(flow: Flow) -> bool:
+    return any(
+        node.kind in (*QUANTISERS, "QAttention") or node.kind.startswith("QLinear") for node in flow.nodes
+    )
+
+
 class Reader:
     def __init__(self, flow: Flow, dtype: str) -> None:
         self._sums, self._constants = flow.graph.sums, flow.graph.constants
-        self.is_coarse = any(
-            node.kind in (*QUANTISERS, "QAttention") or node.kind.startswith("QLinear") for node in flow.nodes
-        )
+        self.is_coarse = has_fixed_grids(flow)
         self.format = UNMEASURED if self.is_coarse else dtype
 
     def needed(self, points: Iterable[Point]) -> list[str]:

@@ -27,6 +27,7 @@ def test_openvino_keeps_every_promise_on_a_stateful_model(llama, llama_graph):
         (exports.with_external_data, EXACT),
         (exports.in_float16, {}),
         (exports.in_int8, {}),
+        (lambda path: exports.as_openvino(path, float16=True), EXACT),
     ],
 )
 def test_a_healthy_conversion_agrees_at_every_tensor(compare, llama, llama_graph, convert, settings):

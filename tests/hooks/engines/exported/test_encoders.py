@@ -69,6 +69,12 @@ def test_a_wrong_node_is_found_with_no_names_to_go_by(compare, plant, bert, grap
     assert [(found.module, found.side) for found in report.findings] == [(f"encoder.layer.1.{module}", "b")]
 
 
+def test_a_graph_on_fixed_grids_is_judged_coarsely_and_says_so(compare, plant, bert, graph):
+    report = compare(bert, exports.on_fixed_grids(plant(graph, "a matrix transposed", "key")))
+    assert report.first.module == "encoder.layer.1.attention.self.key"
+    assert "activations" in [note.kind for note in report.not_checked]
+
+
 def test_two_graphs_are_refereed_by_their_checkpoint(compare, plant, bert, graph):
     a = {"engine": "onnx", "model": str(graph), "checkpoint": str(bert)}
     first = compare(a, plant(graph, "a norm's epsilon")).first
