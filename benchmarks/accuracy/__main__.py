@@ -12,10 +12,15 @@ from pathlib import Path
 
 from benchmarks.accuracy import suites
 
+# Work on the tool with a seed under 100. If a miss on this one leads to a change, replace it.
+HELD_OUT_SEED = 418
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--seed", type=int, default=1, help="0 was used for tuning (default: 1)")
+    parser.add_argument(
+        "--seed", type=int, default=HELD_OUT_SEED, help="nothing was tuned on the default, %(default)s"
+    )
     parser.add_argument("--only", action="append", choices=suites.names(), help="a suite; may be repeated")
     parser.add_argument("--match", default="", help="only trials whose kind or name holds this text")
     parser.add_argument("--size", type=float, default=1.0, help="scales the number of trials (default: 1)")
@@ -45,6 +50,8 @@ def main() -> None:
     if options.device:
         options.only = ["device"]
         print(f"{_machine(parser, options.device)}; seed {options.seed}, size {options.size:g}\n")
+    else:
+        print(f"Seed {options.seed}, size {options.size:g}\n")
     _run(options)
 
 

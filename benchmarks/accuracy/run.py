@@ -52,7 +52,7 @@ def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
     if trial.scorer:
         result = trial.scorer(result, report)
     if trial.baselines and {"a", "b"} <= set(pool.watched):
-        result = replace(result, baselines=_baselines(trial.case, truth, pool))
+        result = replace(result, baselines=_baselines(trial.case, truth, pool), narrowest=_narrowest(trial))
     return replace(result, seconds=time.monotonic() - started)
 
 
@@ -94,14 +94,31 @@ def _excess(report: Report, healthy: Case, layer: int | None, pool: LocalPool) -
     return max(error / max(honest.get(tensor, 0.0), least) for tensor, error in errors(report).items())
 
 
-def _baselines(case: Case, truth: Truth, pool: LocalPool) -> dict[str, bool]:
+def _baselines(case: Case, truth: Truth, pool: LocalPool) -> dict[str, list[float]]:
     """They are let off lightly: the layer and tensor of one fault will do, and `attn` for its cache."""
     a, b = pool.watched["a"], pool.watched["b"]
-    twin = pool.runner(Side("twin", trusted(case.a.settings["model"]) | {"dtype": "bfloat16"}))
-    blamed = baselines.blame(a, b, twin.record(Job(work_of(a, None).following(a), a.manifest.watch)))
-    right = {(p.layer, tensor) for fault in truth.faults for p in fault for tensor in p.tensors or ()}
-    right |= {(layer, "attn") for layer, tensor in right if tensor in CACHES}
-    return {name: site in right if right else site is None for name, site in blamed.items()}
+    twin = pool.runner(twin_of(case)).record(Job(work_of(a, None).following(a), a.manifest.watch))
+    places = {(p.layer, tensor) for fault in truth.faults for p in fault for tensor in p.tensors or ()}
+    places |= {(layer, "attn") for layer, tensor in places if tensor in CACHES}
+    right = places if truth.faults else {None}
+    return {
+        variant: [limit for limit in baselines.LIMITS if blamed.get(limit) in right]
+        for variant, blamed in baselines.blame(a, b, twin).items()
+    }
+
+
+def twin_of(case: Case) -> Side:
+    """A's model, healthy, in B's number formats. Those that only jax has make it B itself, without the fault."""
+    b = case.b.settings
+    if b["engine"] == "jax" and b.keys() & {"quantize", "cache_dtype", "norm_dtype"}:
+        return Side("twin", {key: value for key, value in b.items() if key != "patch"})
+    formats = {key: b[key] for key in ("dtype", "autocast") if key in b}
+    return Side("twin", trusted(case.a.settings["model"]) | formats)
+
+
+def _narrowest(trial: Trial) -> str:
+    settings = trial.case.b.settings
+    return next((settings[key] for key in ("cache_dtype", "autocast") if key in settings), trial.format)
 
 
 def _kl_by_prompt(case: Case, pool: LocalPool) -> tuple[float, ...]:

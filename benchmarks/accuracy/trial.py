@@ -85,6 +85,7 @@ class Result:
     side_named: bool = False
     said: str = ""
     referee: str | None = None
-    baselines: dict[str, bool] = field(default_factory=dict)
+    baselines: dict[str, list[float]] = field(default_factory=dict)  # by variant, the limits that are right
+    narrowest: str = ""  # of B's number formats; the baselines get a setting for each
     kl: tuple[float, ...] = ()
     seconds: float = 0.0

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.accuracy import faults, subjects
+from benchmarks.accuracy import baselines, faults, rivals, subjects
 from benchmarks.accuracy.context import Context, case, in_format, trusted
 from benchmarks.accuracy.injection import Injection
 from benchmarks.accuracy.local import LocalPool
-from benchmarks.accuracy.run import run_suite, run_trial, score
+from benchmarks.accuracy.run import run_suite, run_trial, score, twin_of
 from benchmarks.accuracy.tables import markdown
 from benchmarks.accuracy.trial import HEALTHY, Place, Result, Trial, fault_at
 from bisect_cli.judge.results import Cause, Finding
@@ -47,13 +47,13 @@ def test_each_kind_of_faulty_operation_is_placed(context, pool, kind):
     ("format", "tensor", "change"),
     [("float16", "attn_norm", {"gain": 1.005}), ("bfloat16", "attn", {"scale": 1.05})],
 )
-def test_a_small_fault_in_half_precision_is_placed_where_allclose_blames_rounding(
+def test_a_small_fault_in_half_precision_is_placed_where_a_usual_allclose_blames_rounding(
     context, pool, format, tensor, change
 ):
     injection = Injection(2, (tensor,), change, ("norm", "scale"))
     result = run_trial("injected", subjects.tiny(context, "llama").trial("small", [injection], format), pool)
     assert result.right, result.said
-    assert not result.baselines["allclose"]
+    assert not rivals.Setting("rtol 0.001, atol", 1e-3).is_right(result)
     assert "| small | 1 | 1 |" in markdown([result])
 
 
@@ -76,6 +76,35 @@ def test_a_fault_far_below_rounding_does_not_count(context, pool):
     injection = Injection(1, ("attn_norm",), {"gain": 1.0001}, ())
     result = run(subjects.tiny(context, "llama").trial("tiny", [injection], "bfloat16"), pool)
     assert (result.counts, result.verdict) == (False, "agree")
+    assert "| tiny | 0 | 0 | 0 | 0 | 0 | 0 | 1 | 0 | 0 |" in markdown([result])
+
+
+def test_each_rival_rule_has_a_setting_that_places_a_clear_fault_and_passes_rounding(context, pool):
+    subject = subjects.tiny(context, "llama")
+    fault = subject.trial("noise", [Injection(2, ("q",), {"noise": 0.3}, ())], "float16")
+    results = [run_trial("injected", trial, pool) for trial in (fault, Trial("llama", "dtype", fault.case))]
+    for rule in baselines.RULES:
+        assert f"| {rule}, a setting for each format | 1 of 1 | 0 of 1 |" in markdown(results)
+    assert not any(rivals.Setting(baselines.COSINE, 1e-14).is_right(result) for result in results)
+
+
+def test_a_rival_gets_the_setting_with_the_fewest_misses_and_false_alarms_in_each_format():
+    def result(format, faulty, *limits):
+        return replace(BLANK, narrowest=format, faulty=faulty, baselines={baselines.COSINE: limits})
+
+    results = [
+        *[result("float32", True, 1e-9, 1e-8), result("float32", False, 1e-8, 1e-3)],
+        *[result("bfloat16", True, 1e-4), result("bfloat16", False, 1e-3)],
+    ]
+    best = rivals.best_by_format("cosine", results)
+    assert (best["float32"].limit, best["bfloat16"].limit) == (1e-8, 1e-3)
+
+
+@pytest.mark.parametrize("format", ["float32", "float16", "int4"])
+def test_the_twin_of_the_ratio_rule_has_the_format_of_b_and_not_its_fault(format):
+    b = in_format("model", "torch", format)
+    twin = twin_of(case(trusted("model"), b | {"patch": "fault.py:patch"}, [], 1)).settings
+    assert b.items() <= twin.items() and "patch" not in twin
 
 
 FOUND = {"stage": "prefill", "layer": 1, "tensor": "attn", "position": 8, "method": "replay"}

@@ -50,7 +50,7 @@ def trials(context: Context) -> Iterator[Trial]:
 
 
 def table(results: Sequence[Result]) -> str:
-    return tables.scores(results) + "\n\n" + tables.scores([r for r in results if r.counts], by="format")
+    return tables.scores(results) + "\n\n" + tables.scores(results, by="format")
 
 
 def _promised(context: Context, subject: Subject) -> Iterator[Trial]:

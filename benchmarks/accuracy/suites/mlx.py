@@ -25,7 +25,8 @@ def trials(context: Context) -> Iterator[Trial]:
     def trial(name: str, model: str, truth: Truth = HEALTHY, length: int = 20, **settings: Any) -> Trial:
         b = {"engine": "mlx", "model": model, "python": python, "dtype": "float32", **settings}
         both = case(trusted(model), b, [context.tokens(length)], STEPS)
-        return Trial(name, name, both, truth, b["dtype"])
+        # No other engine quantises as MLX does, so the ratio rule would have no twin.
+        return Trial(name, name, both, truth, b["dtype"], baselines="q_bits" not in b)
 
     def tiny(name: str, family: str, **config: Any) -> str:
         return str(make_checkpoint(context.folder / f"mlx-{name}", family, context.seed, **config))
