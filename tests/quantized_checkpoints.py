@@ -26,6 +26,7 @@ BLOCK = 32
 _WRITTEN_ELSEWHERE = ("torchao", "llm-compressor", "GPTQ")
 _LOADED_ELSEWHERE = ("torchao", "GPTQ", "AWQ")
 _VARIABLES = {"GPTQMODEL_CPU_WORKERS": "2"}  # by itself it takes half the cores, and does not start with one
+_LINEARS = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight")
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
@@ -37,6 +38,10 @@ def quantize(source, folder, format):
             if path.name.startswith(("tokenizer", "special_tokens", "chat_template", "generation_config")):
                 shutil.copyfile(path, folder / path.name)
     return folder
+
+
+def needs_environment(format):
+    return format.startswith((*_WRITTEN_ELSEWHERE, *_LOADED_ELSEWHERE))
 
 
 def quantize_anywhere(source, folder, format):
@@ -101,15 +106,16 @@ def _compressed_tensors(source, folder, preset):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    model, scheme, peaks = _load(source).requires_grad_(False), _scheme(preset), {}
-    linears = [module for module in model.model.modules() if isinstance(module, torch.nn.Linear)]
-    if scheme.input_activations and scheme.input_activations.dynamic is not True:
-        note = lambda module, args: peaks.__setitem__(module, args[0].abs().max().reshape(1))  # noqa: E731
-        hooks = [module.register_forward_pre_hook(note) for module in linears]
-        model(_calibration(model))
-        for hook in hooks:
-            hook.remove()
-    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
+    tensors, scheme = load_file(source / "model.safetensors"), _scheme(preset)
+    # Each expert is a Linear in the file, and no longer in transformers' model.
+    paths = [key.removesuffix(".weight") for key in tensors if key.endswith(_LINEARS)]
+    linears = torch.nn.ModuleList(torch.nn.Linear(1, 1, bias=False) for _ in paths)
+    for path, module in zip(paths, linears):
+        module.weight = torch.nn.Parameter(tensors.pop(f"{path}.weight"), requires_grad=False)
+        module.out_features, module.in_features = module.weight.shape
+    fixed = scheme.input_activations and scheme.input_activations.dynamic is not True
+    peaks = dict(zip(linears, _input_peaks(source, paths))) if fixed else {}
+    apply_quantization_config(linears, QuantizationConfig(config_groups={"all": scheme}))
     for module in linears:
         weight, scale = module.weight, module.weight_scale
         rows, columns = scale.shape if scale.ndim == 2 else (1, 1)
@@ -127,10 +133,22 @@ def _compressed_tensors(source, folder, preset):
             module.input_scale.data = calculate_qparams(
                 -peaks[module], peaks[module], scheme.input_activations
             )[0]
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
+    compressor = ModelCompressor.from_pretrained_model(linears)
+    compressor.compress_model(linears)
+    for path, module in zip(paths, linears):
+        tensors |= {f"{path}.{name}": values for name, values in module.state_dict().items()}
+    _by_hand(source, folder, tensors, {})
+    compressor.quantization_config.ignore = ["lm_head", "re:.*gate$"]
     compressor.update_config(folder)
+
+
+def _input_peaks(source, paths):
+    model, peaks = _load(source).requires_grad_(False), {}
+    modules = [model.get_submodule(path) for path in paths]
+    for module in modules:
+        module.register_forward_pre_hook(lambda module, args: peaks.update({module: args[0].abs().max()}))
+    model(_calibration(model))
+    return [peaks[module].reshape(1) for module in modules]
 
 
 def _by_hand(source, folder, tensors, quantization):
@@ -150,7 +168,7 @@ def _block_fp8(source, folder):
     """As DeepSeek ships it. transformers writes this format only on a GPU."""
     tensors = load_file(source / "model.safetensors")
     for key, weight in list(tensors.items()):
-        if key.endswith(("_proj.weight", "w1.weight", "w2.weight", "w3.weight")):
+        if key.endswith(_LINEARS):
             blocks = weight.float().reshape(-1, BLOCK, weight.shape[1] // BLOCK, BLOCK)
             scales = blocks.abs().amax((1, 3), keepdim=True) / 448
             tensors[key] = (blocks / scales).reshape(weight.shape).to(torch.float8_e4m3fn)

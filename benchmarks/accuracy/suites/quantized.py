@@ -38,7 +38,8 @@ def trials(context: Context) -> Iterator[Trial]:
     folder, sizes = context.folder / f"quantized-{context.seed}", checkpoints.WIDE | {"num_hidden_layers": 3}
     tokens = [context.tokens(12)]
     llama = ggufs.with_tokenizer(folder / "llama", context.seed, **sizes)
-    for format in sorted(checkpoints.FORMATS.keys() - {"MXFP4"}):
+    elsewhere = [format for format in checkpoints.FORMATS if checkpoints.needs_environment(format)]
+    for format in sorted(checkpoints.FORMATS.keys() - {"MXFP4", *elsewhere}):
         yield from _trials(context, "llama", llama, format, tokens, MODULES)
     mixtral = make_checkpoint(folder / "mixtral", "mixtral", context.seed, **sizes)
     for format in ON_A_MIXTURE:
@@ -50,6 +51,10 @@ def trials(context: Context) -> Iterator[Trial]:
         yield from _trials(context, "granite", granite, format, tokens, {"self_attn.o_proj": "attn_out"})
     experts = {"mlp.experts.down_proj": "mlp.experts.down_proj"}
     yield from _trials(context, "gpt_oss", Path(context.architecture("gpt_oss")), "MXFP4", tokens, experts)
+    for format in context.random("quantized").sample(
+        elsewhere, min(context.count(len(elsewhere)), len(elsewhere))
+    ):
+        yield from _trials(context, "llama", llama, format, tokens, MODULES)
     if model := context.hub_models().get("SmolLM2"):
         for format in ON_A_REAL_MODEL:
             yield from _trials(
@@ -69,7 +74,7 @@ def _trials(
     yield Trial(f"{name}, {format}", format, against(healthy), HEALTHY, format, baselines=False)
     random, made = context.random("quantized", name, format), 0
     # A trial in a worker of its own, or on a real model, costs as much as all of another format's.
-    is_slow = name == "SmolLM2" or "python" in checkpoints.side(healthy, format)
+    is_slow = name == "SmolLM2" or checkpoints.needs_environment(format)
     for kind in random.sample(list(MISTAKES), len(MISTAKES)):
         layer, module = random.randrange(2), random.choice(list(modules))
         if made == context.count(2 if is_slow else len(MISTAKES)):

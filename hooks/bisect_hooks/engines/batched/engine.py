@@ -35,6 +35,7 @@ from bisect_hooks.core.updates import merged
 from bisect_hooks.engines.batched.arguments import tokenizer_path
 from bisect_hooks.engines.batched.rank import Opened, Probed
 from bisect_hooks.engines.batched.weights import join
+from bisect_hooks.engines.torch.quantized.checkpoint import quantization_config
 from bisect_hooks.text import load_tokenizer
 from bisect_hooks.text.auto import has_vocabulary
 
@@ -54,7 +55,8 @@ class BatchedEngine(Engine):
         """The library has started, and `plain` is what it says of itself."""
         self._settings, self._spec, self._plain, self._runs = settings, spec, plain, count()
         self._drafts: dict[int, Drafts] = {}  # by request
-        opened: Opened = self._call("open", spec, settings.get("names", {}))[0]
+        quantization = quantization_config(Path(settings["model"]))
+        opened: Opened = self._call("open", spec, settings.get("names", {}), quantization)[0]
         for file in filter(Path.is_file, map(Path, opened.files)):
             file.open("rb").close()  # so that an edit to code that only the ranks import is noticed
         release = plain.versions[plain.engine]

@@ -15,10 +15,12 @@ from bisect_hooks.core.types import Drafts, Note, Operation, Origin, Request, Ro
 from bisect_hooks.engines.batched.arithmetic import arithmetic_with_triton
 from bisect_hooks.engines.batched.follower import Follower
 from bisect_hooks.engines.batched.probe import Probe
+from bisect_hooks.engines.batched.quantized import is_quantized, storage_of
 from bisect_hooks.engines.batched.runner import Runner
 from bisect_hooks.engines.batched.structure import Structure
-from bisect_hooks.engines.batched.weights import Piece, is_readable, read_pieces, read_updates, updated_paths
+from bisect_hooks.engines.batched.weights import Piece, read_pieces, read_updates, updated_paths
 from bisect_hooks.engines.torch.arrays import format_of
+from bisect_hooks.engines.torch.quantized.storage import PROBED
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,8 @@ class Rank:
         self._probed = Probed({}, {})
         self._follower: Follower | None = None
 
-    def open(self, spec: Spec, names: Mapping[str, str]) -> Opened:
-        runner = self._runner
+    def open(self, spec: Spec, names: Mapping[str, str], quantization: Mapping[str, Any]) -> Opened:
+        runner, self._quantization = self._runner, quantization
         structure = self._structure = Structure(runner, spec, names)
         if runner.speculates and any(hasattr(each, "get_state_shape") for each in structure.modules.values()):
             raise Refusal("Speculation cannot be followed in a model with a recurrent state. Switch it off.")
@@ -88,7 +90,7 @@ class Rank:
         return self._probed
 
     def weights(self, layer: int | None) -> list[Piece]:
-        return read_pieces(self._structure, layer)
+        return read_pieces(self._structure, layer, self._quantization)
 
     def updates(self, layer: int | None) -> list[Piece]:
         return read_updates(self._structure, layer)
@@ -103,7 +105,10 @@ class Rank:
         structure = self._structure
         places = [place for place in structure.places if place.role != "experts"]
         modules: list[Any] = [structure.modules[place.path] for place in places]
-        if not all(map(is_readable, modules)):
-            yield Note("weights", "Weights that are quantised other than by GPTQ or AWQ were not read.")
+        read = [storage_of(module, self._quantization) for module in modules if is_quantized(module)]
+        if not all(read):
+            yield Note("weights", "Weights in this quantised format were not read.")
+        if any(read):
+            yield PROBED
         if len(places) < len(structure.places):
             yield Note("weights", "The experts' weights were not read.")

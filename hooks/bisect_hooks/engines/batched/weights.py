@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +12,11 @@ import torch
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.batched.lora import holds_update, is_wrapper, update_of
+from bisect_hooks.engines.batched.quantized import is_quantized, storage_of, times_identity
 from bisect_hooks.engines.batched.structure import Structure
 from bisect_hooks.engines.torch.arrays import format_of, to_host
+from bisect_hooks.engines.torch.quantized.storage import Storage
 from bisect_hooks.modules.places import INPUT_OF, Place
-
-_PROBE_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Piece:
     start: int = 0
 
 
-def read_pieces(structure: Structure, layer: int | None) -> list[Piece]:
+def read_pieces(structure: Structure, layer: int | None, quantization: Mapping[str, Any]) -> list[Piece]:
     places = [place for place in structure.places if place.layer == layer and place.role != "experts"]
     with torch.inference_mode():
-        return [piece for place in places for piece in _of_module(structure, place)]
+        return [piece for place in places for piece in _of_module(structure, place, quantization)]
 
 
 def read_updates(structure: Structure, layer: int | None) -> list[Piece]:
@@ -64,23 +64,26 @@ def join(pieces: Iterable[Piece], tied: bool = True) -> dict[str, Weight]:
     for name, found in by_name.items():
         first, parts = found[0], [found[start].weight.values for start in sorted(found)]
         values = np.concatenate(parts, first.axis) if parts[1:] else parts[0]
-        weights[name] = Weight(values, first.weight.format, first.weight.name)
+        weights[name] = replace(first.weight, values=values)
     if tied and "embed" in weights:
         weights.setdefault("logits", weights["embed"])
     return weights
 
 
-def _of_module(structure: Structure, place: Place) -> Iterator[Piece]:
+def _of_module(structure: Structure, place: Place, quantization: Mapping[str, Any]) -> Iterator[Piece]:
     module = structure.modules[place.path]
     if not structure.by_weights and not set(place.tensors) <= {*LINEARS, *NORMS, "embed", "embed.positions"}:
         return
+    storage = storage_of(module, quantization) if is_quantized(module) else None
     for kind in ("weight", "bias"):
-        values = _weight(module) if kind == "weight" else getattr(module, "bias", None)
+        values = _weight(module, storage) if kind == "weight" else getattr(module, "bias", None)
         if isinstance(values, torch.Tensor):
-            yield from _pieces(structure, place, kind, values)
+            yield from _pieces(structure, place, kind, values, storage if kind == "weight" else None)
 
 
-def _pieces(structure: Structure, place: Place, kind: str, values: torch.Tensor) -> Iterator[Piece]:
+def _pieces(
+    structure: Structure, place: Place, kind: str, values: torch.Tensor, storage: Storage | None = None
+) -> Iterator[Piece]:
     module, suffix = structure.modules[place.path], ".bias" if kind == "bias" else ""
     for name, part in structure.split(place, values, 0).items():
         axis, start = int(kind == "weight" and place.input is not None), 0
@@ -90,39 +93,17 @@ def _pieces(structure: Structure, place: Place, kind: str, values: torch.Tensor)
             shard = structure.shard(INPUT_OF[name] if axis else name, part.shape[axis])
             start = shard.start if shard else 0
         if len(part):
-            format = (kind == "weight" and _integer_format(module)) or format_of(part.dtype)
-            weight = Weight(to_host(part), format, f"{place.path}.{kind}")
-            yield Piece(name + suffix, weight, axis, start)
+            weight = Weight(to_host(part), format_of(part.dtype), f"{place.path}.{kind}")
+            yield Piece(name + suffix, storage.of(weight) if storage else weight, axis, start)
 
 
-def is_readable(module: Any) -> bool:
-    method = getattr(module, "quant_method", None)
-    return method is None or type(method).__name__.startswith("Unquantized") or bool(_integer_format(module))
-
-
-def _integer_format(module: Any) -> str | None:
-    """GPTQ and AWQ tell their grid."""
-    config = getattr(getattr(module, "quant_method", None), "quant_config", None)
-    bits, group = getattr(config, "weight_bits", None), getattr(config, "group_size", -1)
-    return f"int{bits}/{group if group > 0 else 'row'}" if bits else None
-
-
-def _weight(module: Any) -> torch.Tensor | None:
+def _weight(module: Any, storage: Storage | None) -> torch.Tensor | None:
     weight = getattr(module, "weight", None)
-    if not is_readable(module):
-        return None
-    if not hasattr(module, "input_size") or (
-        weight is not None and weight.numel() and not _integer_format(module)
-    ):
-        return weight
-    # The kernel keeps the weight packed in a way of its own. Its product with the identity is the weight.
-    width = getattr(module, "input_size_per_partition", module.input_size)  # a router is not split
-    device, rows = next(module.parameters()).device, []
-    for start in range(0, width, _PROBE_ROWS):
-        ones = torch.arange(start, min(start + _PROBE_ROWS, width), device=device)
-        rows.append(
-            module.quant_method.apply(
-                module, torch.nn.functional.one_hot(ones, width).to(module.params_dtype)
-            )
-        )
-    return torch.cat(rows).T.contiguous()
+    if is_quantized(module):
+        return storage and times_identity(module)
+    # Some kernels pack even a plain weight.
+    return (
+        weight
+        if not hasattr(module, "input_size") or (weight is not None and weight.numel())
+        else times_identity(module)
+    )

@@ -53,7 +53,7 @@ def failure_to_load(folder: Path, error: Exception) -> Refusal | None:
         return Refusal(f"{folder} is quantised by {method}, which needs: pip install {' '.join(lacking)}")
     if not quantization_config(folder) or isinstance(error, ImportError) or "trust_remote_code" in str(error):
         return None
-    return damaged(folder, first_line(error))
+    return damaged(folder, first_line(error).partition(". ")[0])
 
 
 def damaged(folder: Path, reason: str) -> Refusal:

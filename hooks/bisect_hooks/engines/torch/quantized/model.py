@@ -16,7 +16,7 @@ from bisect_hooks.core.types import Note, Weight
 from bisect_hooks.engines.torch.layout import Layout
 from bisect_hooks.engines.torch.quantized.checkpoint import Scaled, damaged, quantization_config
 from bisect_hooks.engines.torch.quantized.modules import Quantized, recognise
-from bisect_hooks.engines.torch.quantized.storage import Storage, declared
+from bisect_hooks.engines.torch.quantized.storage import PROBED, Storage, declared
 from bisect_hooks.engines.torch.state import substituted
 
 _MISFIT = (RuntimeError, ValueError, KeyError, TypeError, AttributeError, AssertionError, IndexError)
@@ -31,11 +31,18 @@ def decompress(model: Any, folder: Path) -> None:
     compressor = model.hf_quantizer.compressor
     compressor.remove_decompression_hook(model)
     for path, module in model.named_modules():
-        try:
-            if getattr(module, "quantization_status", None) == "compressed":
+        if getattr(module, "quantization_status", None) == "compressed":
+            with _fitting(folder, path):
                 decompress_module(module, compressor.force_compression_format)
-        except _MISFIT as error:
-            raise damaged(folder, f"{path}: {first_line(error)}") from error
+
+
+@contextmanager
+def _fitting(folder: Path, path: str) -> Iterator[None]:
+    """Each library has its own errors for the parts of a weight that do not fit together."""
+    try:
+        yield
+    except _MISFIT as error:
+        raise damaged(folder, f"{path}: {first_line(error)}") from error
 
 
 class QuantizedModules:
@@ -44,11 +51,11 @@ class QuantizedModules:
         self._model, self._layout, self._dtype, self._declared = model, layout, dtype, declared(config)
         self._scaled = Scaled.read(folder) if self._declared else Scaled(frozenset())
         self._folder = folder
-        self.by_path: dict[str, Quantized] = {
-            path: found
-            for path, module in model.named_modules()
-            if (found := recognise(module, dtype, self._declared))
-        }
+        self.by_path: dict[str, Quantized] = {}
+        for path, module in model.named_modules():
+            with _fitting(folder, path):
+                if found := recognise(module, dtype, self._declared):
+                    self.by_path[path] = found
 
     @contextmanager
     def as_plain(self, layer: int | None) -> Iterator[None]:
@@ -85,22 +92,16 @@ class QuantizedModules:
     def notes(self) -> Iterator[Note]:
         if self.unread():
             yield Note("weights", "Some weights that transformers keeps quantised were not read.")
-        if count := sum(found.probed for found in self.by_path.values()):
-            yield Note(
-                "weights",
-                f"{count} quantised weights were read through their own kernels, so a kernel that unpacks "
-                "wrongly shows as a wrong weight.",
-            )
+        if any(found.probed for found in self.by_path.values()):
+            yield PROBED
         if self._scaled.places and not self.by_path:
             yield Note(
                 "kernels", "transformers dequantised the weights as it loaded: no quantised kernel ran."
             )
 
     def _values(self, path: str, found: Quantized) -> torch.Tensor:
-        try:
+        with _fitting(self._folder, path):
             return found.dequantize().detach().to(self._dtype)
-        except _MISFIT as error:
-            raise damaged(self._folder, f"{path}: {first_line(error)}") from error
 
     def _storage(self, name: str) -> Storage | None:
         owner, _, kind = name.rpartition(".")

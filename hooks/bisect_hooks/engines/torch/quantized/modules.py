@@ -29,16 +29,18 @@ class Quantized:
 
 
 def recognise(module: Any, dtype: torch.dtype, declared: Storage | None) -> Quantized | None:
-    """None for a module that is not quantised. `dtype` is the model's."""
+    """None for a module that is not quantised. `dtype` is the model's. Parts that do not fit raise ValueError."""
     weight = module._parameters.get("weight")
     if hasattr(weight, "quant_state"):
         return _bitsandbytes_4(module, dtype)
     if hasattr(weight, "SCB"):
-        return Quantized(Storage("int8/row", NEAREST, "int8/row"), partial(_bitsandbytes_8, module))
+        return _bitsandbytes_8(module)
     if type(weight).__module__.startswith("torchao") and hasattr(weight, "dequantize"):
         return _torchao(weight)
     if getattr(getattr(module, "quantization_scheme", None), "weights", None) and _is_plain(weight):
-        return Quantized(compressed_storage(module), lambda: module.weight)
+        if hasattr(module, "in_features"):
+            _require_count("values", weight.numel(), module.in_features * module.out_features)
+        return Quantized(_compressed_storage(module), lambda: module.weight)
     if not isinstance(getattr(module, "in_features", None), int) or _is_plain(weight):
         return None
     if type(module).__module__.startswith("gptqmodel") and hasattr(module, "qweight"):
@@ -59,12 +61,15 @@ def _is_packed(tensor: Any) -> bool:
     return hasattr(tensor, "__tensor_flatten__") and not hasattr(tensor, "placements")
 
 
-def _bitsandbytes_4(module: Any, dtype: torch.dtype) -> Quantized | None:
+def _bitsandbytes_4(module: Any, dtype: torch.dtype) -> Quantized:
     from bitsandbytes.functional import dequantize_4bit
 
     state = module.weight.quant_state
     if state is None:
-        return None
+        raise ValueError("it has no scales")
+    size = module.in_features * module.out_features
+    _require_count("scales", state.absmax.numel(), -(-size // state.blocksize))
+    _require_count("bytes", module.weight.numel() * module.weight.element_size(), -(-size // 2))
     # Its blocks run on over the ends of the rows.
     group = "tensor" if module.in_features % state.blocksize else state.blocksize
     # On some CPUs the first pass packs the weight anew, for a kernel in bfloat16 that alone can read it.
@@ -80,11 +85,19 @@ def _bitsandbytes_4(module: Any, dtype: torch.dtype) -> Quantized | None:
     return Quantized(storage, dequantize)
 
 
-def _bitsandbytes_8(module: Any) -> torch.Tensor:
+def _bitsandbytes_8(module: Any) -> Quantized:
     from bitsandbytes.functional import int8_vectorwise_dequant
 
     scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB  # the first pass moves them
-    return int8_vectorwise_dequant(module.weight.data, scales)
+    _require_count("scales", 0 if scales is None else scales.numel(), module.out_features)
+    storage = Storage("int8/row", NEAREST, "int8/row")
+    return Quantized(storage, lambda: int8_vectorwise_dequant(module.weight.data, scales))
+
+
+def _require_count(what: str, count: int, due: int) -> None:
+    """A kernel would read past the end."""
+    if count != due:
+        raise ValueError(f"it has {count:,} {what}, not {due:,}")
 
 
 def _torchao(weight: Any) -> Quantized:
@@ -107,7 +120,7 @@ def _torchao(weight: Any) -> Quantized:
     return Quantized(storage, dequantize)
 
 
-def compressed_storage(module: Any) -> Storage:
+def _compressed_storage(module: Any) -> Storage:
     scheme = module.quantization_scheme
     storage = Storage(compressed_grid(scheme.weights.model_dump(mode="json")), CALIBRATED)
     inputs = scheme.input_activations

@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bisect_hooks.core.types import CALIBRATED, NEAREST, Weight
+from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.types import CALIBRATED, NEAREST, Note, Weight
+
+PROBED = Note(
+    "weights",
+    "Quantised weights were read through their kernels, so one that unpacks wrongly shows as a wrong weight.",
+)
 
 
 @dataclass(frozen=True)
@@ -67,4 +73,16 @@ def declared(config: Mapping[str, Any]) -> Storage | None:
         if schemes:  # the config does not say how the weights were chosen
             return Storage(compressed_grid(min(schemes, key=lambda each: each["num_bits"])), CALIBRATED)
     bits = config.get("bits") or config.get("w_bit")
-    return Storage(grid("int", bits, config.get("group_size")), CALIBRATED) if type(bits) is int else None
+    group = (
+        None if config.get("desc_act") else config.get("group_size")
+    )  # act-order scatters a group's columns
+    return Storage(grid("int", bits, group), CALIBRATED) if type(bits) is int else None
+
+
+def declared_inputs(config: Mapping[str, Any]) -> str | None:
+    """What the kernels of such a checkpoint round their inputs to."""
+    if config.get("quant_method") == "fp8":
+        return "fp8/row"
+    schemes = (each.get("input_activations") for each in config.get("config_groups", {}).values())
+    formats = [compressed_grid(scheme) for scheme in schemes if scheme]
+    return coarsest(formats) if formats else None
