@@ -22,6 +22,7 @@ SYSTEMATIC_STEPS = {"int": 0.6, "float": 0.9}
 OVER_SCATTER = (
     1.5  # noise puts 2 of a group's n dimensions into the stretch and the shift, and n is 16 or more
 )
+UNRELATED = 0.9  # over the whole weight: values in another order are 1.4 from their own
 _BLOCK = 1 << 20
 
 
@@ -122,7 +123,7 @@ def compare_groups(layer: int | None, name: str, true: Weight, weight: Weight) -
     sizes = np.array([size])
     worst = Compared(layer, name, 0 * index, index, x, y, sizes, gap / sizes, allowed / sizes, weight.format)
     found = Distance(error, worst)
-    if found.failing and not by_group and excess.max() <= 1 and np.isfinite(error):
+    if found.failing and not by_group and excess.max() <= 1 and error < UNRELATED:
         return replace(found, scattered=np.flatnonzero(gaps > honest))
     return found
 
@@ -137,6 +138,11 @@ def computes_alike(true: Weight, weight: Weight, rows: np.ndarray, inputs: np.nd
     honest = QUANTIZER_MARGIN**2 * groups.steps[rows] ** 2 @ energy
     made = np.square(inputs @ (actual - expected).T).sum(0)
     return bool(made.sum() <= honest.sum())
+
+
+def are_few(rows: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Whether the rows are under half of each expert's. A mistake in packing or mapping spoils them all."""
+    return bool(2 * np.bincount(rows // shape[-2]).max() < shape[-2])
 
 
 def _in_groups(values: np.ndarray, size: int) -> np.ndarray:

@@ -17,7 +17,7 @@ SAME_SKETCH = 1e-5  # two float32 sums of the same numbers, in another order, di
 # Rounding to a grid costs step/sqrt(12) on average. Three times that leaves room for short rows and for
 # quantisers that clip or calibrate; swapped nibbles in int4 cost five times more again.
 QUANTIZER_MARGIN = 3 / 12**0.5
-CALIBRATION_MARGIN = 1.5  # of the allowance
+CALIBRATION_MARGIN = 1.5  # of the allowance. GPTQ takes a few rows of SmolLM2 to 5, and those need inputs
 FLOAT8_STEP = 2.0**-3  # of a value
 SKETCH_MARGIN = 2.0  # a sketch only estimates a distance
 _BLOCK = 1 << 22
@@ -40,7 +40,7 @@ class Distance:
 
     @property
     def is_past_calibration(self) -> bool:
-        """It fails, and by more than calibration is seen to move a weight."""
+        """It fails, and by more than calibration commonly moves a weight."""
         if self.scattered is None or self.worst is None:
             return self.failing
         return bool((self.worst.errors > CALIBRATION_MARGIN * self.worst.allowances).any())

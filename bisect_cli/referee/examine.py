@@ -12,7 +12,7 @@ from bisect_cli.judge.drift import PlainRule
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.evidence_log import EvidenceLog
 from bisect_cli.judge.faults import Fault, WeightContext
-from bisect_cli.judge.groups import computes_alike
+from bisect_cli.judge.groups import are_few, computes_alike
 from bisect_cli.judge.modules import made_by_weights
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.replayed import Replayed, SideWeights
@@ -165,10 +165,12 @@ def _is_calibrated(
     found = weights.distances[name]
     if weights.fingerprints[name].quantizer != CALIBRATED or found.scattered is None:
         return False
+    if not found.is_past_calibration:
+        return True
     due, own = weights.due[name], weights.actual[name]
     inputs = [rows.actual for each in filter(None, replays) if (rows := input_of(layer, name, each, aliases))]
     if not inputs or due.values.ndim > 2:  # an expert gets tokens of its own, which no trace has
-        return not found.is_past_calibration
+        return are_few(found.scattered, due.values.shape)
     return computes_alike(due, own, found.scattered, np.concatenate(inputs))
 
 

@@ -75,6 +75,7 @@ def test_a_quantised_checkpoint_needs_no_engine_named(shop):
     ("mistake", "format"),
     [
         ("one scale doubled", "NF4"),
+        ("one scale doubled", "W8A8"),
         ("every scale halved", "block FP8"),
         ("zero points one off", "W4A16_ASYM"),
         ("signed for unsigned", "W8A8"),
@@ -128,6 +129,23 @@ def test_a_fold_that_passes_over_the_router_is_blamed_on_the_router(shop, tmp_pa
     folded = checkpoints.fold(shop.source("mixtral"), tmp_path / "folded", but=router)
     report = shop.run(checkpoints.quantize(folded, tmp_path / "b", "W4A16"), "mixtral")
     assert wrong_weights(report) == [(1, "router")]
+
+
+@pytest.mark.parametrize(("silent", "wrong"), [(True, []), (False, [(1, "v")])])
+def test_a_weight_may_move_far_only_where_its_inputs_do_not_reach(lab, tmp_path, silent, wrong):
+    def silence(tensors):
+        tensors["model.layers.1.input_layernorm.weight"][::4] *= 0 if silent else 1
+
+    def move(tensors):
+        tensors[f"{V_PROJ}.weight"][:, ::4] = tensors[f"{V_PROJ}.weight"][:, ::4].flip(0)
+
+    source = rewrite(lab.model("llama", **checkpoints.WIDE), tmp_path / "a", silence)
+    model = checkpoints.quantize(rewrite(source, tmp_path / "moved", move), tmp_path / "b", "W4A16")
+    report = lab.run(
+        {"model": source, "dtype": "float32"}, {"model": str(model)}, {"engine": "torch"}, steps=2
+    )
+    assert wrong_weights(report) == wrong
+    assert bool(notes(report, "calibrated")) == silent
 
 
 def test_a_wrong_norm_is_not_taken_for_a_fold(shop, tmp_path):

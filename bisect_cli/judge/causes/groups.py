@@ -13,6 +13,7 @@ from bisect_hooks.core.types import Weight
 _ADVICE = "Quantise this weight again, or check how its scales and zero points are stored."
 _ALIKE = 0.1  # factors that are this near to their median are one factor
 _MISSES = 0.02  # of the groups: calibration scatters a few as far as a mistake would
+_FEWEST_GROUPS = 32  # by which to tell a pattern from chance
 _RATIOS = (2, 4, 8, 1 / 2, 1 / 4, 1 / 8)  # of the group size that was used to the right one
 
 
@@ -84,6 +85,7 @@ def _ratio_of_sizes(true: np.ndarray, gains: np.ndarray, size: int) -> float | N
             if ratio > 1
             else peaks[(np.arange(count) * ratio).astype(int)]
         )
-        if np.median(np.abs(peaks[:count] / own[:count] / gains.ravel()[:count] - 1)) < _ALIKE * 0.75:
+        predicted, seen = np.log(peaks[:count] / own[:count]), np.log(gains.ravel()[:count])
+        if count >= _FEWEST_GROUPS and np.median(np.abs(predicted - seen)) < np.median(np.abs(seen)) / 1.5:
             return ratio
     return None

@@ -38,7 +38,9 @@ def storage_of(module: Any, config: Mapping[str, Any]) -> Storage | None:
 
 def times_identity(module: Any) -> torch.Tensor:
     width = getattr(module, "input_size_per_partition", module.input_size)  # a router is not split
-    device, height = next(module.parameters()).device, _EXACT_IN_BOTH * _input_scale(module) or 1.0
+    device = next(module.parameters()).device
+    # Negative, since int8 kernels for a CPU without VNNI add 128 to their input, and saturate on large products.
+    height = -(_EXACT_IN_BOTH * _input_scale(module) or 1.0)
     columns = [
         module.quant_method.apply(
             module, (height * torch.nn.functional.one_hot(ones, width)).to(module.params_dtype)
