@@ -124,6 +124,14 @@ def test_scales_that_are_folded_into_their_neighbours_are_no_fault(shop, family)
     assert "attn_norm" in notes(report, "folded") and "mlp_out" in notes(report, "folded")
 
 
+@pytest.mark.parametrize("b", ["the original", "itself in float32"])
+def test_a_quantised_checkpoint_may_be_the_trusted_side(shop, lab, b):
+    model = shop.quantized("W4A16 folded", "qwen2")
+    other = {"model": shop.source("qwen2") if b == "the original" else model, "dtype": "float32"}
+    report = lab.run({"model": model}, other, {"engine": "torch"}, steps=2)
+    assert report.verdict == "agree" and not report.warnings, report.summary
+
+
 def test_a_fold_that_passes_over_the_router_is_blamed_on_the_router(shop, tmp_path):
     router = "model.layers.1.block_sparse_moe.gate.weight"
     folded = checkpoints.fold(shop.source("mixtral"), tmp_path / "folded", but=router)
