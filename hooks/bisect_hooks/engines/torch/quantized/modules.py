@@ -30,7 +30,7 @@ class Quantized:
 
 def recognise(module: Any, dtype: torch.dtype, declared: Storage | None) -> Quantized | None:
     """None for a module that is not quantised. `dtype` is the model's. Parts that do not fit raise ValueError."""
-    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
     if hasattr(weight, "quant_state"):
         return _bitsandbytes_4(module, dtype)
     if hasattr(weight, "SCB"):
