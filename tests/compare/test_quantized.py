@@ -57,6 +57,7 @@ def wrong_weights(report):
         ("NVFP4", "llama", "fp4/16"),
         ("block FP8", "mixtral", "fp8/32x32"),
         ("NF4", "granite", "nf4/64"),
+        ("LLM.int8", "granite", "int8/row"),
         ("FP8", "granite", "fp8/tensor"),
     ],
 )

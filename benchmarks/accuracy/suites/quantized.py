@@ -46,7 +46,8 @@ def trials(context: Context) -> Iterator[Trial]:
         # transformers gives bitsandbytes only a mixture's attention.
         modules = {"self_attn.v_proj": "v"} if format in ("NF4", "LLM.int8") else EXPERTS
         yield from _trials(context, "mixtral", mixtral, format, tokens, modules)
-    granite = Path(context.architecture("granite"))  # which the built-in decoder lacks
+    # Llama's weights, under a type that the built-in decoder lacks.
+    granite = make_checkpoint(folder / "granite", "llama", context.seed, **sizes, model_type="granite")
     for format in ON_THE_REFERENCE:
         yield from _trials(context, "granite", granite, format, tokens, {"self_attn.o_proj": "attn_out"})
     experts = {"mlp.experts.down_proj": "mlp.experts.down_proj"}

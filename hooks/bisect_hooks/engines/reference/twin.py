@@ -198,7 +198,8 @@ class Twin(TorchDispatchMode):
 
     def _rounded(self, tensor: Any, format: str, roundings: float = 1.0) -> Any:
         """Moved as far as rounding to a format that is coarser than the twin's own may move it."""
-        if roundoff(format) <= roundoff(self._arithmetic.narrow):
+        # A grid's step goes by its group's peak, so even int8 is coarser than bfloat16.
+        if roundoff(format) <= roundoff(self._arithmetic.narrow) and not integer_format(format):
             return tensor
         if format == "tf32":
             return self._in_tf32(tensor)
