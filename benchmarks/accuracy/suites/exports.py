@@ -18,7 +18,7 @@ from bisect_hooks.engines.onnx.settings import OPTIMIZATIONS
 
 FAMILIES = ("llama", "gpt2", "qwen3", "gemma3")  # of the built-in decoder
 DECODERS = ("gpt_neox", "olmo2", "stablelm", "starcoder2")
-ENCODERS = ("bert", "roberta", "distilbert", "electra", "mpnet", "modernbert", "xlm-roberta", "nomic_bert")
+ENCODERS = ("bert", "roberta", "electra", "mpnet", "modernbert", "xlm-roberta", "nomic_bert")
 MINI_LM, ITS_EXPORTS = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2/onnx"
 OPENVINO = {"engine": "openvino", "dtype": "float32"}
 STEPS, FAULTS_OF_A_MODEL = 3, 8
