@@ -1,7 +1,21 @@
-"""What error an operation may honestly make. `docs/method.md` gives the measurements behind each number.
+"""What error an operation may honestly make.
 
 An allowance follows from the operation, the number formats and the data, never from a model's name. u is the
 unit roundoff of the narrowest format among an operation's inputs and its output.
+
+    tensor                  worst honest row seen         allowance
+    embed, logits, router   1.2 u                         4 u
+    other linears           1.2 u                         R u
+    norms, act              1.9 u                         4 u
+    q_rope, k_rope          1.3 u                         R u + position * the roundoff of the angles
+    attn                    0.9 u fused, 16 u eager       (R + 2 S) u, or R u if the scores stay in float32
+    out                     1.6 u                         4 u of its largest operand
+    a block of experts      2.6 u                         8 u
+    several operations                                    the root sum of squares of their allowances
+
+R runs from ROUNDINGS down to SPREAD_ROUNDINGS as a row spreads over more channels. S is the row's sensitivity
+to rounded scores: the root of the sum, over heads and keys, of (probability * score * |value - output|)
+squared, divided by the row's scale.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Rules on the accumulated error between the two sides: the plain one, drift, and the safety net."""
+"""Rules on the accumulated error between the two sides: the plain one, drift, and the safety net.
+
+The safety net objects when the median row's drift is far over the local errors so far. It is not used with
+the reference, which has judged every module, and some of whose healthy models amplify rounding far more.
+"""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from bisect_cli.judge.rows import Compared
 from bisect_hooks.core.formats import roundoff
 
 FEW = 8  # so many may be wrong together; the next largest error is the measure of the honest ones
-STANDS_OUT = 5.0  # times that error. `docs/method.md` has what healthy runs reach
+STANDS_OUT = 5.0  # times that error
 ROUNDINGS = 4  # in u, of the logit itself: the largest logits are rounded most
 LEAST_SHIFT = 0.1  # changes a token's probability by a tenth
 

@@ -1,4 +1,8 @@
-"""After a scan of a long prompt: which more rows are worth recording in full."""
+"""After a scan of a long prompt: which more rows are worth recording in full.
+
+Only a row that is recorded in full can convict. If a side is a trace and lacks such rows, the report gives
+the `record` command that gets them, and a jump in B that stays unjudged leaves no verdict.
+"""
 
 from __future__ import annotations
 

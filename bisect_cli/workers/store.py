@@ -2,6 +2,11 @@
 
 An entry is a folder, put in place by one rename. Runs never read a trace where it is stored: they link its
 files into a folder of their own, so eviction and `clear` take nothing from a run that is still going.
+
+That means the settings and requests; the model's files and any path that a setting names; the machine, the
+working folder, the interpreter and its packages; the environment, but for what only describes a terminal or a
+CI job; and every file that the side imported, opened from Python or, on Linux, mapped. Nothing is kept for a
+side with a URL among its settings, or for one of several ranks.
 """
 
 from __future__ import annotations

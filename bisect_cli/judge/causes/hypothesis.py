@@ -1,4 +1,9 @@
-"""A hypothesis, and the one test that each has to pass."""
+"""A hypothesis, and the one test that each has to pass.
+
+Unchanged, the operation must give the referee's tensor. Changed, it must give each failing row to within its
+allowance. Of several that pass, the closest is reported, and one with fitted numbers must be closer than one
+without. A change that would also have spoilt healthy rows is marked "not in every row".
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""The `litert` engine: drives a model's prefill and decode signatures, as LiteRT-LM and MediaPipe do."""
+"""The `litert` engine: drives a model's prefill and decode signatures, as LiteRT-LM and MediaPipe do.
+
+Tensors are read as extra outputs of a copy in memory, whose logits are checked against the model without
+them. The prompt goes through the shortest prefill signatures that hold it, and its last token through
+`decode`.
+"""
 
 from __future__ import annotations
 

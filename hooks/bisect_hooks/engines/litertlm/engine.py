@@ -1,4 +1,10 @@
-"""The `litertlm` engine. It cannot be forced or watched, so it answers the questions that a server would."""
+"""The `litertlm` engine. It cannot be forced or watched, so it answers the questions that a server would.
+
+It scores the end of the prompt, and at each step the chosen token and a few of the other side's likeliest.
+`run_text_scoring` of 0.18.1 loses the prompt's second-to-last token, so the engine tests for that when it
+starts, and then gives it a spare one. A release that scores a text differently after a prefill and after a
+decode is refused.
+"""
 
 from __future__ import annotations
 

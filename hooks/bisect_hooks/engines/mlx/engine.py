@@ -1,4 +1,7 @@
-"""The mlx engine: a model of mlx-lm, driven by its own `generate_step`."""
+"""The mlx engine: a model of mlx-lm, driven by its own `generate_step`.
+
+mlx-lm prefills all but the last token, in chunks, and then runs that token alone. All of that is step 0.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""A point of the reference beside the side's rows, and its allowance as twins measure it."""
+"""A point of the reference beside the side's rows, and its allowance as twins measure it.
+
+No formula knows what a new kind of layer may honestly lose, so twins measure it. A row may be off by MARGIN
+times as much as the twins are, in that row or in the tensor's median row. Two twins are drawn before a row is
+blamed, and six if it is close. A twin that overflows gives way to one in float32. The few operations between
+the layers have no twin, and get 4 u.
+"""
 
 from __future__ import annotations
 

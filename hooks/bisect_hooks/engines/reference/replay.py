@@ -1,4 +1,14 @@
-"""Takes a side through the reference, which at each point keeps its own value and goes on from the side's."""
+"""Takes a side through the reference, which at each point keeps its own value and goes on from the side's.
+
+The points are every module's inputs and outputs, the arguments of the attention kernel, and what the cache is
+given and holds. In a mixture they include the router's logits, its choice and its weights; experts that are a
+list of modules, as in transformers 4, are judged together. A state is compared with what the reference makes
+of the side's previous state. An indexer's keys in a padded batch, and cache entries that pool several tokens,
+are judged only by the module that reads them.
+
+Each sequence runs alone, and where it can as one prefill, so that the reference shares no fault of the side's
+padding, chunks or cache. It runs in A's release of transformers, without A's patch, kernels or device.
+"""
 
 from __future__ import annotations
 

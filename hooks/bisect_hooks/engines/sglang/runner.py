@@ -1,4 +1,8 @@
-"""SGLang's model runner, and its radix cache by position."""
+"""SGLang's model runner, and its radix cache by position.
+
+When two requests compute the same prefix, SGLang keeps one copy. In half precision, the step that swaps them
+may move an entry by up to 12%.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Reads the real KV cache by position, whatever its class."""
+"""Reads the real KV cache by position, whatever its class.
+
+It is read in the order that its class promises: slots fill from the first, and a full sliding cache holds the
+latest positions. One that rolls too early therefore shows wrong entries.
+"""
 
 from __future__ import annotations
 
