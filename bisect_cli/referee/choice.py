@@ -58,10 +58,10 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
             return _reference(sources, resolve(named), {}, a, b)
     if not has_towers and a.checkpoint:
         return DecoderReferee.on_checkpoint(a.checkpoint)
-    if known and any(held.quantizer for held in trace_a.manifest.weights.values()) and b.checkpoint:
-        return DecoderReferee.on_checkpoint(
-            b.checkpoint
-        )  # the original is the standard, whichever side it is
+    # The original is the standard, whichever side it is. But a merge is not the original of a base with an adapter.
+    a_is_quantized = any(held.quantizer for held in trace_a.manifest.weights.values())
+    if known and a_is_quantized and not a.description.updates and b.checkpoint:
+        return DecoderReferee.on_checkpoint(b.checkpoint)
     if spec and known and a.live and trace_a.manifest.weights:
         return DecoderReferee(spec, a)
     if not has_towers and (spec is None or known) and b.checkpoint:
