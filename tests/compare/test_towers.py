@@ -192,8 +192,8 @@ def test_a_recording_of_a_tower_is_judged_without_its_image(lab, context, tmp_pa
 @pytest.mark.parametrize(
     ("model_type", "prompt", "message"),
     [
-        ("vit", Prompt(token_ids=(1, 2)), "reads no text. Give it --image"),
-        ("whisper", Prompt(token_ids=(1, 2)), "reads no text. Give it --audio"),
+        ("vit", Prompt(token_ids=(1, 2)), "reads no text. Give it --image FILE alone"),
+        ("whisper", Prompt(token_ids=(1, 2)), r"reads no text. Give it --audio FILE\."),
         ("bert", Prompt(token_ids=(5,) * 600), "does not fit the 512 positions"),
     ],
 )

@@ -34,8 +34,6 @@ from bisect_hooks.engines.torch.towers.structure import find_towers
 from bisect_hooks.engines.torch.towers.watcher import TowerWatcher
 from bisect_hooks.modules.readout import offer_output, read_steps
 
-_NO_TEXT = "This model reads no text. Give it --image FILE or --audio FILE alone."
-
 
 class EncoderEngine(Engine):
     takes = ("image", "audio", "pair")
@@ -72,7 +70,7 @@ class EncoderEngine(Engine):
 
     def encode(self, prompt: Written) -> Tokens:
         if not self._reads_text and (not is_composite(prompt) or prompt["text"] or prompt["messages"]):
-            raise Refusal(_NO_TEXT)
+            raise self._no_text()
         return self._processor.encode(prompt) if is_composite(prompt) else super().encode(prompt)
 
     def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed:
@@ -90,10 +88,13 @@ class EncoderEngine(Engine):
         finally:
             self._fresh.restore()
 
+    def _no_text(self) -> Refusal:
+        return Refusal(f"This model reads no text. Give it {self._processor.file_options()} alone.")
+
     def _run(self, request: Request, watch: Watch, tap: Tap) -> list[Tokens]:
         inputs = [self._processor.inputs(request, n) for n in range(len(request.sequences))]
         if not self._reads_text and not inputs[0]:
-            raise Refusal(_NO_TEXT)
+            raise self._no_text()
         offer_inputs(tap, request.index, inputs)
         with ExitStack() as stack:
             self._compilation.enter_encoder(stack, watched := tap.replaces or not watch.blind)

@@ -230,7 +230,7 @@ class TorchEngine(Engine):
         request = generation.request
         inputs = [self.processor.inputs(request, sequence) for sequence in range(len(request.sequences))]
         if has_encoder(self._model) and not (request.encoder_ids or inputs[0]):
-            raise Refusal("This model's encoder reads no text. Give it --audio FILE or --image FILE.")
+            raise Refusal(f"This model's encoder reads no text. Give it {self.processor.file_options()}.")
         with ExitStack() as stack:
             watcher, hooked = None, tap.replaces or not watch.blind
             changed = hooked or self._watchers or self._probe.keep_float32

@@ -125,21 +125,26 @@ class Processor:
                 found.add(self._tokenizer.convert_tokens_to_ids(str(token)))
         return found
 
+    def file_options(self) -> str:
+        """The options that give the model a file which it can read."""
+        kinds = [kind for kind in _PARTS if self._find_part(kind) is not None]
+        return " or ".join(f"--{kind} FILE" for kind in kinds or _PARTS)
+
     def part(self, kind: str) -> Any:
         """The image processor, or the feature extractor for sound."""
-        whole = self._processor
-        if isinstance(whole, transformers.ProcessorMixin):
-            found = next((getattr(whole, name) for name in _PARTS[kind] if hasattr(whole, name)), None)
-        elif kind == "audio":
-            found = whole if hasattr(whole, "sampling_rate") else None
-        else:
-            found = whole if hasattr(whole, "preprocess") else None
+        found = self._find_part(kind)
         if found is None:
             raise Refusal(
                 f"The model in {self._path} has no processor for {_NOUNS[kind]}. Leave out --{kind}, or put "
                 "its preprocessor_config.json beside it."
             )
         return found
+
+    def _find_part(self, kind: str) -> Any:
+        whole = self._processor
+        if isinstance(whole, transformers.ProcessorMixin):
+            return next((getattr(whole, name) for name in _PARTS[kind] if hasattr(whole, name)), None)
+        return whole if hasattr(whole, "sampling_rate" if kind == "audio" else "preprocess") else None
 
     @cached_property
     def _processor(self) -> Any:
