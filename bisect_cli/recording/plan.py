@@ -33,6 +33,7 @@ class Need:
     memory: int = 0
     disk: int = 0
     known: bool = True
+    found: bool = True  # the model is on this machine
 
 
 def planned_sources(pool: Pool, case: Case) -> Sources:
@@ -75,7 +76,7 @@ def need_of(side: Side, case: Case) -> Need:
     try:
         model = resolve(side.settings["model"], download=False)
     except (NoVerdict, KeyError):
-        return Need(RUNTIME_BYTES, known=False)
+        return Need(RUNTIME_BYTES, known=False, found=False)
     stored = sum(path.stat().st_size for path in (model.glob("*.safetensors") if model.is_dir() else [model]))
     spec, narrow = None, True
     with suppress(Refusal):

@@ -24,10 +24,10 @@ def dry_run(case: Case) -> Report:
             "The server is not contacted in a dry run. It would get about 25 requests, and 2 for each further prompt."
         ]
     known = all(need.known for need in needs)
-    if not known:
-        sentences.append(
-            "A model is not on this machine yet, or has no config to read, so its needs are unknown."
-        )
+    if not all(need.found for need in needs):
+        sentences.append("A model is not on this machine yet, so its needs are unknown.")
+    elif not known:
+        sentences.append("Memory and disk are not estimated: a model has no config with a decoder's sizes.")
     sentences += map(_on_gpu, gpu_loads(case) if known else ())
     memory = (sum if together else max)([0, *(need.memory for need in needs)]) + RUNTIME_BYTES
     plan = Plan(
