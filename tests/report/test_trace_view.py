@@ -50,3 +50,15 @@ def test_one_tensor_is_shown_in_each_layer_or_row_by_row(shown):
 def test_asking_for_what_was_not_recorded_says_what_was(shown, where, said):
     with pytest.raises(CaseError, match=said):
         shown(*where)
+
+
+def test_a_rerankers_trace_shows_its_texts_its_score_and_its_tensors(tmp_path):
+    writer = TraceWriter(tmp_path)
+    for name in ("tower:pooler", "tower:output"):
+        writer.add(Rows(Site(0, 0, 0, None, name), np.array([0]), np.array([[8.5]], np.float32)))
+    request = Request(0, ((5, 6),), 1, texts=({"text": "how many", "pair": "a few\x1b[2J"},))
+    outputs = ((Output((0,), text="[PAD]"),),)
+    writer.finish(Manifest(Description("mine", gives="score"), (request,), outputs))
+    text = " ".join(drawn(print_trace, Trace(tmp_path)).split())
+    assert r"Prompt how many | a few\x1b[2J Output score 8.5 Towers 2 tensors: pooler, output" in text
+    assert "none" not in text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,11 +14,12 @@ from bisect_cli.report.text import counted, joined, listed, number, plain, setti
 from bisect_cli.report.views.screen import Screen
 from bisect_cli.report.views.tables import VALUE_DIGITS, Table, place
 from bisect_cli.runs import runs
-from bisect_hooks.core.names import in_order
+from bisect_hooks.core.names import TOWER, in_order
+from bisect_hooks.core.towers import OUTPUT, tower_site
 
 if TYPE_CHECKING:
     from bisect_hooks.core.trace import Trace
-    from bisect_hooks.core.types import Site
+    from bisect_hooks.core.types import Request, Site
 
 MOST_REQUESTS = 5
 MOST_ROWS = 200
@@ -79,6 +81,9 @@ def _overview(screen: Screen, trace: Trace) -> None:
         shape = f"{index}: {counted(len(prompt), 'token')}, {counted(request.steps, 'step')}{forced}"
         asked = joined(output.prompt_pieces) or " ".join(map(str, prompt))
         answered = output.text or " ".join(map(str, output.tokens))
+        if engine.gives != "text":
+            shape = f"{index}: {counted(len(prompt), 'token')}"
+            asked, answered = _as_written(request, n) or asked, _result(trace, request, n)
         screen.gap()
         screen.field("Request", [shape])
         screen.field("Prompt", [Text(screen.tail(asked, screen.room))])
@@ -87,14 +92,38 @@ def _overview(screen: Screen, trace: Trace) -> None:
     if len(sequences) > MOST_REQUESTS:
         screen.field("Requests", [f"and {len(sequences) - MOST_REQUESTS:,} more"])
 
-    screen.field("Layers", [spans(runs(trace.layers()))])
-    screen.field("Tensors", [listed(in_order(site.tensor for site in trace.sites()), 40) or "none"])
+    points = dict.fromkeys(name for request, n in sequences for name in trace.points(request.index, n))
+    if points:
+        names = listed([name.removeprefix(TOWER) for name in points], 3)
+        screen.field("Towers", [f"{counted(len(points), 'tensor')}: {names}"])
+    if trace.sites() or not points:
+        screen.field("Layers", [spans(runs(trace.layers()))])
+        screen.field("Tensors", [listed(in_order(site.tensor for site in trace.sites()), 40) or "none"])
     if manifest.watch.positions is not None:
         screen.field("Rows", [f"of the prompt, in full at positions {spans(runs(manifest.watch.positions))}"])
     screen.field("Weights", [counted(len(manifest.weights), "fingerprint")])
     if manifest.ranks > 1:
         screen.field("Ranks", [str(manifest.ranks)])
     screen.field("Notes", [note.message for note in engine.notes])
+
+
+def _as_written(request: Request, sequence: int) -> str:
+    """A sequence's files and texts. An encoder's tokens often do not show where the spaces were."""
+    written = dict(enumerate(request.texts)).get(sequence)
+    texts = [written.get("text"), written.get("pair")] if isinstance(written, dict) else [written]
+    files = [f"[{Path(each.path).name}]" for each in dict(enumerate(request.media)).get(sequence, ())]
+    return " | ".join(files + [text for text in texts if text and isinstance(text, str)])
+
+
+def _result(trace: Trace, request: Request, sequence: int) -> str:
+    """What a model with no decoder gave."""
+    rows = trace.read(tower_site(request.index, sequence, OUTPUT))
+    if rows is None:
+        return "not recorded"
+    values = [f"{value:.{VALUE_DIGITS}g}" for value in rows.values.ravel()[:FIRST_VALUES]]
+    more = ["..."] if rows.values.size > FIRST_VALUES else []
+    gives = trace.manifest.description.gives
+    return " ".join(["logits" if gives == "label" else gives, *values, *more])
 
 
 def _measure(values: np.ndarray) -> tuple[int, float, float]:
