@@ -90,7 +90,7 @@ class Runner:
         """The arrays themselves come only with `whole`."""
         arguments, doing = (
             {"prompt": to_json(prompt), "changes": dict(changes), "file": None},
-            "processing a file",
+            "processing the input",
         )
         with self._turn():
             if not whole:

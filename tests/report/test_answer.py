@@ -81,3 +81,16 @@ def test_sides_of_one_engine_and_format_are_labelled_with_what_differs():
     assert labels(kind="version", key="jax", a="0.9", b="0.10") == ["jax 0.9", "jax 0.10"]
     assert labels(kind="setting", key="cache", b="static") == ["torch, float32", "cache=static"]
     assert labels(kind="setting", key="model", a="/long" * 9, b="/b") == ["torch, float32"] * 2
+
+
+@pytest.mark.parametrize(("b", "effect"), [("4.9", "B gives another score"), ("8.6", "B has a fault")])
+def test_a_rerankers_headline_says_whether_the_score_changes(b, effect):
+    requests = [{"a": {"text": "score 8.6"}, "b": {"text": f"score {b}"}}]
+    assert answer.headline(overflow(output="score", requests=requests, impact={})) == f"DIVERGES: {effect}"
+
+
+@pytest.mark.parametrize(("number", "batch", "padded"), [(0, "x", True), (1, "x", False), (0, None, False)])
+def test_an_encoders_fault_with_no_cause_points_at_padding_only_where_there_was_some(number, batch, padded):
+    requests = [{"token_ids": ids, "batch": batch} for ids in ([5], [5, 6])]
+    report = overflow(output="score", first=finding(request=number), causes=[], requests=requests)
+    assert ("padded" in said(report, "Try")[0]) == padded

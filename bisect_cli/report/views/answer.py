@@ -52,6 +52,8 @@ def _effect_without_text(report: Report, who: str) -> str | None:
         return f"{who} gives another label"
     if impact.same_order is False:
         return f"{who} puts the results in another order"
+    if report.output == "score" and any(request.a.text != request.b.text for request in report.requests):
+        return f"{who} gives another score"
     if impact.cosine is not None:
         return f"the cosine between the sides' outputs is {number(impact.cosine, 5)}"
     return None
@@ -142,10 +144,24 @@ def _next_step(report: Report) -> Section:
         if found:
             flags.append(f"-{flag}")
     if report.first and not sentences:
-        if len(report.differences) > 1 and report.search is None:
+        if report.output != "text" and _was_padded(report, report.first.request):
+            sentences.append(
+                "This request was padded in its batch. Run it without `batch`: if the fault goes, "
+                "check the attention mask and the positions."
+            )
+        elif len(report.differences) > 1 and report.search is None:
             sentences.append(
                 "Repeat the command with `search` for `run`, to find which setting brings it on."
             )
         else:
             sentences.append("Compare the two sides' code and weights at this place.")
     return Section("Try", list(dict.fromkeys(sentences)), code=list(dict.fromkeys(flags)))
+
+
+def _was_padded(report: Report, number: int | None) -> bool:
+    own = next((request for n, request in enumerate(report.requests) if n == number), None)
+    if own is None or own.batch is None:
+        return False
+    return any(
+        each.batch == own.batch and len(each.token_ids) > len(own.token_ids) for each in report.requests
+    )
