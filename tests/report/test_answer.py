@@ -94,3 +94,10 @@ def test_an_encoders_fault_with_no_cause_points_at_padding_only_where_there_was_
     requests = [{"token_ids": ids, "batch": batch} for ids in ([5], [5, 6])]
     report = overflow(output="score", first=finding(request=number), causes=[], requests=requests)
     assert ("padded" in said(report, "Try")[0]) == padded
+
+
+@pytest.mark.parametrize(("engine", "named"), [("onnx", True), ("jax", False)])
+def test_an_exported_graphs_node_is_named_beside_the_module(engine, named):
+    first = finding(module="encoder.layer.2.output", names={"b": "/layer.2/Add"})
+    report = overflow(first=first, sides={"b": {"settings": {"engine": engine}}})
+    assert ("in the graph: /layer.2/Add" in said(report, "Where")) == named

@@ -10,6 +10,7 @@ from bisect_cli.report.views.sections import Section, filled
 
 VERDICTS = {"agree": "AGREES", "diverge": "DIVERGES", "inconclusive": "NO VERDICT"}
 LONGEST_LABEL = 28
+_GRAPH_ENGINES = ("onnx", "openvino")
 
 
 def headline(report: Report) -> str:
@@ -109,6 +110,9 @@ def _where(report: Report, first: Finding) -> Section:
     if first.rank is not None:
         parts.append(f"rank {first.rank}")
     lines = [", ".join(parts)]
+    side, node = (report.sides.a, first.names.a) if first.side == "a" else (report.sides.b, first.names.b)
+    if node and node != module and side.settings.get("engine") in _GRAPH_ENGINES:
+        lines.append(f"in the graph: {node}")
     if layers := findings.failing_layers(first):
         lines.append(f"it fails in {layers}")
     if first.stage == "inputs" and first.shape and first.causes:
