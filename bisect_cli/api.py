@@ -157,6 +157,41 @@ def search_case(
     return case, _with_command(report, case)
 
 
+def shrink_case(
+    case: Case,
+    out: str,
+    random_weights: bool,
+    progress: Progress,
+    tell: Callable[[str], None],
+    inspect: Callable[[Outcome], None] | None = None,
+) -> tuple[Case, Report]:
+    """The case that was written to `out`, and its report. `tell` gets a line for each trial."""
+    from bisect_cli.shrinking.request import check_case, checked_folder, checkpoints_of
+
+    check_case(case)
+    folder = checked_folder(out)
+    if case.options.dry_run:
+        return case, run_case(case, progress)
+    checkpoints = checkpoints_of(case, progress)
+
+    from bisect_cli.searching.sentences import trial_line
+    from bisect_cli.shrinking.live import shrink_in
+    from bisect_cli.workers.pool import Pool
+
+    with Pool(case.options.cache, case.options.timeout, progress) as pool:
+        case, report = shrink_in(
+            pool,
+            case,
+            checkpoints,
+            folder,
+            random_weights,
+            lambda *trial: tell(trial_line(*trial)),
+            progress,
+            inspect,
+        )
+    return case, _with_command(report, case)
+
+
 def make_recording(recording: Recording, progress: Progress = silent) -> None:
     from bisect_cli.recording.one_side import record_side
 

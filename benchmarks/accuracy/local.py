@@ -69,6 +69,10 @@ class LocalPool(Pool):
             )
         return self._trial[side.name]
 
+    def drop_traces(self) -> None:
+        super().drop_traces()
+        self.kept.clear()
+
     def folder_for(self, side: Side) -> Path:
         return (
             Path(tempfile.mkdtemp(dir=self._trial_folder))

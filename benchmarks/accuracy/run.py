@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -41,7 +42,8 @@ def run_trial(suite: str, trial: Trial, pool: LocalPool) -> Result:
             result, right=True, kl=_kl_by_prompt(trial.case, pool), seconds=time.monotonic() - started
         )
     try:
-        report = compare_in(pool, trial.case, confirming=trial.confirming)
+        run = trial.runner or partial(compare_in, confirming=trial.confirming)
+        report = run(pool, trial.case)
     except Exception as error:  # whatever goes wrong, the user gets no verdict, and that is a miss
         report = Report(verdict="inconclusive", summary=f"{type(error).__name__}: {error}")
     truth = trial.truth() if callable(trial.truth) else trial.truth

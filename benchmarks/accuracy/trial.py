@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from bisect_cli.case.types import Case
 from bisect_cli.judge.results import Finding
@@ -63,6 +64,9 @@ class Trial:
     judged: bool = True  # False: only the KL of each prompt is measured
     scorer: Callable[[Result, Report], Result] | None = None  # for an answer that `truth` cannot express
     confirming: bool = False  # also do what a search's trials leave out, such as finding the line
+    runner: Callable[[Any, Case], Report] | None = (
+        None  # given the pool, it takes the place of one comparison
+    )
     healthy: Case | None = None  # the same without the fault, to measure its size by
 
 

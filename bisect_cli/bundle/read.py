@@ -29,6 +29,7 @@ from bisect_cli.report.views import json_file
 from bisect_hooks.core.types import Media
 
 CASE, REPORT = "case.json", "report.json"
+SHRUNK = "shrunk"  # the folder that `shrink` wrote
 MAX_BYTES = 25_000_000  # GitHub's limit for an attachment
 MAX_MEMBERS = 1000
 MAX_UNPACKED_BYTES = 256 << 20
@@ -39,6 +40,10 @@ _REQUEST_KEYS = {
     *("chat_template_kwargs", *TEMPLATE_FIELDS, "text_pair", *KINDS),
 }
 _MEDIA_NAME = re.compile(r"media/[0-9a-f]{16}(\.[a-z0-9]{1,5})?")
+_CHECKPOINT_NAME = re.compile(
+    rf"{SHRUNK}/(b/)?(model\.safetensors|(generation_|hf_quant_|sentence_bert_|[0-9]_\w+/)?config\.json|modules\.json)",
+    re.ASCII,
+)
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
@@ -70,6 +75,7 @@ def holds(names: list[str]) -> str:
         "culprit/actual.npy" in names and "culprit/positions.npy" not in names
     ):
         private.append("the culprit's weight")
+    private += ["the shrunk checkpoint"] if f"{SHRUNK}/config.json" in names else []
     private += [name for name in names if name.startswith("code/")]
     return f"It holds {', '.join(private[:-1])} and {private[-1]}."
 
@@ -115,6 +121,8 @@ class Bundle:
                 files[name] = self._read(name, MAX_UNPACKED_BYTES)
             files["requests.jsonl"] = "\n".join(map(json.dumps, requests)).encode()
             document["requests"] = "requests.jsonl"
+        for name in filter(_CHECKPOINT_NAME.fullmatch, self.names):
+            files[name] = self._read(name, MAX_UNPACKED_BYTES)
         files[CASE] = json.dumps(document).encode()
         return keep_files("bundle", files) / CASE
 

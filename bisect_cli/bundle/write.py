@@ -12,7 +12,7 @@ from typing import Any
 
 from bisect_cli.bundle.culprit import culprit_files
 from bisect_cli.bundle.privacy import shareable, with_shareable_prompts
-from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, code_name, holds, media_name
+from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, SHRUNK, code_name, holds, media_name
 from bisect_cli.bundle.traces import trimmed
 from bisect_cli.case.bodies import as_request
 from bisect_cli.case.media import is_here
@@ -47,6 +47,8 @@ culprit/                  the faulty operation, as arrays for numpy.load. expect
                           and positions, steps and allowances say which rows. inputs/ has the layer's input ("in")
                           and its earlier tensors on those rows, and for attention the keys and values by position.
                           weights/ has the operation's own weight. Of a wrong weight, the first rows are given.
+shrunk/                   after `shrink`: the small checkpoint, which `run THIS.zip` uses, and code/reproduce.py, which
+                          shows the fault without bisect-cli
 code/                     the patch or entry files that the case names. Read them before you add --trust.
 """
 
@@ -76,7 +78,6 @@ class Bundler:
         texts = {
             REPORT: to_json(shared),
             "report.md": to_markdown(shared),
-            CASE: json.dumps(_case_file(case, report, prompts), indent=1),
             **_code(case),
         }
         files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
@@ -85,17 +86,36 @@ class Bundler:
         }
         # After a search that was not repeatable, what was gathered is another run's.
         files |= self._arrays if self._of == (case, report.first) else {}
-        left_out = list(self._left_out)
-        for folder in ("a.trace", "b.trace", "culprit", None):
+        left_out, shrunk = list(self._left_out), _shrunk_files(report)
+        files |= shrunk or {}
+        left_out += [SHRUNK] if shrunk is None else []
+        for folder in ("a.trace", "b.trace", "culprit", SHRUNK, None):
+            document = case_document(case, report, prompts)
+            if f"{SHRUNK}/config.json" in files:
+                for side in (case.a, case.b):
+                    inside = Path(side.settings["model"]).relative_to(case.a.settings["model"])
+                    document[side.name]["model"] = f"./{(SHRUNK / inside).as_posix()}"
+            files[CASE] = json.dumps(document, indent=1).encode()
             readme = _README.format(holds=holds(list(files)))
             readme += f"\nLeft out, for its size: {', '.join(left_out)}\n" if left_out else ""
             if len(data := _zipped({"README.txt": readme.encode(), **files})) < MAX_BYTES:
                 return data
             files = {name: content for name, content in files.items() if not name.startswith(f"{folder}/")}
-            left_out.append(str(folder))
+            left_out += [str(folder)] if folder != SHRUNK or shrunk else []
         raise NoVerdict(
             "The case and its report alone are over a bundle's 25 MB. Use fewer or shorter prompts, or smaller files."
         )
+
+
+def _shrunk_files(report: Report) -> dict[str, bytes] | None:
+    """None if they cannot fit."""
+    if not (report.shrink and report.shrink.folder):
+        return {}
+    folder = Path(report.shrink.folder)
+    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    if sum(path.stat().st_size for path in paths) > 2 * MAX_BYTES:  # weights hardly compress
+        return None
+    return {f"{SHRUNK}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in paths}
 
 
 def _zipped(files: Mapping[str, bytes]) -> bytes:
@@ -122,7 +142,7 @@ def _prompts(case: Case, report: Report) -> Sequence[Prompt]:
     ]
 
 
-def _case_file(case: Case, report: Report, prompts: Sequence[Prompt]) -> dict[str, Any]:
+def case_document(case: Case, report: Report, prompts: Sequence[Prompt]) -> dict[str, Any]:
     """A side that was a trace becomes the settings that it was recorded with."""
     document: dict[str, Any] = {}
     for side, shown in ((case.a, report.sides.a), (case.b, report.sides.b)):

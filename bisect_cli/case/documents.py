@@ -101,12 +101,17 @@ def _refuse_repeated_keys(text: str) -> None:
 
 def _parse_toml(text: str) -> Any:
     try:
-        return _shallow(tomllib.loads(text))
+        return _shallow(tomllib.loads(text, parse_float=_toml_number))
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except tomllib.TOMLDecodeError as error:
         hint = '. Text needs quotes, as in dtype = "float16"' if "Invalid value" in str(error) else ""
         raise ValueError(f"{error}{hint or _backslash_hint(text)}") from None
+
+
+def _toml_number(text: str) -> float | Bare:
+    """TOML has no null, so `nan`, which no setting takes, stands for it."""
+    return Bare("null") if text == "nan" else float(text)
 
 
 def _backslash_hint(text: str) -> str:

@@ -102,6 +102,37 @@ def search(
     return search_command(context.obj, arguments, sweeps, output)
 
 
+@app.command(epilog=app.info.epilog, context_settings={"allow_extra_args": True})
+@grouped
+def shrink(
+    context: typer.Context,
+    where: Sides,
+    out: Annotated[str, typer.Option("-o", "--out", metavar="FOLDER", help="The new folder to write.")],
+    input: Input,
+    verdict: Verdict,
+    output: Results,
+    running: Running,
+    random_weights: Annotated[
+        bool, typer.Option("--random-weights", help="Use random weights, and the least width too.")
+    ] = False,
+    dry_run: DryRun = False,
+) -> int:
+    """Write the smallest checkpoint that has the same fault.
+
+    It keeps the fewest layers, experts and tokens that still fail in the same kind of module for the same cause,
+    and writes them to FOLDER with a case.toml.
+
+    \b
+    bisect-cli shrink case.toml -o small --random-weights --bundle bug.zip
+    """
+    from bisect_cli.cli.arguments import arguments_of, check_sides
+    from bisect_cli.cli.run import shrink_command
+
+    check_sides(where, context.args)
+    arguments = arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    return shrink_command(context.obj, arguments, out, random_weights, output)
+
+
 @app.command()
 @grouped
 def record(

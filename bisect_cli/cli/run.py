@@ -1,4 +1,4 @@
-"""The commands that start engines: `run`, `search` and `record`."""
+"""The commands that start engines: `run`, `search`, `shrink` and `record`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bisect_cli.api import as_rerun, make_recording, run_case, search_case
-from bisect_cli.bundle.read import Bundle, holds, open_case
+from bisect_cli.api import as_rerun, make_recording, run_case, search_case, shrink_case
+from bisect_cli.bundle.read import SHRUNK, Bundle, holds, open_case
 from bisect_cli.case.build import Arguments
 from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.files import collect_inputs
@@ -39,6 +39,18 @@ def search_command(invocation: Invocation, arguments: Arguments, sweeps: Sweeps,
     with show_progress() as progress:
         case, report = search_case(
             case, ranges, versions, progress, _tell, bundler.gather if bundler else None
+        )
+    return _deliver(invocation, case, report, output, bundler)
+
+
+def shrink_command(
+    invocation: Invocation, arguments: Arguments, out: str, random_weights: bool, output: Results
+) -> int:
+    case, _ = _checked_case(invocation, arguments, output)
+    bundler = _bundler_for(output)
+    with show_progress() as progress:
+        case, report = shrink_case(
+            case, out, random_weights, progress, _tell, bundler.gather if bundler else None
         )
     return _deliver(invocation, case, report, output, bundler)
 
@@ -83,6 +95,8 @@ def _deliver(
     if output.bundle:
         written = Bundle(output.bundle)
         _tell(f"Wrote {output.bundle} ({size(written.path.stat().st_size)}). {holds(written.names)}")
+        if report.shrink and report.shrink.folder and f"{SHRUNK}/config.json" not in written.names:
+            _tell(f"The checkpoint is too large for a bundle. Share {report.shrink.folder} beside it.")
     return 0 if case.options.dry_run and report.error is None else report.exit_status
 
 

@@ -199,6 +199,22 @@ class Search(Model):
     notes: list[Note] = []
 
 
+class Shrink(Model):
+    fault: Finding | None = None
+    """The first finding of the case as it was given. The report's own is that of the shrunk case."""
+    folder: str | None = None
+    """Null if nothing was written."""
+    layers: int | None = None
+    bytes: int | None = None
+    """The size of its weights."""
+    random_weights: bool = False
+    """True only if the folder holds none of the real weights."""
+    runs: int = 0
+    summary: list[str] = []
+    trials: list[SearchTrial] = []
+    notes: list[Note] = []
+
+
 class Report(Model):
     schema_version: Literal[1] = Field(default=1, alias="schema")
     tool_version: str = __version__
@@ -229,6 +245,7 @@ class Report(Model):
     hardware: str | None = None
     plan: Plan | None = None
     search: Search | None = None
+    shrink: Shrink | None = None
     rerun: Literal["same", "another", "gone"] | None = None
     """For a bundle that was run again: whether its fault came back."""
 

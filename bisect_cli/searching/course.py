@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from typing import Any
 
 from bisect_cli.case.secrets import redact
-from bisect_cli.case.types import DEFAULT_STEPS, Case
+from bisect_cli.case.types import Case
 from bisect_cli.judge.results import Note
-from bisect_cli.recording.requests import DEFAULT_PROMPT
 from bisect_cli.report.model import Boundary, Report, Search
 from bisect_cli.report.text import counted, listed
 from bisect_cli.searching import lines, modules, moves, precision, sentences
 from bisect_cli.searching.axes import LENGTH, STEPS, Axis
-from bisect_cli.searching.inputs import Input, shrink
+from bisect_cli.searching.least_input import least_input
 from bisect_cli.searching.lines import Edge, Line, is_number
 from bisect_cli.searching.releases import releases
 from bisect_cli.searching.results import AGREE, SAME, SKIPPED, Result
@@ -54,7 +52,8 @@ class Course:
         if trials.sought is not None:
             self._find_precision(self.case if axes else given)
             if not any(axis.key in (LENGTH, STEPS) for axis in axes):
-                self._shrink_input()
+                self.case, said = least_input(self.case, trials)
+                self._summary += said
             self._doubt_edges()
             report = trials.again(self.case) or trials.report(self.case)
         fault = trials.fault_in(report)
@@ -203,35 +202,6 @@ class Course:
             f"{', and none can be spared' if kept.fewest and not skipped else ' (not each was shown to be needed)'}: "
             f"keep_float32={','.join(self._kept)}"
         )
-
-    def _shrink_input(self) -> None:
-        case, report = self.case, self._trials.report(self.case)
-        whole = Input(case.prompts or (DEFAULT_PROMPT,), case.options.steps or DEFAULT_STEPS)
-        ids = [request.token_ids for request in report.requests]
-        fault = self._trials.fault_in(report)
-        if case.a.trace or fault is None or len(ids) != len(whole.prompts):
-            return  # a trace fixes the input, and a mean KL has no place to keep to
-        lengths = {repr(prompt): len(tokens) for prompt, tokens in zip(whole.prompts, ids)}
-
-        def given(part: Input) -> Case:
-            smaller = replace(case, prompts=part.prompts, options=replace(case.options, steps=part.steps))
-            return case if part == whole else smaller
-
-        def amount(part: Input) -> str:
-            return sentences.amount(
-                [len(p.token_ids or ()) or lengths[repr(p)] for p in part.prompts], part.steps
-            )
-
-        def ask(part: Input) -> Result:
-            cut = [f"{p.token_ids[0]}..{p.token_ids[-1]}" for p in part.prompts if p.token_ids]
-            ends = f" (ids {listed(cut, 3)})" if cut else ""
-            return self._trials.ask(given(part), {"input": amount(part) + ends})
-
-        least = shrink(whole, ids, fault, ask)
-        if least != whole:
-            self.case = given(least)
-            self._summary.append(f"The input shrinks to {amount(least)}, from {amount(whole)}.")
-            self._summary += sentences.symptom(self._trials.sought or report)
 
     def _doubt_edges(self) -> None:
         spare = USUAL_RUNS - 1 - len(self._trials.log)

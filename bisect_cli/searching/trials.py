@@ -9,7 +9,7 @@ from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.judge.results import Finding
-from bisect_cli.report.likeness import found_again, same_fault
+from bisect_cli.report.likeness import Find, found_again, same_fault
 from bisect_cli.report.model import Report, SearchTrial
 from bisect_cli.report.text import clip
 from bisect_cli.report.views.findings import where
@@ -25,8 +25,8 @@ MESSAGE_CHARACTERS = 200
 
 
 class Trials:
-    def __init__(self, compare: Compare, tell: Tell) -> None:
-        self._compare, self._tell = compare, tell
+    def __init__(self, compare: Compare, tell: Tell, find: Find = found_again) -> None:
+        self._compare, self._tell, self._find = compare, tell, find
         self._known: dict[str, Answer] = {}
         self._changed: dict[str, Mapping[str, Any]] = {}
         self.sought: Report | None = None  # the first that diverged
@@ -58,7 +58,7 @@ class Trials:
 
     def fault_in(self, report: Report) -> Finding | None:
         """The fault that is sought, as this report has it."""
-        return found_again(self.sought.first, report) if self.sought and self.sought.first else None
+        return self._find(self.sought.first, report) if self.sought and self.sought.first else None
 
     def _run(self, case: Case, changed: Mapping[str, Any], anew: bool) -> Answer:
         answer: Answer
@@ -82,7 +82,7 @@ class Trials:
             return SKIPPED
         if answer.verdict == "agree":
             return AGREE
-        return SAME if self.sought and same_fault(self.sought, answer) else OTHER
+        return SAME if self.sought and same_fault(self.sought, answer, self._find) else OTHER
 
 
 def _key(case: Case) -> str:

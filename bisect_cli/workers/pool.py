@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
@@ -64,6 +64,19 @@ class Pool:
             if key not in kept:
                 with worker.lock:
                     worker.stop()
+
+    def change_models(self, changes: Mapping[str, str]) -> None:
+        """From old to new. Each process goes on with the new model, which saves importing its libraries again."""
+        for key, worker in list(self._workers.items()):
+            old = worker.settings.get("model")
+            if (new := changes.get(str(old), old)) != old:
+                with worker.lock:
+                    worker.change_model(str(new))
+                del self._workers[key]
+                if replaced := self._workers.get(key := digest(dict(worker.settings))):
+                    replaced.stop()
+                self._workers[key] = worker
+                self._runners.clear()
 
     def scratch(self) -> Path:
         """A new empty folder, removed with the pool."""

@@ -18,6 +18,9 @@ from bisect_cli.workers.process import Failure, Process
 from bisect_cli.workers.releases import overlay
 from bisect_cli.workers.store import Store
 from bisect_hooks.core.settings import SCRATCH, Settings
+from bisect_hooks.engines import engine_info
+
+_LEAVE_A_MARK = {"patch", "compile", "tensor_parallel"}
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,16 @@ class Worker:
         self.shared = shared
         self.lock = threading.RLock()
         self.last_used = 0.0
-        self._settings = settings
+        self.settings = settings
         self._launch: Launch | None = None
         self._process: Process | None = None
         self._loaded = False
+        self._changed = False  # the process holds an earlier model, or refused this one
         self._scratch: Path | None = None
 
     @property
     def launch(self) -> Launch:
-        self._launch = self._launch or prepare(self._settings, self.shared.progress)
+        self._launch = self._launch or prepare(self.settings, self.shared.progress)
         return self._launch
 
     @property
@@ -80,6 +84,7 @@ class Worker:
             environment[SCRATCH] = str(self._scratch)
             process = Process(launch.python, environment, self.shared.folder.new() / "log", ignored)
         self._process, self._loaded = process, False
+        self._changed = False
         process.send("load", {"settings": launch.settings}, self.shared.timeout)
 
     def call(self, name: str, doing: str, arguments: Mapping[str, Any], report: Callable[[str], None]) -> Any:
@@ -90,6 +95,11 @@ class Worker:
                 report("loading the model")
                 process.receive("loading the model", self.shared.closing)
                 self._loaded = True
+            if self._changed:
+                report("loading the model")
+                process.send("load_another", {"settings": self.launch.settings}, self.shared.timeout)
+                process.receive("loading the model", self.shared.closing)
+                self._changed = False
             report(doing)
             process.send(name, arguments, self.shared.timeout)
             return process.receive(doing, self.shared.closing)
@@ -98,6 +108,13 @@ class Worker:
             if not (self._loaded and isinstance(error, Failure) and error.refused):
                 self.stop()
             raise
+
+    def change_model(self, model: str) -> None:
+        """The process is kept if nothing in it can outlast a model, as a patch to a library would."""
+        engine = engine_info(self.settings["engine"])
+        if not (self._loaded and engine.loads_again) or self.settings.keys() & _LEAVE_A_MARK:
+            self.stop()
+        self.settings, self._launch, self._changed = {**self.settings, "model": model}, None, True
 
     def stop(self) -> None:
         if process := self._process:

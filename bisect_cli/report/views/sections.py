@@ -62,6 +62,10 @@ def _plan(report: Report) -> list[str]:
 
 
 def boundary(report: Report) -> Section:
+    """What a search or a shrink found."""
+    if shrink := report.shrink:
+        took = f"It took {counted(shrink.runs, 'run')}."
+        return Section("Shrink", [*shrink.summary, *map(_note, shrink.notes), took])
     if (search := report.search) is None:
         return Section("Boundary", [])
     borders = [

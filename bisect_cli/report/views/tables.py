@@ -135,6 +135,7 @@ def costs(report: Report) -> Table:
 
 
 def trials(report: Report) -> Table:
+    course = report.search or report.shrink
     rows = [
         [
             str(n),
@@ -142,7 +143,7 @@ def trials(report: Report) -> Table:
             t.result,
             t.message,
         ]
-        for n, t in enumerate(report.search.trials if report.search else [], 1)
+        for n, t in enumerate(course.trials if course else [], 1)
     ]
     return Table("The search's trials", ["trial", "changed", "result", "note"], rows)
 

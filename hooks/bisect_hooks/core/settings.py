@@ -50,6 +50,7 @@ class EngineInfo:
     suffixes: tuple[str, ...] = ()  # model files that choose this engine
     own_files: tuple[str, ...] = ()  # suffixes of settings files that are handed over unread, as `model`
     needs_model: bool = True
+    loads_again: bool = False  # one process can load one model after another
     shows_tensors: bool = True  # False: it cannot be forced or watched, and is compared as a server is
     environment: Callable[[Settings], Mapping[str, str]] | None = None  # variables to set before it starts
     exclusive: Callable[[Settings], bool] | None = None  # whether it takes a device that cannot be shared

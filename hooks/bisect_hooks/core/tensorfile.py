@@ -84,11 +84,15 @@ class TensorFile:
             self.shapes[key], self._places[key] = shape, (code, start)
 
     def __getitem__(self, key: str) -> np.ndarray:
-        code, start = self._places[key]
+        code = self.code(key)
         if code not in _DTYPES:
             raise Refusal(f"{self.path} stores {key} as {code}. Use a float32, float16 or bfloat16 file.")
-        shape = self.shapes[key]
-        return np.frombuffer(self._map, _DTYPES[code], math.prod(shape), self._data + start).reshape(shape)
+        return self.viewed_as(key, _DTYPES[code])
+
+    def viewed_as(self, key: str, dtype: type | str) -> np.ndarray:
+        """For a caller that has a type which numpy lacks."""
+        shape, start = self.shapes[key], self._data + self._places[key][1]
+        return np.frombuffer(self._map, dtype, math.prod(shape), start).reshape(shape)
 
     def code(self, key: str) -> str:
         """The format's own name for the array's type, such as BF16."""

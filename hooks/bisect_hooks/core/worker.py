@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import json
@@ -66,6 +67,14 @@ class Calls:
             )
         module = importlib.import_module(f"bisect_hooks.engines.{settings['engine']}.engine")
         self.engine = load_audited(module.load, settings)
+
+    def load_another(self, settings: dict[str, Any]) -> None:
+        """In the place of the engine that is loaded, with the libraries still imported."""
+        self._guests = {}
+        if hasattr(self, "engine"):
+            vars(self).pop("engine").close()
+        gc.collect()
+        self.load(settings)
 
     def describe(self) -> object:
         return {"description": self.engine.describe(), "ranks": self.engine.ranks}

@@ -48,6 +48,21 @@ def require_no_bom(folder: Path) -> None:
                 )
 
 
+def required_weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.is_file():
+        shards = read_json(index).get("weight_map")
+        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+        if not names or any(Path(name).name != name or "\0" in name for name in names):
+            raise Refusal(f"{index} must list files of its own folder. Download it again.")
+        return [folder / name for name in names]
+    if paths := sorted(folder.glob("*.safetensors")):
+        return paths
+    raise Refusal(f"{folder} has no .safetensors weights. Pickled ones are never read: convert them.")
+
+
 class Checkpoint:
     """Weights are read on request, and only of a model that the decoder can express."""
 
@@ -60,7 +75,7 @@ class Checkpoint:
                 f"The built-in decoder does not implement {', '.join(self.spec.unsupported)}. "
                 "Run this model with -s engine=torch."
             )
-        self._opened = [TensorFile(path) for path in self._paths()]
+        self._opened = [TensorFile(path) for path in required_weight_files(folder)]
         self._files = {key: file for file in self._opened for key in file.shapes}
         self._gpt2 = self.spec.family == "gpt2"
         embedding = "wte.weight" if self._gpt2 else "embed_tokens.weight"
@@ -93,22 +108,6 @@ class Checkpoint:
     def release(self) -> None:
         for file in self._opened:
             file.release()
-
-    def _paths(self) -> list[Path]:
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
-        if single.exists():
-            return [single]
-        if index.is_file():
-            shards = read_json(index).get("weight_map")
-            names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
-            if not names or any(Path(name).name != name or "\0" in name for name in names):
-                raise Refusal(f"{index} must list files of its own folder. Download it again.")
-            return [self.folder / name for name in names]
-        if paths := sorted(self.folder.glob("*.safetensors")):
-            return paths
-        raise Refusal(
-            f"{self.folder} has no .safetensors weights. Pickled ones are never read: convert them."
-        )
 
     def _read(self, key: str, *shape: int) -> Weight:
         if key not in self._files:

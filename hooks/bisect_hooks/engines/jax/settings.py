@@ -46,4 +46,5 @@ INFO = EngineInfo(
     environment=_environment,
     exclusive=jax_takes_a_tpu,
     gpus=gpus_of_jax,
+    loads_again=True,
 )

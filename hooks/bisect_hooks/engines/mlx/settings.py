@@ -29,4 +29,5 @@ INFO = EngineInfo(
         ),
     ),
     gpus=lambda settings: Gpus(certain=False),
+    loads_again=True,
 )

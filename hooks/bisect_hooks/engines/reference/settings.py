@@ -8,4 +8,5 @@ INFO = EngineInfo(
     modules=("torch", "transformers"),
     install="pip install torch transformers",
     settings=(Setting("model_class", str, "As on the torch engine."),),
+    loads_again=True,
 )

@@ -44,4 +44,5 @@ INFO = EngineInfo(
     ),
     exclusive=fills_the_gpus,
     gpus=gpus_of,
+    loads_again=True,
 )

@@ -1,0 +1,1 @@
+from tests.compare.conftest import lab  # noqa: F401
