@@ -81,13 +81,17 @@ def shrink_in(
         random_weights=course.is_random,
         runs=len(trials.log),
         summary=[
-            f"{folder} has the same fault in {size(after)} of {weights}, from {size(before)}.",
+            f"{folder} has the same fault in {_size(after)} of {weights}, from {_size(before)}.",
             *course.summary,
         ],
         trials=trials.log,
         notes=notes,
     )
     return written, (repeated or report).model_copy(update={"shrink": shrink})
+
+
+def _size(count: int) -> str:
+    return size(count) if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def _nothing_to_follow(report: Report) -> str | None:

@@ -3,7 +3,9 @@
 import json
 import subprocess
 import sys
+import textwrap
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,10 @@ from tests.checkpoints import make_checkpoint
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WRONG_SCALE = "for layer in model.model.layers:\n    layer.self_attn.scaling *= 2"
+
+
+def only_if(condition):
+    return f"if {condition}:\n{textwrap.indent(WRONG_SCALE, '    ')}"
 
 
 def shrink(lab, folder, model, b, random_weights=True):
@@ -69,9 +75,7 @@ def test_a_setting_of_null_survives_the_case_file(lab, tmp_path):
 
 
 def test_a_fault_that_needs_the_real_width_keeps_it_and_says_so(lab, tmp_path):
-    patch = lab.patch(
-        f"if model.config.hidden_size == 64:\n    {WRONG_SCALE.replace(chr(10), chr(10) + '    ')}"
-    )
+    patch = lab.patch(only_if("model.config.hidden_size == 64"))
     _, report = shrink(lab, tmp_path / "small", lab.model(), {"patch": patch})
     assert read_checkpoint(tmp_path / "small").config["hidden_size"] == 64
     assert [note.kind for note in report.shrink.notes] == ["real_width"]
@@ -113,17 +117,20 @@ def test_one_process_loads_one_model_after_another(tmp_path, monkeypatch):
 
 def test_a_fault_that_needs_the_real_weights_says_so_and_its_bundle_runs_alone(lab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("bisect_cli.workers.pool.Pool", lambda *_: type(lab.pool)())
-    words = ["-o", "small", "--random-weights", "--json", "out.json", "--bundle", "bug.zip"]
-    assert invoke(["shrink", str(EXAMPLES / "offline.toml"), *words]) == 1
+    monkeypatch.setattr("bisect_cli.workers.pool.Pool", lambda *_: nullcontext(lab.pool))
+    lab.pool.begin(None)
+    real = read_checkpoint(Path(lab.model())).tensors["model.norm.weight"].values().astype(float).tolist()
+    patch = lab.patch(only_if(f"model.model.norm.weight.tolist() == {real}"))
+    words = ["-s", "engine=torch", "-s", "dtype=float32", "-b", f"patch={patch}", "--token-ids", "5,117"]
+    words += ["--steps", "1", "-o", "small", "--random-weights", "--json", "out.json", "--bundle", "bug.zip"]
+    assert invoke(["shrink", lab.model(), *words]) == 1
     found = json.loads(Path("out.json").read_text())["shrink"]
-    assert (found["fault"]["layer"], found["random_weights"]) == (2, False)
-    assert found["layers"] <= 2
+    assert (found["layers"], found["random_weights"]) == (1, False)
     assert "real_weights" in [note["kind"] for note in found["notes"]]
     assert "shrunk/case.toml" in zipfile.ZipFile("bug.zip").namelist()
     weights = Path("small/model.safetensors").read_bytes()
     Path("small").rename("gone")
-    case, _ = open_case(Arguments("bug.zip"))
+    case, _ = open_case(Arguments("bug.zip", trust=True))
     assert Path(case.b.settings["model"], "model.safetensors").read_bytes() == weights
 
 
