@@ -20,7 +20,7 @@ from bisect_cli.judge.faults import Fault, finding
 from bisect_cli.judge.outputs import DEFAULT_MAX_KL
 from bisect_cli.judge.recorded import Line
 from bisect_cli.judge.results import Finding, Letter, Note
-from bisect_cli.judge.towers import TowerEvidence, merged, side_by_side
+from bisect_cli.judge.towers import TowerEvidence, is_named, merged, side_by_side
 from bisect_cli.judge.verdict import Decision, Gap
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.related import require_common_weights
@@ -33,7 +33,6 @@ from bisect_cli.referee.towers import examine_towers
 from bisect_cli.report.build.encoders import write_encoder_report
 from bisect_cli.report.model import Report
 from bisect_hooks.core.formats import coarsest, roundoff
-from bisect_hooks.core.names import TOWER, matches
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.towers import OUTPUT, tower_site
 from bisect_hooks.core.trace import Trace
@@ -137,6 +136,7 @@ def _add(evidence: TowerEvidence, part: TowerEvidence) -> None:
     evidence.weights = part.weights
     evidence.sampled |= part.sampled
     evidence.unjudged |= part.unjudged
+    evidence.ignored |= part.ignored
 
 
 def _decide(
@@ -148,10 +148,9 @@ def _decide(
     decision = Decision("diverge", float(np.mean(divergences)) if divergences else None, max_kl)
     if faults:
         return decision
-    points = [(point.layer, point.name.removeprefix(TOWER)) for point in evidence.compared.values()]
-    judged = [point for point in points if not matches(options.ignore, *point)]
+    judged = [point for point in evidence.compared.values() if not is_named(options.ignore, point)]
     unknown = [
-        pattern for pattern in options.require if not any(matches([pattern], *point) for point in judged)
+        pattern for pattern in options.require if not any(is_named([pattern], point) for point in judged)
     ]
     gap = None
     if len(results) < len(passes.all.lines):
@@ -162,7 +161,7 @@ def _decide(
         gap = Gap("all ignored")
     elif unknown:
         gap = Gap("required", tensor=unknown[0])
-    decision = replace(decision, gap=gap, ignored=len(judged) < len(points))
+    decision = replace(decision, gap=gap, ignored=bool(evidence.ignored))
     cosines = [result.cosine for result in results if result.cosine is not None]
     if (decision.kl or 0) > max_kl or min(cosines, default=1) < LEAST_COSINE:
         return replace(decision, rounding=None if gap or decision.ignored else "precision")

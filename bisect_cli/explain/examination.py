@@ -75,13 +75,17 @@ class Examination:
             found = look.evidence
             both = bool(found.faults or found.shared or found.suspects.get("a"))
             closer = self.look(passes.record(also=rows, both=both), passes)
-            if found.faults and not closer.evidence.faults:
+            if _has_faults(found) and not _has_faults(closer.evidence):
                 break  # a fault that comes and goes: keep the run that showed it
             look = closer
             wanted = zoom.rows_worth_a_look(look.pairs, look.evidence, first_round=False) - rows
         if not passes.a.live and not look.evidence.faults:
             wanted |= rows  # B is right where the sketches part, so A may not be
         return look, wanted
+
+
+def _has_faults(evidence: Evidence) -> bool:
+    return bool(evidence.faults or evidence.towers.faults)
 
 
 def few_blas_threads() -> threadpool_limits:

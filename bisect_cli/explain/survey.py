@@ -95,6 +95,7 @@ class Survey:
             some, found = other.pairs, other.evidence
             self.take_evidence(some, found)
             worth["shared"] += [fault.finding.request for fault in found.shared.ordered()]
+            worth["shared"] += [fault.finding.request for fault in found.towers.shared]
             for sides in some:
                 if _reach(found, sides) < usual:
                     worth["thin"].append(sides.b.line.number)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from bisect_cli.judge.rows import Compared, Table, pair
 from bisect_hooks.core.distance import FLOOR, median
 from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.measured import Reproduction, TowerPoint
-from bisect_hooks.core.names import TOWER
+from bisect_hooks.core.names import TOWER, matches
 from bisect_hooks.core.types import Rows
 
 OTHER_TILES = 5  # times the largest drift of the tiles that were judged: a tile past this is worth a look
@@ -43,6 +43,7 @@ class TowerEvidence:
     other_tiles: bool = False  # some tiles were only compared between the sides
     suspect_tiles: set[int] = field(default_factory=set)
     unjudged: bool = False  # a side ran towers of which nothing could be compared
+    ignored: set[str] = field(default_factory=set)  # the patterns of --ignore that fit something in them
 
 
 def side_by_side(name: str, a: Rows | None, b: Rows | None) -> Compared | None:
@@ -114,6 +115,12 @@ def place_of_point(point: TowerPoint) -> tuple[str, str]:
     if point.unit and point.unit.endswith(f".{point.layer}") and f"{path}.".startswith(f"{point.unit}."):
         return point.unit.rpartition(".")[0], (path[len(point.unit) + 1 :] or "out") + colon + rest
     return match[1], (match[3] or "out") + colon + rest
+
+
+def is_named(patterns: Iterable[str], point: TowerPoint) -> bool:
+    """Whether a pattern of --ignore or --require fits the point's name within its layer, or its module's path."""
+    names = place_of_point(point)[1], point.module
+    return any(matches([pattern], point.layer, name) for pattern in patterns for name in names)
 
 
 def point_by_its_name(name: str, module: str | None) -> TowerPoint:

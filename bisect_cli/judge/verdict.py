@@ -13,6 +13,7 @@ from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Letter, Verdict
+from bisect_cli.judge.towers import is_named
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.names import matches
 
@@ -80,6 +81,7 @@ def decide(
         return Decision("diverge", mean_kl, demands.max_kl)
     gap = next(_gaps(evidence, pairs, demands), None)
     ignored = any(matches(demands.ignore, *site) for sites in evidence.compared.values() for site in sites)
+    ignored = ignored or bool(evidence.towers.ignored)
     if mean_kl is not None and mean_kl > demands.max_kl:
         rounding = None if gap or ignored else _kind_of_rounding(evidence, pairs)
         return Decision("diverge", mean_kl, demands.max_kl, gap, ignored, rounding)
@@ -121,9 +123,10 @@ def _gaps(evidence: Evidence, pairs: Sequence[Pair], demands: Demands) -> Iterat
         known = compared.keys() | evidence.unpaired["a"] | evidence.unpaired["b"]
         for pattern in demands.require:
             wanted = {site for site in known if matches([pattern], *site)}
-            if not wanted:
+            in_towers = [point for point in evidence.towers.compared.values() if is_named([pattern], point)]
+            if not wanted and not in_towers:
                 yield Gap("unknown pattern", tensor=pattern)
-            elif not wanted <= judged:
+            elif not wanted <= judged or any(is_named(demands.ignore, point) for point in in_towers):
                 yield Gap("required", tensor=pattern)
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from bisect_cli.case.types import Options
 from bisect_cli.judge import towers
-from bisect_cli.judge.drift import Jumps, PlainRule
+from bisect_cli.judge.drift import Jumps
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.patches import patches_of
 from bisect_cli.judge.recorded import Line
-from bisect_cli.judge.results import Letter, Names
+from bisect_cli.judge.results import Finding, Letter, Names
 from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.towers import Measurement, TowerEvidence
 from bisect_cli.recording.passes import Passes, Traces
@@ -43,18 +43,25 @@ def examine_towers(
         if measured["b"]:
             faults = _replayed(traces, line, measured, weights, evidence)
         else:
-            faults = _side_by_side(traces, line, plain, evidence)
-        faults += _cross_caches(traces, line)
-        for fault in faults:
+            faults = _side_by_side(traces, line, options, evidence)
+        for fault in (*faults, *_cross_caches(traces, line)):
             found = fault.finding
-            if not any(
-                matches(options.ignore, found.layer, name) for name in (found.tensor, found.module or "")
-            ):
-                (
-                    evidence.shared if found.side is None and found.method == "replay" else evidence.faults
-                ).append(fault)
+            if patterns := _fitting(options.ignore, found):
+                evidence.ignored |= patterns
+            elif found.side is None and found.method == "replay":
+                evidence.shared.append(fault)
+            else:
+                evidence.faults.append(fault)
+    for pattern in options.ignore:
+        if any(towers.is_named([pattern], point) for point in evidence.compared.values()):
+            evidence.ignored.add(pattern)
     evidence.faults, evidence.shared = towers.merged(evidence.faults), towers.merged(evidence.shared)
     return evidence
+
+
+def _fitting(patterns: Sequence[str], found: Finding) -> set[str]:
+    names = found.tensor, found.module or ""
+    return {pattern for pattern in patterns for name in names if matches([pattern], found.layer, name)}
 
 
 def _points(trace: Trace, line: Line) -> list[str]:
@@ -120,10 +127,9 @@ def _look_at_other_tiles(
             return
 
 
-def _side_by_side(
-    traces: Traces, line: Line, plain: PlainRule | None, evidence: TowerEvidence
-) -> list[Fault]:
+def _side_by_side(traces: Traces, line: Line, options: Options, evidence: TowerEvidence) -> list[Fault]:
     """With no replay: the first point at which the sides part, by the user's rule or else by a jump."""
+    plain = plain_rule(options)
     rule = plain or Jumps(coarsest(traces.of(side).manifest.description.dtype for side in _SIDES))
     origins, compared = traces.b.manifest.description.origins, False
     for rank, name in enumerate(_points(traces.b, line)):
@@ -132,7 +138,7 @@ def _side_by_side(
         between, compared = rule.apply(between), True
         point = towers.point_by_its_name(name, origins[name].module if name in origins else None)
         evidence.compared[name] = point
-        if between.failing.any():
+        if between.failing.any() and not towers.is_named(options.ignore, point):
             each = Measurement(point, between.positions, between.errors, between.allowances, between)
             fault = towers.tower_fault(each, line.number, None, rank, "fixed" if plain else "drift")
             return [_named(fault, traces, each)]

@@ -200,3 +200,28 @@ def test_a_recording_of_a_tower_is_judged_without_its_image(lab, context, tmp_pa
 def test_an_input_that_the_model_cannot_take_is_refused(run, model_type, prompt, message):
     with pytest.raises(NoVerdict, match=message):
         run(model_type, {"dtype": "bfloat16"}, prompts=[prompt])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "path", "pattern"),
+    [
+        ("bert", "bert.encoder.layer.1.attention.self.key", "1.attention.self.key"),
+        ("llava", "model.vision_tower.encoder.layers.1.mlp.fc2", "model.vision_tower.*.fc2"),
+    ],
+)
+def test_a_towers_point_can_be_ignored_or_required_and_the_headline_says_so(
+    run, context, model_type, path, pattern
+):
+    report = run(model_type, spoilt(context, path), ignore=(pattern,))
+    assert report.verdict == "agree" and report.summary.endswith("apart from what is ignored")
+    assert f"Ignored as asked: {pattern}." in [note.message for note in report.not_checked]
+    assert run(model_type, {"dtype": "bfloat16"}, require=(pattern,)).verdict == "agree"
+
+
+def test_under_a_fixed_tolerance_an_ignored_point_hides_no_later_one(run, lab):
+    body = """
+        model.bert.encoder.layer[0].intermediate.register_forward_hook(lambda _, a, out: out * 1.001)
+        model.classifier.register_forward_hook(lambda _, a, out: out * 1.1)
+    """
+    report = run("bert", {"patch": lab.patch(body)}, ignore=("*.layer.0.*",), threshold=5e-4)
+    assert report.verdict == "diverge" and report.first.module == "classifier"

@@ -221,7 +221,7 @@ def _stages(outcome: Outcome) -> Iterator[Note]:
             (None, "sampling"),
             *(s for sites in evidence.compared.values() for s in sites),
         ]
-        hit = any(matches([pattern], *site) for site in sites)
+        hit = pattern in evidence.towers.ignored or any(matches([pattern], *site) for site in sites)
         message = (
             f"Ignored as asked: {pattern}."
             if hit
