@@ -12,11 +12,11 @@ from PIL import Image
 from bisect_cli.judge.recorded import Line
 from bisect_cli.judge.results import MOST_PATCHES, MOST_TILES, Patches, Tile
 from bisect_cli.judge.towers import Measurement
-from bisect_hooks.core.towers import INPUTS, SHAPE, input_from_rows, tower_site
+from bisect_hooks.core.processed import recorded_inputs
+from bisect_hooks.core.towers import INPUTS, tower_site
 from bisect_hooks.core.trace import Trace
 
 THUMBNAIL = 256  # pixels
-_PIXELS = f"{INPUTS}pixel_values"
 _MOST_EXTRA = 8  # rows of a tile that are no patch: a class token, and registers
 _FIRST_POINTS = 6  # among which is the one that cuts the image into patches
 _LARGEST_RATIO = 1e6
@@ -53,13 +53,8 @@ def patches_of(trace: Trace, line: Line, measured: Measurement) -> Patches | Non
 
 def _pixels(trace: Trace, line: Line) -> np.ndarray | None:
     """[tile, colour, row, column]"""
-    rows, shape = (
-        trace.read(tower_site(line.request, line.sequence, name)) for name in (_PIXELS, _PIXELS + SHAPE)
-    )
-    if rows is None or shape is None:
-        return None
-    pixels = input_from_rows(rows.values, shape.values)
-    if pixels.ndim < 4 or pixels.shape[-3] not in (1, 3) or not np.isfinite(pixels).all():
+    pixels = recorded_inputs(trace, line.request, line.sequence).get("pixel_values")
+    if pixels is None or pixels.ndim < 4 or pixels.shape[-3] not in (1, 3) or not np.isfinite(pixels).all():
         return None
     return pixels.reshape(-1, *pixels.shape[-3:])
 

@@ -10,8 +10,8 @@ from bisect_cli.errors import CaseError
 from bisect_cli.judge.recorded import Line
 from bisect_cli.recording.requests import composite_for
 from bisect_cli.recording.sources import Source
-from bisect_hooks.core.processed import Processed, digests_of
-from bisect_hooks.core.towers import INPUTS, SHAPE, input_from_rows, tower_site
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.processed import Processed, digests_of, recorded_inputs
 from bisect_hooks.core.trace import Trace
 
 
@@ -25,20 +25,10 @@ def processed(
 
 
 def _recorded(trace: Trace, line: Line, whole: bool) -> Processed | None:
-    arrays = {}
-    for point in trace.points(line.request, line.sequence):
-        if point.startswith(INPUTS) and not point.endswith(SHAPE):
-            rows, shape = (
-                trace.read(tower_site(line.request, line.sequence, name)) for name in (point, point + SHAPE)
-            )
-            try:
-                if rows and shape:
-                    arrays[point.removeprefix(INPUTS)] = input_from_rows(rows.values, shape.values)
-            except (ValueError, IndexError, OverflowError):
-                raise CaseError(
-                    f"The trace {trace.path} is damaged: its {point[:80]} has another shape than it says. "
-                    "Record it again."
-                ) from None
+    try:
+        arrays = recorded_inputs(trace, line.request, line.sequence)
+    except Refusal as refusal:
+        raise CaseError(str(refusal)) from None
     request = trace.request(line.request)
     ran = request.prompts[line.sequence]
     if not arrays:

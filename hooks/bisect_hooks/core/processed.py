@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.towers import INPUTS, SHAPE, input_from_rows, tower_site
+from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Tokens
 
 # A change that is no setting: the rate to which a sound is brought, whatever its processor is told.
@@ -34,3 +37,22 @@ def digests_of(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
         for key, array in arrays.items()
         if array.size
     }
+
+
+def recorded_inputs(trace: Trace, request: int, sequence: int) -> dict[str, np.ndarray]:
+    """The arrays that the processor made for one sequence, as the model was given them."""
+    inputs = {}
+    for point in trace.points(request, sequence):
+        if not point.startswith(INPUTS) or point.endswith(SHAPE):
+            continue
+        rows, shape = (trace.read(tower_site(request, sequence, name)) for name in (point, point + SHAPE))
+        if rows is None or shape is None:
+            continue
+        try:
+            inputs[point.removeprefix(INPUTS)] = input_from_rows(rows.values, shape.values)
+        except (ValueError, IndexError, OverflowError):
+            raise Refusal(
+                f"The trace {trace.path} is damaged: its {point[:80]} has another shape than it says. "
+                "Record it again."
+            ) from None
+    return inputs

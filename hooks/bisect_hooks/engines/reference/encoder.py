@@ -14,6 +14,7 @@ from bisect_hooks.core.engine import Replaying
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.measured import ReplayFacts
 from bisect_hooks.core.names import TOWER
+from bisect_hooks.core.processed import recorded_inputs
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
@@ -23,7 +24,7 @@ from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.fingerprints import AsHeld
 from bisect_hooks.engines.reference.side import is_foreign
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
-from bisect_hooks.engines.reference.towers import as_refusal, recorded_inputs
+from bisect_hooks.engines.reference.towers import as_refusal
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.arrays import to_host
 from bisect_hooks.engines.torch.encoder import EncoderEngine

@@ -16,6 +16,7 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.measured import ReplayFacts
 from bisect_hooks.core.names import label
+from bisect_hooks.core.processed import recorded_inputs
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
@@ -34,7 +35,6 @@ from bisect_hooks.engines.reference.tower_replay import TowerReplay
 from bisect_hooks.engines.reference.towers import (
     Ran,
     as_refusal,
-    recorded_inputs,
     run_towers,
     stand_in_for_towers,
 )

@@ -9,14 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.names import TOWER
-from bisect_hooks.core.towers import INPUTS, SHAPE, input_from_rows, tower_site
-from bisect_hooks.core.trace import Trace
 from bisect_hooks.engines.reference.call import Reached
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
 from bisect_hooks.engines.torch.state import substituted
@@ -30,16 +27,6 @@ class Ran:
     replay: TowerReplay
     outputs: dict[str, list[Any]] = field(default_factory=dict)  # by a root's path, for each of its calls
     projections: dict[str, torch.Tensor] = field(default_factory=dict)  # of the encoder's output, by path
-
-
-def recorded_inputs(side: Trace, request: int, sequence: int) -> dict[str, np.ndarray]:
-    inputs = {}
-    for name in side.points(request, sequence):
-        if name.startswith(INPUTS) and not name.endswith(SHAPE):
-            rows, shape = (side.read(tower_site(request, sequence, each)) for each in (name, name + SHAPE))
-            if rows is not None and shape is not None:
-                inputs[name.removeprefix(INPUTS)] = input_from_rows(rows.values, shape.values)
-    return inputs
 
 
 @contextmanager
