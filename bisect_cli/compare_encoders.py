@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,17 +10,23 @@ import numpy as np
 from bisect_cli.case.types import Case
 from bisect_cli.errors import NoVerdict
 from bisect_cli.explain import witness
-from bisect_cli.explain.disturbance import RECOMPILED, RECOMPILED_FLOOR
 from bisect_cli.explain.encoder_outcome import EncoderOutcome
+from bisect_cli.explain.encoder_outputs import (
+    changed_by_watching,
+    other_shape,
+    output_of,
+    swapped_labels,
+    unlike_inputs,
+)
 from bisect_cli.explain.findings import tokenizer_faults
+from bisect_cli.explain.inputs import STAGE
 from bisect_cli.explain.towers import with_tower_faults
 from bisect_cli.judge.encoders import LEAST_COSINE, Result, result_of
 from bisect_cli.judge.evidence import Evidence
-from bisect_cli.judge.faults import Fault, finding
+from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.outputs import DEFAULT_MAX_KL
 from bisect_cli.judge.recorded import Line
-from bisect_cli.judge.results import Finding, Letter, Note
-from bisect_cli.judge.towers import TowerEvidence, is_named, merged, side_by_side
+from bisect_cli.judge.towers import TowerEvidence, is_named, merged
 from bisect_cli.judge.verdict import Decision, Gap
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.related import require_common_weights
@@ -32,11 +38,7 @@ from bisect_cli.referee.match_towers import match_towers
 from bisect_cli.referee.towers import examine_towers
 from bisect_cli.report.build.encoders import write_encoder_report
 from bisect_cli.report.model import Report
-from bisect_hooks.core.formats import coarsest, roundoff
-from bisect_hooks.core.recording import Job
-from bisect_hooks.core.towers import OUTPUT, tower_site
-from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import UNWATCHED, Rows
+from bisect_hooks.core.names import matches
 
 AT_ONCE, ROWS_AT_ONCE = 8, 2048  # requests and tokens in one pass
 
@@ -51,6 +53,7 @@ def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
         )
     referee: Referee | None = None
     evidence, results, warnings, done = TowerEvidence(), {}, [], 0
+    unlike: set[str] = set()  # inputs that may be why the outputs differ
     for work in passes.all.split(AT_ONCE, ROWS_AT_ONCE):
         passes.progress("Checking the layers", done / len(passes.all.lines))
         part, done = passes.part(work), done + len(work.lines)
@@ -67,13 +70,19 @@ def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
         found = examine_towers(part, traces, lines, referee, options)
         ran = traces.a.manifest.description, traces.b.manifest.description
         for line in lines:
-            outputs = [_output(trace, line) for trace in (traces.a, traces.b)]
-            if outputs[0] and outputs[1] and outputs[0].values.shape == outputs[1].values.shape:
-                results[line.number] = result_of(ran[0].gives, outputs[0].values, outputs[1].values)
-            elif outputs[0] and outputs[1]:
-                found.faults.append(_other_shape(line))
-        for fault, note in _unwatched(part, traces, lines):
-            found.faults += [] if found.faults else [fault]
+            of_a, of_b = output_of(traces.a, line), output_of(traces.b, line)
+            if of_a and of_b and of_a.values.shape == of_b.values.shape:
+                results[line.number] = result_of(ran[0].gives, of_a.values, of_b.values)
+            elif of_a and of_b:
+                found.faults.append(other_shape(line))
+            for key in unlike_inputs(traces, line):
+                patterns = {p for p in options.ignore for name in (STAGE, key) if matches([p], None, name)}
+                found.ignored |= patterns
+                if not patterns:
+                    unlike.add(key)
+        for fault, note in changed_by_watching(part, traces, lines):
+            if not found.faults:
+                found.faults.append(fault)
             warnings = [note]
         _add(evidence, found)
         part.discard(traces)
@@ -81,10 +90,12 @@ def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
     assert referee is not None
     passes.progress("Testing causes", None)
     faults = with_tower_faults(tokenizer_faults(passes, options), evidence, passes)
+    if not matches(options.ignore, None, "labels"):
+        faults += swapped_labels(*ran)
     faults, shared, doubts = witness.review(
         faults, Evidence(towers=evidence), passes, referee, bool(options.referee)
     )
-    decision = _decide(faults, evidence, list(results.values()), passes, case)
+    decision = _decide(faults, evidence, list(results.values()), unlike, passes, case)
     return write_encoder_report(
         EncoderOutcome(
             case, passes, ran, referee, evidence, results, faults, decision, shared, warnings + doubts
@@ -94,37 +105,6 @@ def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
 
 def _has_same_prompt(traces: Traces, line: Line) -> bool:
     return all(t.request(line.request).sequences[line.sequence] == line.prompt for t in (traces.a, traces.b))
-
-
-def _output(trace: Trace, line: Line) -> Rows | None:
-    return trace.read(tower_site(line.request, line.sequence, OUTPUT))
-
-
-def _other_shape(line: Line) -> Fault:
-    found = Finding(stage="prefill", request=line.number, tensor="output", method="exact", tower="")
-    return Fault(found.model_copy(update={"shape": "the sides' outputs differ in shape"}), None, np.inf, True)
-
-
-def _unwatched(passes: Passes, traces: Traces, lines: Sequence[Line]) -> Iterator[tuple[Fault, Note]]:
-    """A side that watching changes, such as a graph whose fusions it undoes, runs again as it is deployed."""
-    sides: tuple[Letter, ...] = ("b",) if passes.alone else ("a", "b")
-    for side in sides:
-        source, watched = passes.source(side), traces.of(side)
-        if not source.live or not source.description.disturbed:
-            continue
-        unwatched, manifest = source.record(Job(passes.work.requests, UNWATCHED)), watched.manifest
-        formats = [manifest.description.dtype, manifest.description.matmul, manifest.description.narrowest]
-        formats += [weight.input_format or "float32" for weight in manifest.weights.values()]
-        limit = max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)
-        for line in lines:
-            between = side_by_side("output", _output(watched, line), _output(unwatched, line))
-            if between and (between := between.allowing(np.full(len(between.errors), limit))).failing.any():
-                found = finding(between, line.number, "drift", side, None).model_copy(update={"tower": ""})
-                message = (
-                    f"Watching changes {side.upper()}: unwatched, it has another output. The layers were judged "
-                    "on the watched run, so they may not show the deployed one's fault."
-                )
-                yield Fault(found, None, np.inf, True), Note(kind="watching", message=message)
 
 
 def _add(evidence: TowerEvidence, part: TowerEvidence) -> None:
@@ -140,7 +120,12 @@ def _add(evidence: TowerEvidence, part: TowerEvidence) -> None:
 
 
 def _decide(
-    faults: Sequence[Fault], evidence: TowerEvidence, results: Sequence[Result], passes: Passes, case: Case
+    faults: Sequence[Fault],
+    evidence: TowerEvidence,
+    results: Sequence[Result],
+    unlike: set[str],
+    passes: Passes,
+    case: Case,
 ) -> Decision:
     options = case.options
     divergences = [result.kl for result in results if result.kl is not None]
@@ -155,6 +140,8 @@ def _decide(
     gap = None
     if len(results) < len(passes.all.lines):
         gap = Gap("prompts")
+    elif unlike:
+        gap = Gap("inputs", tensor=min(unlike))
     elif evidence.unjudged or all(point.layer is None for point in evidence.compared.values()):
         gap = Gap("towers")
     elif not judged:

@@ -89,13 +89,21 @@ def _check(
     ]
 
 
+def recorded_unwatched(watched: Trace) -> Trace | None:
+    """The run of the same requests with no hooks, which `record` adds where watching may change a side."""
+    folder = watched.path / UNWATCHED_FOLDER
+    if not is_trace(folder):
+        return None
+    unwatched = Trace(folder)
+    asked = [[(r.index, r.sequences) for r in trace.manifest.requests] for trace in (watched, unwatched)]
+    return unwatched if asked[0] == asked[1] else None
+
+
 def _check_recorded(
     side: Letter, watched: Trace, lines: Sequence[Recorded], faults: list[Fault]
 ) -> tuple[list[Fault], list[Note]]:
-    folder = watched.path / UNWATCHED_FOLDER
-    unwatched = Trace(folder) if is_trace(folder) else None
-    asked = [[(r.index, r.sequences) for r in t.manifest.requests] for t in (watched, unwatched or watched)]
-    apart = moved(lines, watched, unwatched) if unwatched and asked[0] == asked[1] else None
+    unwatched = recorded_unwatched(watched)
+    apart = moved(lines, watched, unwatched) if unwatched else None
     if apart is None:
         return faults, []
     found = finding(apart[1], apart[0], "drift", side, None)

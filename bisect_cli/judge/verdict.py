@@ -45,6 +45,7 @@ class Gap:
         "unknown pattern",
         "required",
         "encoder",
+        "inputs",
         "towers",
         "tiles",
         "unsteady",

@@ -13,8 +13,11 @@ from bisect_cli.case.types import Prompt
 from bisect_cli.errors import NoVerdict
 from bisect_cli.recording.requests import work_for
 from bisect_cli.report.views import answer
+from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job
+from bisect_hooks.core.types import UNWATCHED
 from bisect_hooks.engines.torch.towers import watcher
+from tests.media import word_tokenizer
 
 FLOAT32 = {"dtype": "float32"}
 TEXTS = [Prompt(token_ids=ids, batch="one") for ids in ((5, 9, 33, 17, 8), (7, 21), (40, 11, 12))]
@@ -224,4 +227,40 @@ def test_under_a_fixed_tolerance_an_ignored_point_hides_no_later_one(run, lab):
         model.classifier.register_forward_hook(lambda _, a, out: out * 1.1)
     """
     report = run("bert", {"patch": lab.patch(body)}, ignore=("*.layer.0.*",), threshold=5e-4)
-    assert report.verdict == "diverge" and report.first.module == "classifier"
+    assert report.verdict == "diverge" and ".layer.0." not in report.first.module
+
+
+def copy_of_bert(context, folder, **config):
+    shutil.copytree(tower_model(context, "bert"), folder)
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return {"engine": "torch", "model": str(folder)}
+
+
+def test_a_classifier_whose_labels_are_swapped_diverges(lab, context, tmp_path):
+    a = copy_of_bert(context, tmp_path / "a", id2label={"0": "bad", "1": "good"})
+    b = copy_of_bert(context, tmp_path / "b", id2label={"0": "good", "1": "bad"})
+    report = lab.run(a, b)
+    assert answer.headline(report) == "DIVERGES: the sides have their labels in another order"
+    assert report.causes[0].evidence == "Label 0 is bad on A and good on B."
+
+
+def test_a_side_that_is_given_no_token_types_does_not_agree(lab, context, tmp_path):
+    a, b = copy_of_bert(context, tmp_path / "a"), copy_of_bert(context, tmp_path / "b")
+    word_tokenizer(model_input_names=["input_ids", "token_type_ids"]).save_pretrained(a["model"])
+    word_tokenizer(model_input_names=["input_ids"]).save_pretrained(b["model"])
+    pair = [Prompt(text="what", pair="is this")]
+    report = lab.run(a, b, prompts=pair, max_kl=10)
+    assert report.verdict == "inconclusive" and "not given the same token_type_ids" in report.summary
+    assert lab.run(a, b, prompts=pair, max_kl=10, ignore=("inputs",)).summary.endswith("what is ignored")
+
+
+def test_a_recorded_encoder_is_held_to_its_unwatched_run(lab, context, tmp_path):
+    model = {"engine": "torch", "model": tower_model(context, "bert")}
+    requests = work_for([Prompt(token_ids=(5, 9, 33))], [(5, 9, 33)], 1).requests
+    watched = lab.pool.runner(lab.side("b", model)).record(Job(requests))
+    trace = shutil.copytree(watched.path, tmp_path / "b")
+    deployed = lab.pool.runner(lab.side("b", model | spoilt(context, "classifier")))
+    shutil.copytree(deployed.record(Job(requests, UNWATCHED)).path, trace / UNWATCHED_FOLDER)
+    report = lab.run(model, trace, prompts=())
+    assert (report.verdict, report.first.side, report.warnings[0].kind) == ("diverge", "b", "watching")

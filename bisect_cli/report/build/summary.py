@@ -113,6 +113,11 @@ def gap_in_words(gap: Gap, evidence: Evidence) -> str:
             return f"at some step {what} could not be compared: absent, of another width, or not finite. {advice}"
         case "encoder":
             return f"the model's output depends on its encoder ({gap.tensor}), which was never run."
+        case "inputs":
+            return (
+                f"the outputs differ, and the models were not given the same {gap.tensor}. "
+                "Give both sides one tokenizer and processor, or add --ignore inputs."
+            )
         case "towers":
             return "the sides have no tensor of their encoders or towers in common. Name a checkpoint with --referee."
         case "tiles":
@@ -140,6 +145,8 @@ def diverges(first: Finding, several: bool) -> str:
     if first.stage == "sampling" and first.tensor == "text":
         where = f" in request {first.request}" if several else ""
         return f"DIVERGES{where}: the sides choose the same tokens, but make different text of them"
+    if first.stage == "sampling" and first.tensor == "labels":
+        return "DIVERGES: the sides have their labels in another order"
     if first.stage == "sampling":
         return f"DIVERGES at {request}step {first.step}: the logits agree, but the sampling does not{side}"
     return f"DIVERGES {at_tensor(first, several)}{side}"

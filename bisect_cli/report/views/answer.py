@@ -31,6 +31,8 @@ def _effect(report: Report, first: Finding) -> str:
         return "A and B both come to values that are not finite"
     who = "A" if first.side == "a" else "B"
     fault = f"{who} has a fault" if first.side in ("a", "b") else "the sides differ inside"
+    if first.stage == "sampling" and first.tensor == "labels":
+        return "the sides have their labels in another order"
     if report.output != "text":
         return _effect_without_text(report, who) or fault
     answered = [request for request in report.requests if request.a.tokens and request.b.tokens]
