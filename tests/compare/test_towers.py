@@ -264,3 +264,25 @@ def test_a_recorded_encoder_is_held_to_its_unwatched_run(lab, context, tmp_path)
     shutil.copytree(deployed.record(Job(requests, UNWATCHED)).path, trace / UNWATCHED_FOLDER)
     report = lab.run(model, trace, prompts=())
     assert (report.verdict, report.first.side, report.warnings[0].kind) == ("diverge", "b", "watching")
+
+
+def test_an_encoder_decoder_that_speculates_is_refused(run):
+    with pytest.raises(NoVerdict, match="Leave out prompt_lookup"):
+        run("bart", {"prompt_lookup": 2})
+
+
+@pytest.mark.parametrize("model_type", ["bert", "bart", "llava"])
+def test_a_quantised_tower_is_held_to_its_own_weights(run, context, tmp_path, model_type):
+    import transformers
+
+    source, folder = tower_model(context, model_type), tmp_path / "nf4"
+    shutil.copytree(source, folder)
+    kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    kind.from_pretrained(source, quantization_config=nf4, device_map="cpu").save_pretrained(folder)
+    report = run(model_type, {"model": str(folder)}, max_kl=10)
+    assert report.summary.startswith("AGREES: "), report.summary
+    if model_type == "bert":
+        path = "bert.encoder.layer.1.attention.self.key"
+        report = run(model_type, {"model": str(folder), **spoilt(context, path, size=0.3)})
+        assert [found.module for found in report.findings] == [path]

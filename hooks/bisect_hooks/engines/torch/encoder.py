@@ -10,22 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
-from bisect_hooks.core.audit import named
 from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, is_composite
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest, widen
 from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
-from bisect_hooks.engines.torch.arithmetic import arithmetic_on
-from bisect_hooks.engines.torch.arrays import format_of, to_host
+from bisect_hooks.core.types import Description, Request, Tokens, Watch, Weight
+from bisect_hooks.engines.torch.arrays import to_host
 from bisect_hooks.engines.torch.attributes import CONFIG, plain_attributes
 from bisect_hooks.engines.torch.compilation import Compilation
+from bisect_hooks.engines.torch.description import describe_model, usual_dtype
 from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
 from bisect_hooks.engines.torch.processor import Processor
+from bisect_hooks.engines.torch.quantized.model import QuantizedModules, decompress
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
 from bisect_hooks.engines.torch.towers.inputs import Inputs, as_arguments, batch_of, padded_texts
@@ -50,6 +49,8 @@ class EncoderEngine(Engine):
         self._compilation = compilation or Compilation()
         self._model, self._settings = model, settings
         self._autocast: str | None = settings.get("autocast")
+        decompress(model, Path(settings["model"]))
+        self._quantized = QuantizedModules(model, (), Path(settings["model"]), usual_dtype(model))
         self._towers = find_towers(model, generates=False)
         self._steps = read_steps(Path(settings["model"]))
         self._text_files = Path(settings.get("tokenizer", settings["model"]))
@@ -79,8 +80,8 @@ class EncoderEngine(Engine):
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         if layer is not None:
             return {}
-        with in_memory(self._model):
-            return tower_weights(self._towers)
+        with torch.no_grad(), in_memory(self._model), self._quantized.as_plain(None):
+            return self._quantized.described(tower_weights(self._towers))
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
         try:
@@ -172,27 +173,17 @@ class EncoderEngine(Engine):
                     )
 
     def _describe(self, unloaded: Sequence[str], unused: Sequence[str]) -> Description:
-        model, device = self._model, computing_device(self._model)
-        chosen = {
-            "dtype": format_of(model.dtype),
-            "attention": getattr(model.config, "_attn_implementation", None),
-            "device": str(device),
-        }
+        model = self._model
+        common = describe_model(model, self._settings, unused)
         owners = {part.path: part.module for part in self._towers.parts} | {CONFIG: model.config}
         labels = getattr(model.config, "id2label", None) or {}
-        passed_over = Note("weights", f"transformers passed over these tensors: {named(unused)}.")
-        return Description(
-            engine="torch",
-            dtype=format_of(model.dtype),
-            **arithmetic_on(device, format_of(model.dtype), self._autocast),
-            device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
-            settings={key: value for key, value in chosen.items() if key not in self._settings},
-            notes=(passed_over,) if unused else (),
+        return replace(
+            common,
+            notes=(*self._quantized.notes(), *common.notes),
             patchable=True,
             every_module=True,
             attributes={path: found for path, owner in owners.items() if (found := plain_attributes(owner))},
-            unloaded=tuple(unloaded),
+            unloaded=tuple(self._quantized.unloaded(unloaded)),
             towers=self._towers.roots,
             gives="embedding" if self._steps else "features",
             labels=tuple(str(labels[number]) for number in sorted(labels)),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import Any
 import torch
 import transformers
 
-from bisect_hooks.core.audit import named
 from bisect_hooks.core.compiled import Compiling
 from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, is_composite
 from bisect_hooks.core.errors import Refusal, first_line
@@ -22,17 +20,15 @@ from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Drafts, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Drafts, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
-from bisect_hooks.engines.torch import hooks, hub_kernels
+from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.adapters import Adapter
-from bisect_hooks.engines.torch.arithmetic import arithmetic_on
-from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.torch.attention import AttentionWatcher
-from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.cache import offer_cache
 from bisect_hooks.engines.torch.compilation import Compilation
 from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
+from bisect_hooks.engines.torch.description import describe_decoder, uncompiled_notes, usual_dtype
 from bisect_hooks.engines.torch.dispatch import OperatorWatcher
 from bisect_hooks.engines.torch.encoder import EncoderEngine
 from bisect_hooks.engines.torch.generation import Generation, Speculates
@@ -48,13 +44,11 @@ from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.model_class import generates, runs_towers
 from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
 from bisect_hooks.engines.torch.operators import OperatorLog
-from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.peaks import PeakWatcher
 from bisect_hooks.engines.torch.processor import NO_TEXT, Processor
 from bisect_hooks.engines.torch.quantized.model import QuantizedModules, decompress
 from bisect_hooks.engines.torch.quantized.weighing import weigh
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
-from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
 from bisect_hooks.engines.torch.speculation import Speculation, drafting_options
 from bisect_hooks.engines.torch.state import Snapshot
 from bisect_hooks.engines.torch.tokenizer import open_tokenizer
@@ -67,7 +61,7 @@ from bisect_hooks.engines.torch.towers.inputs import (
 )
 from bisect_hooks.engines.torch.towers.run import offer_inputs, tower_weights, watch_towers
 from bisect_hooks.engines.torch.towers.structure import Towers, find_towers, has_encoder
-from bisect_hooks.engines.torch.weights import PLAIN, read_weights
+from bisect_hooks.engines.torch.weights import read_weights
 from bisect_hooks.engines.torch.widen import keep_in_float32
 
 
@@ -112,7 +106,7 @@ class TorchEngine(Engine):
         self._adapter = adapter or Adapter()
         self._compilation = compilation or Compilation()
         self._cache_index: dict[int, int] = {}  # as the last watched run found it
-        self._model, self._settings, self._unused = model, settings, unused
+        self._model, self._settings = model, settings
         self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
         self._autocast: str | None = settings.get("autocast")
         decompress(model, Path(settings["model"]))
@@ -137,8 +131,9 @@ class TorchEngine(Engine):
         self._drafts: dict[int, Drafts] = {}  # by request
         if "prefill_chunk" in settings:
             prefill_in_chunks(model, settings["prefill_chunk"])
-        self._quantized = QuantizedModules(model, self._layout, Path(settings["model"]), _usual_dtype(model))
-        self._description = self._describe(self._quantized.unloaded(unloaded))
+        layer_paths = [layer.path for layer in self._layout.layers]
+        self._quantized = QuantizedModules(model, layer_paths, Path(settings["model"]), usual_dtype(model))
+        self._description = self._describe(unloaded, unused)
         self._probe = Probe()
         self._watchers: list[OperatorWatcher] = []
         if patterns := settings.get("keep_float32", "").replace(",", " ").split():
@@ -221,6 +216,10 @@ class TorchEngine(Engine):
         try:
             return self._run_watched(Generation(request, tap, aliases), watch, tap)
         except Speculates:
+            if has_encoder(self._model):
+                raise Refusal(
+                    "An encoder-decoder cannot be watched while it speculates. Leave out prompt_lookup and draft."
+                ) from None
             speculation = Speculation(request, tap, aliases)
         chosen = self._run_watched(speculation, watch, tap)
         self._drafts[request.index] = speculation.drafts
@@ -320,82 +319,29 @@ class TorchEngine(Engine):
                 "the model has learned. Shorten the prompt or lower --steps."
             )
 
-    def _describe(self, unloaded: Sequence[str]) -> Description:
-        model, device, dtype = (
-            self._model,
-            computing_device(self._model),
-            format_of(_usual_dtype(self._model)),
+    def _describe(self, unloaded: Sequence[str], unused: Sequence[str]) -> Description:
+        model = self._model
+        common = describe_decoder(model, self._layout, self._settings, unused, self.ranks)
+        notes = (
+            *(() if self._compilation.is_on else uncompiled_notes(model)),
+            *self._quantized.notes(),
+            *common.notes,
+            *self._adapter.notes,
+            *unseen_settings(model),
         )
-        rotate = {
-            number: next((names[ROTATE] for names in rotating_namespaces(layer.attention.module)), None)
-            for number, layer in enumerate(self._layout.layers)
-            if layer.attention is not None
-        }
-        config = getattr(model.config, "text_config", None) or model.config
-        chosen = {
-            "dtype": dtype,
-            "attention": getattr(config, "_attn_implementation", None),
-            "cache": "default",
-            "device": str(device),
-            **({"tensor_parallel": self.ranks} if self.ranks > 1 else {}),
-        }
-        chunk = getattr(model.generation_config, "prefill_chunk_size", None)
-        return Description(
-            engine="torch",
+        return replace(
+            common,
             spec=self._spec,
-            dtype=dtype,
-            **arithmetic_on(device, dtype, self._autocast),
-            exact_scores=chosen["attention"] == "sdpa" and _sdpa_widens(device),
-            device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
-            settings={key: value for key, value in chosen.items() if key not in self._settings},
-            origins=find_origins(model, self._layout, rotate),
             stop_ids=self._stop_ids,
             generation=self._generation,
-            borders={"chunk": chunk} if chunk else {},
-            notes=(*self._notes(), *self._adapter.notes, *unseen_settings(model), *hub_kernels.notes()),
-            patchable=self.ranks == 1,
-            every_module=bool(self._layout.members),
-            attributes=attributes_of(model, self._layout),
-            unloaded=tuple(unloaded),
+            notes=notes,
+            unloaded=tuple(self._quantized.unloaded(unloaded)),
             towers=self._towers.roots,
             decoder_start=start_token(model) if self._reads_text else (),
             updates=self._adapter.kinds,
         )
 
-    def _notes(self) -> tuple[Note, ...]:
-        notes, cache = [], self._model.generation_config.cache_implementation
-        by_itself = computing_device(self._model).type != "cpu" and cache in (
-            "static",
-            "hybrid",
-            "sliding_window",
-        )
-        if by_itself and not self._compilation.is_on:
-            notes.append(
-                Note(
-                    "compile",
-                    "transformers would compile decoding with this cache. Set compile=true to check that.",
-                )
-            )
-        notes += self._quantized.notes()
-        if self._unused:
-            notes.append(Note("weights", f"transformers passed over these tensors: {named(self._unused)}."))
-        return tuple(notes)
-
-
-def _usual_dtype(model: Any) -> torch.dtype:
-    """transformers goes by the first weight, which may be one of the few that it keeps in float32."""
-    sizes: Counter[torch.dtype] = Counter()
-    for parameter in model.parameters():
-        sizes[parameter.dtype] += parameter.numel() * (parameter.dtype in PLAIN)
-    return max(sizes, key=sizes.__getitem__) if sizes.total() else model.dtype
-
 
 def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     tokens = kwargs.get("decoder_input_ids", args[0] if args else kwargs.get("input_ids"))
     generation.begin_pass((kwargs["inputs_embeds"] if tokens is None else tokens).shape[1])
-
-
-def _sdpa_widens(device: torch.device) -> bool:
-    """Before 2.5, its fallback worked in the inputs' format. Accelerators' kernels were not measured."""
-    return device.type == "cpu" and torch.__version__ >= "2.5"

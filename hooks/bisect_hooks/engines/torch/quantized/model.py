@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -13,7 +13,6 @@ from torch import nn
 
 from bisect_hooks.core.errors import first_line
 from bisect_hooks.core.types import Note, Weight
-from bisect_hooks.engines.torch.layout import Layout
 from bisect_hooks.engines.torch.quantized.checkpoint import Scaled, damaged, quantization_config
 from bisect_hooks.engines.torch.quantized.modules import Quantized, recognise
 from bisect_hooks.engines.torch.quantized.storage import PROBED, Storage, declared
@@ -46,9 +45,10 @@ def _fitting(folder: Path, path: str) -> Iterator[None]:
 
 
 class QuantizedModules:
-    def __init__(self, model: Any, layout: Layout, folder: Path, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any, layers: Sequence[str], folder: Path, dtype: torch.dtype) -> None:
+        """`layers` are the paths of the decoder's layers."""
         config = quantization_config(folder)
-        self._model, self._layout, self._dtype, self._declared = model, layout, dtype, declared(config)
+        self._model, self._layers, self._dtype, self._declared = model, layers, dtype, declared(config)
         self._scaled = Scaled.read(folder) if self._declared else Scaled(frozenset())
         self._folder = folder
         self.by_path: dict[str, Quantized] = {}
@@ -60,7 +60,7 @@ class QuantizedModules:
     @contextmanager
     def as_plain(self, layer: int | None) -> Iterator[None]:
         """Meanwhile each of the layer's quantised modules has a plain weight, its bias, and nothing else."""
-        roots = [f"{each.path}." for each in self._layout.layers]
+        roots = [f"{path}." for path in self._layers]
         with ExitStack() as stack:
             for path, found in self.by_path.items():
                 if not path.startswith(tuple(roots)) if layer is None else path.startswith(roots[layer]):
