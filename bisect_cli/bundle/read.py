@@ -20,7 +20,7 @@ from bisect_cli.case.documents import parse_json
 from bisect_cli.case.entries import entries
 from bisect_cli.case.files import MAX_SETTINGS_BYTES
 from bisect_cli.case.media import KINDS, SOURCE
-from bisect_cli.case.paths import FUNCTION, existing
+from bisect_cli.case.paths import FUNCTION, existing, is_network_path
 from bisect_cli.case.types import Case, Options
 from bisect_cli.errors import CaseError
 from bisect_cli.report.likeness import same_fault
@@ -148,7 +148,7 @@ class Bundle:
             sound = False
         if not sound:
             raise self._refusal(f"its {CASE} is not as --bundle writes it")
-        if any(str(value).strip().replace("\\", "/").startswith("//") for value in values):
+        if any(is_network_path(str(value)) for value in values):
             raise self._refusal(f"its {CASE} names a path on another machine")
         return document
 

@@ -16,7 +16,7 @@ from urllib.request import url2pathname
 
 from bisect_cli.cache_root import keep_files
 from bisect_cli.case.files import note_input
-from bisect_cli.case.paths import absolute
+from bisect_cli.case.paths import absolute, is_network_path
 from bisect_cli.case.types import Prompt
 from bisect_cli.case.values import plain_key, shown
 from bisect_cli.errors import CaseError
@@ -47,7 +47,7 @@ _HOLDERS = (
 )
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}|[A-Za-z0-9+/]+={1,2}")
-_REMOTE = re.compile(r"[a-z][a-z0-9+.-]+://|[\\/]{2}|[\\/]\?\?[\\/]", re.IGNORECASE)
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
 def read_media(kind: str, given: object, base: Path) -> Media:
@@ -65,8 +65,7 @@ def read_media(kind: str, given: object, base: Path) -> Media:
 
 
 def is_remote(path: str) -> bool:
-    """A network path too, whose mere opening would call another machine."""
-    return bool(_REMOTE.match(path))
+    return bool(_URL.match(path)) or is_network_path(path)
 
 
 def is_here(media: Media) -> bool:

@@ -39,6 +39,11 @@ def absolute(text: str | os.PathLike[str], base: Path) -> Path:
     return tidy if os.path.realpath(tidy) == os.path.realpath(joined) else joined.absolute()
 
 
+def is_network_path(text: str) -> bool:
+    """On Windows, merely to open one calls the host that it names. So a stranger's file may name none."""
+    return text.strip().replace("\\", "/").startswith(("//", "/??/"))
+
+
 def input_path(name: object, file: Path | None = None) -> Path:
     """A file of prompts that is named in `file`, or else by the user, for whom `-` is standard input."""
     if file is None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.paths import is_network_path
 from bisect_cli.case.secrets import redact, redact_loaded
 from bisect_cli.case.types import Prompt, Side
 from bisect_cli.errors import NoVerdict
@@ -195,11 +196,6 @@ def for_prompts(side: Side, prompts: Sequence[Prompt], traces: Sequence[Trace]) 
 
 
 def _local(model: object) -> Path | None:
-    # A network path would make this machine call whichever host a stranger's trace names.
-    if (
-        not isinstance(model, str)
-        or not model.isprintable()
-        or model.replace("\\", "/").startswith(("//", "/??/"))
-    ):
+    if not isinstance(model, str) or not model.isprintable() or is_network_path(model):
         return None
     return resolve(model, download=False)

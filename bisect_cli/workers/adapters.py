@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.case.paths import HUB_ID
+from bisect_cli.case.paths import HUB_ID, is_network_path
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
 from bisect_cli.workers.models import resolve
@@ -43,8 +43,7 @@ def _base_of(folder: Path, progress: Progress) -> Path:
         raise _refuse(str(refusal)) from None
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     way_out = f"Give the base model as the side, with adapter={folder}."
-    # A network path would make this machine call whichever host a stranger's file names.
-    if not isinstance(name, str) or not name.isprintable() or name.replace("\\", "/").startswith("//"):
+    if not isinstance(name, str) or not name.isprintable() or is_network_path(name):
         raise _refuse(f"{folder / CONFIG} names no base model. {way_out}")
     for start in (Path.cwd(), folder.parent, folder) if name else ():
         if os.path.isfile(start / name / "config.json") and not is_adapter(start / name):
