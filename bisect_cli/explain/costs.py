@@ -12,10 +12,10 @@ from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.results import Cost
 from bisect_cli.recording.passes import Passes
+from bisect_cli.workers.tensors import save_tensors
 from bisect_hooks.core.names import label
 from bisect_hooks.core.operators import MOST_WEIGHED_TOKENS, WEIGHED, Probe, Weighing
 from bisect_hooks.core.recording import Job
-from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.types import UNWATCHED, Request
 
 
@@ -32,7 +32,7 @@ def with_kl(passes: Passes, pairs: Sequence[Pair], evidence: Evidence) -> list[C
     try:
         added = evidence.added_errors
         positions = {name: json.dumps(error.positions.tolist()) for name, error in added.items()}
-        write_tensors(folder / "errors.safetensors", {name: e.values for name, e in added.items()}, positions)
+        save_tensors(folder / "errors.safetensors", {name: e.values for name, e in added.items()}, positions)
         weighing = Weighing(str(folder / "errors.safetensors"), tokens, side.steps)
         least = Request(0, (tokens[:1],), 1)  # a probe goes with a run
         trace = passes.b.record(Job((least,), UNWATCHED, probe=Probe(weigh=weighing)), fresh=True)

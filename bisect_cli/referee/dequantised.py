@@ -12,8 +12,8 @@ import numpy as np
 
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.weights import fingerprints_by_layer
+from bisect_cli.workers.tensors import save_tensors
 from bisect_hooks.core.formats import integer_format
-from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import CALIBRATED, Fingerprint
 from bisect_hooks.core.wire import to_json
@@ -34,7 +34,7 @@ def dequantised(source: Source, trace: Trace) -> Iterator[str | None]:
     try:
         for layer, names in quantised.items():
             weights = source.weights(layer, names)
-            write_tensors(
+            save_tensors(
                 folder / f"{layer}.safetensors",
                 {name: weight.values for name, weight in weights.items()},
                 {name: json.dumps(to_json(replace(w, values=np.empty(0)))) for name, w in weights.items()},

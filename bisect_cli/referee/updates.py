@@ -19,9 +19,9 @@ from bisect_cli.recording.passes import Traces
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.weights import TrueWeights
+from bisect_cli.workers.tensors import save_tensors
 from bisect_hooks.core.formats import FLOATS, coarsest, integer_format, widen
 from bisect_hooks.core.names import label, unlabel
-from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.types import CALIBRATED, Update, Weight
 
 _NEAR = 0.02  # of a weight's size: more than any float format's rounding
@@ -51,7 +51,7 @@ def adapted(source: Source, names: Mapping[int | None, set[str]], referee: Refer
             values = {
                 name: (own[name] if _is_near(own.get(name), w) else w).values for name, w in due.items()
             }
-            write_tensors(folder / f"{layer}.safetensors", values, {})
+            save_tensors(folder / f"{layer}.safetensors", values)
         yield str(folder)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -142,7 +142,7 @@ class Runner:
             path = self._shared.folder.new() / "weights.safetensors"
             arguments = {"layer": layer, "names": list(names), "file": str(path)}
             found = self._call("weights", "reading its weights", arguments)
-            file = TensorFile(path)
+            file = TensorFile(path)  # which maps it, where the safetensors library would copy it
         with suppress(OSError):  # the mapping outlives the name; Windows keeps both until the pool ends
             shutil.rmtree(path.parent)
         return {name: Weight(**{**fields, "values": file[name]}) for name, fields in found.items()}
