@@ -65,9 +65,9 @@ def compare_in(
         )
     case = with_lenders(case)
     recorded = [Trace(side.trace) for side in (case.a, case.b) if side.trace]
-    options, sources = case.options, planned_sources(pool, case)
-    a = sources.add(for_prompts(case.a, case.prompts, recorded))
-    b = sources.add(for_prompts(case.b, case.prompts, recorded), fresh=rerun_b)
+    side_a, side_b = (for_prompts(side, case.prompts, recorded) for side in (case.a, case.b))
+    options, sources = case.options, planned_sources(pool, replace(case, a=side_a, b=side_b))
+    a, b = sources.add(side_a), sources.add(side_b, fresh=rerun_b)
     for source in () if sources.in_turn else (a, b):
         if source.live:
             source.runner.start()

@@ -60,10 +60,8 @@ def code_name(side: str, key: str) -> str:
 
 
 def media_name(media: Media) -> str:
-    name = f"media/{media.digest[:16]}"
-    return (
-        name + suffix if _MEDIA_NAME.fullmatch(name + (suffix := Path(media.path).suffix.lower())) else name
-    )
+    name, suffix = f"media/{media.digest[:16]}", Path(media.path).suffix.lower()
+    return name + suffix if _MEDIA_NAME.fullmatch(name + suffix) else name
 
 
 def holds(names: list[str]) -> str:

@@ -98,6 +98,8 @@ class Bundler:
             files[CASE] = json.dumps(document, indent=1).encode()
             readme = _README.format(holds=holds(list(files)))
             readme += f"\nLeft out, for its size: {', '.join(left_out)}\n" if left_out else ""
+            if self._of is None:
+                readme += "\nThis kind of comparison keeps no traces and no culprit's arrays.\n"
             if len(data := _zipped({"README.txt": readme.encode(), **files})) < MAX_BYTES:
                 return data
             files = {name: content for name, content in files.items() if not name.startswith(f"{folder}/")}

@@ -57,9 +57,8 @@ class Fault:
     finding: Finding
     context: FaultContext | WeightContext | None = None
     rank: float | None = None  # in its layer's order of execution, for a tensor that has no name of ours
-    in_tower: bool = (
-        False  # then `rank` is its place among all points of the towers, which precede the decoder
-    )
+    # If so, `rank` is its place among all points of the towers, which precede the decoder.
+    in_tower: bool = False
 
     @property
     def order(self) -> tuple[float, ...]:

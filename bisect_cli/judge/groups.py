@@ -19,9 +19,8 @@ from bisect_hooks.core.types import Weight
 # In steps, as a root mean square. Rounding to the nearest step cannot pass 0.5, and a zero point that is
 # one off gives 0.85 of a symmetric grid's step. Float grids are up to 2.3 times as coarse at their ends.
 SYSTEMATIC_STEPS = {"int": 0.6, "float": 0.9}
-OVER_SCATTER = (
-    1.5  # noise puts 2 of a group's n dimensions into the stretch and the shift, and n is 16 or more
-)
+# Noise puts 2 of a group's n dimensions into the stretch and the shift, and n is 16 or more.
+OVER_SCATTER = 1.5
 UNRELATED = 0.9  # over the whole weight: values in another order are 1.4 from their own
 _BLOCK = 1 << 20
 

@@ -29,9 +29,8 @@ class SideWeights:
     distances: dict[str, Distance] = field(default_factory=dict)
     slack: dict[str, float] = field(default_factory=dict)  # honest error that is not in `used`
     unloaded: Collection[str] = ()  # by the engine's own names
-    due: dict[str, Weight] = field(
-        default_factory=dict
-    )  # the true ones, with the scales that the side folded in
+    # The true ones, with the scales that the side folded in.
+    due: dict[str, Weight] = field(default_factory=dict)
     refolded: Collection[str] = ()  # those of `due` that have such scales
 
     @property

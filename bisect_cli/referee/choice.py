@@ -112,9 +112,8 @@ def reference_source(
     settings: dict[str, Any] = {"engine": "reference", "model": str(folder)}
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
     if classes := [each.settings["model_class"] for each in (side, b) if "model_class" in each.settings]:
-        settings["model_class"] = str(
-            classes[0]
-        )  # a name, which the reference looks up among transformers' own
+        # Only a name, which the reference looks up among transformers' own.
+        settings["model_class"] = str(classes[0])
     if not side.live and any(_SETS_A_SIZE.search(key) for key in settings):
         raise NoVerdict(
             "the trace overrides a size of its model; name its checkpoint with --referee", refused=True

@@ -231,6 +231,8 @@ def add_weight_fault(
     cause: Cause | None = None,
 ) -> None:
     blamed, layer = weights["a" if side == "a" else "b"], truth.layer
+    if blamed.fingerprints[name].name in blamed.unloaded:
+        cause = _unloaded(side)
     found, worst = blamed.distances[name], blamed.distances[name].worst
     tensor = name.removesuffix(".bias").removesuffix(".positions")
     finding = Finding(
@@ -242,11 +244,7 @@ def add_weight_fault(
         threshold=float(worst.allowances[0]) if worst else found.allowance,
         method="exact",
         module=referee.owner_of(layer, name, truth.values[name].name if name in truth.values else ""),
-        causes=[_unloaded(side)]
-        if blamed.fingerprints[name].name in blamed.unloaded
-        else [cause]
-        if cause
-        else [],
+        causes=[cause] if cause else [],
         names=Names(
             **{k: w.fingerprints[name].name or name for k, w in weights.items() if name in w.fingerprints}
         ),
