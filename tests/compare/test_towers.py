@@ -271,8 +271,15 @@ def test_an_encoder_decoder_that_speculates_is_refused(run):
         run("bart", {"prompt_lookup": 2})
 
 
-@pytest.mark.parametrize("model_type", ["bert", "bart", "llava"])
-def test_a_quantised_tower_is_held_to_its_own_weights(run, context, tmp_path, model_type):
+@pytest.mark.parametrize(
+    ("model_type", "path"),
+    [
+        ("bert", "bert.encoder.layer.1.attention.self.key"),
+        ("bart", "model.decoder.layers.1.encoder_attn.k_proj"),
+        ("llava", "model.vision_tower.encoder.layers.1.mlp.fc2"),
+    ],
+)
+def test_a_quantised_tower_is_held_to_its_own_weights(run, context, tmp_path, model_type, path):
     import transformers
 
     source, folder = tower_model(context, model_type), tmp_path / "nf4"
@@ -282,7 +289,5 @@ def test_a_quantised_tower_is_held_to_its_own_weights(run, context, tmp_path, mo
     kind.from_pretrained(source, quantization_config=nf4, device_map="cpu").save_pretrained(folder)
     report = run(model_type, {"model": str(folder)}, max_kl=10)
     assert report.summary.startswith("AGREES: "), report.summary
-    if model_type == "bert":
-        path = "bert.encoder.layer.1.attention.self.key"
-        report = run(model_type, {"model": str(folder), **spoilt(context, path, size=0.3)})
-        assert [found.module for found in report.findings] == [path]
+    report = run(model_type, {"model": str(folder), **spoilt(context, path, size=0.1)}, max_kl=10)
+    assert [found.module for found in report.findings] == [path]

@@ -97,7 +97,7 @@ class ReferenceEngine(TorchEngine):
             for sequence in range(len(request.sequences)):
                 sequences.append(learned := Learned())
                 inputs = recorded_inputs(side, request.index, sequence)
-                if ran := self._run_towers(side, request, sequence, inputs):
+                if ran := self._run_towers(side, request, sequence, inputs, how):
                     towers.append(ran.replay)
                 for stretch in stretches(side, request, sequence):
                     replay = Replay(
@@ -118,11 +118,15 @@ class ReferenceEngine(TorchEngine):
             Manifest(self.describe(), tuple(requests), outputs, settings=to_json(facts), weights=prints)
         )
 
-    def _run_towers(self, side: Trace, request: Request, sequence: int, inputs: Inputs) -> Ran | None:
+    def _run_towers(
+        self, side: Trace, request: Request, sequence: int, inputs: Inputs, how: Replaying
+    ) -> Ran | None:
         """Once for a trace, however often its decoder is replayed."""
         key, recorded = (side.path, request.index, sequence), side.points(request.index, sequence)
         if self._towers.roots and (inputs or request.encoder_ids) and key not in self._ran:
-            replay = TowerReplay(side, request.index, sequence, self._towers, self._stored, self._description)
+            replay = TowerReplay(
+                side, request.index, sequence, self._towers, self._stored, self._description, how.weights
+            )
             generation = Generation(replace(request.alone(sequence), steps=1, forced=None), replay)
             try:
                 self._ran[key] = run_towers(

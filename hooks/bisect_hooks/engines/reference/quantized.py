@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -29,6 +29,7 @@ from bisect_hooks.core.types import Fingerprint, Weight
 from bisect_hooks.engines.reference.by_name import holding_by_name
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.layout import Layout
+from bisect_hooks.engines.torch.towers.structure import Part
 
 _COLUMNS = 128  # by which rows are told apart
 _PROBES = 4  # rows by which a matrix is looked for
@@ -117,6 +118,20 @@ def tower_values(
         for name, parameter in parameters.items()
         if tuple(file.shapes.get(TOWER + name, ())) == tuple(parameter.shape) != ()
     }
+
+
+def projection_values(folder: str | None, parts: Sequence[Part]) -> dict[nn.Parameter, torch.Tensor]:
+    """Of the decoder's modules that read the encoder. They run with it, but their weights are in the layers' files."""
+    values = {}
+    for part in parts if folder else ():
+        path = Path(f"{folder}/{part.layer}.safetensors")
+        if not path.is_file():
+            continue
+        file, parameter = TensorFile(path), part.module.get_parameter("weight")
+        for name, fields in file.metadata.items():
+            if json.loads(fields)["name"] == f"{part.path}.weight" and file.shapes[name] == parameter.shape:
+                values[parameter] = torch.tensor(widen(file[name]))
+    return values
 
 
 def place(weight: Weight, parameters: Mapping[Any, torch.Tensor]) -> Iterator[Placement]:

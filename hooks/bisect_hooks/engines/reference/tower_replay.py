@@ -25,7 +25,7 @@ from bisect_hooks.engines.reference.call import Call, Reached, Run, Surroundings
 from bisect_hooks.engines.reference.causes import explain
 from bisect_hooks.engines.reference.causes.culprit import Culprit
 from bisect_hooks.engines.reference.points import LEAST_ROUNDINGS, Key, Point
-from bisect_hooks.engines.reference.quantized import tower_values
+from bisect_hooks.engines.reference.quantized import projection_values, tower_values
 from bisect_hooks.engines.reference.side import Given, Stretch
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
@@ -62,6 +62,8 @@ class TowerReplay:
         self._origins, self._description = own.origins, side.manifest.description
         self._arithmetic = Arithmetic.of(self._description)
         self._held = {name.removeprefix(TOWER): held for name, held in side.manifest.weights.items()}
+        # A quantised projection of the decoder's is listed under its layer, and is looked up here by its path.
+        self._held |= {held.name: held for held in side.manifest.weights.values() if held.quantizer}
         self._dequantised = dequantised
         self.watcher = TowerWatcher(towers, self, Batch(request, first=sequence), own, None)
         self._run: Run | None = None
@@ -78,6 +80,9 @@ class TowerReplay:
     def install(self, stack: ExitStack) -> None:
         self.watcher.install(stack)
         stack.enter_context(self._weights.holding(tower_values(self._dequantised, self._towers.parameters())))
+        recorded = set(self._side.points(*self._place))
+        projections = [p for p in self._towers.parts if p.reads_encoder and TOWER + p.path in recorded]
+        stack.enter_context(self._weights.holding(projection_values(self._dequantised, projections)))
         layers = {p for part in self._towers.parts if part.is_layer for p in part.module.parameters()}
         # A tower's own code may read a child's weight, and never call the child.
         stack.enter_context(self._as_held([p for p in self._towers.parameters().values() if p not in layers]))

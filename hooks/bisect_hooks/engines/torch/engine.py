@@ -111,9 +111,12 @@ class TorchEngine(Engine):
         self._autocast: str | None = settings.get("autocast")
         decompress(model, Path(settings["model"]))
         self._towers = find_towers(model, generates=True) if runs_towers(model, settings) else Towers((), ())
-        if self._adapter.kinds and self._adapter.kinds.keys() & self._towers.parameters().keys():
+        # The replay of an encoder takes in the decoder's projections of it, and knows no adapter.
+        if self._adapter.kinds and (
+            has_encoder(model) or self._adapter.kinds.keys() & self._towers.parameters().keys()
+        ):
             raise Refusal(
-                "An adapter on an encoder or a tower cannot be judged. Compare the adapter's merge."
+                "An adapter on an encoder-decoder or a tower cannot be judged. Compare the adapter's merge."
             )
         self._spec = spec_of(model, with_towers=bool(self._towers.roots))
         self._reads_text = has_encoder(model) and model.main_input_name == "input_ids"

@@ -19,14 +19,12 @@ class Part:
     path: str
     module: nn.Module
     caller: str  # the path of the module whose code makes its inputs
-    unit: (
-        str | None
-    )  # its layer, or the outermost module round it that holds no layers; None if it holds some
+    # Its layer, or the outermost module round it that holds no layers; None if it holds some.
+    unit: str | None
     layer: int | None  # the number of its layer, within that layer's stack
     in_convolutions: bool = False  # its unit has some, so a tensor of four axes has its channels first
-    reads_encoder: bool = (
-        False  # a projection in the decoder, which counts only when given the encoder's output
-    )
+    # A projection in the decoder, which counts only when given the encoder's output.
+    reads_encoder: bool = False
 
     @property
     def is_layer(self) -> bool:
