@@ -23,11 +23,12 @@ def each(pages):
 
 
 @pytest.fixture
-def shell(tmp_path):
-    """Runs a line in a folder that holds the examples, as a clone does."""
+def shell(tmp_path, tmp_path_factory):
+    """Runs a line in a folder that holds the examples, as a clone does. The pages share what JAX compiles."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("small-gemma3"))
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    variables = os.environ | {"PATH": path, "BISECT_CLI_CACHE": str(tmp_path / "cache")}
+    cache = tmp_path_factory.getbasetemp() / "manual-cache"
+    variables = os.environ | {"PATH": path, "BISECT_CLI_CACHE": str(cache)}
 
     def run(line, **more):
         words = ["bash", "-c", line]
