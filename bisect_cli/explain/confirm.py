@@ -87,7 +87,7 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
     kinds = [cause.kind for cause in first.causes]
     alike = [f for f in findings if f.tensor in NORMS and [cause.kind for cause in f.causes] == kinds]
     group = alike if first.tensor in NORMS and kinds else [first]
-    recorded = {(site.layer, site.tensor) for site in trace.sites()}
+    recorded = trace.names()
     sites = set()
     for found in group:
         # After a value that is not finite, the later layers could not be judged, and may do the same.

@@ -115,7 +115,7 @@ class CompiledSide:
         """In a narrow format, an honest fusion can tip a router's choice, and all that follows it moves."""
         if roundoff(self.format) <= roundoff("float32"):
             return False
-        routes = any(site.tensor == "router" for site in self.watched.sites())
+        routes = any(tensor == "router" for _, tensor in self.watched.names())
         return shows or (routes and self._has_a_right_step(compiled))
 
     def _has_a_right_step(self, compiled: Trace) -> bool:

@@ -13,6 +13,7 @@ from bisect_cli.judge.weights import storage_error
 from bisect_hooks.core.distance import FLOOR, distance, median, norms, scales
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.history import History
+from bisect_hooks.core.types import Rows
 
 Part = tuple[np.ndarray, ...]  # steps, positions, expected, actual, scale and allowances of some rows
 
@@ -35,11 +36,13 @@ def check_cache(layer: int, tensor: str, history: History, made: Compared | None
                 made.expected[rows],
                 made.allowances[rows],
             )
-        pieces = [piece for piece in history.cached if piece.site.step == step]
+        pieces, new = history.cached_at(step), history.write(state, step)
+        if len(pieces) == 1 and _holds_all_unchanged(pieces[0], new):
+            continue
         held = np.zeros(history.length, bool)
         for piece in pieces:
             held[piece.positions if piece.held is None else piece.held] = True
-        newest = max([*history.write(state, step)[-1:], *np.flatnonzero(held)[-1:]], default=-1)
+        newest = max([*new[-1:], *np.flatnonzero(held)[-1:]], default=-1)
         holes = np.flatnonzero((~held & (np.cumsum(held) > 0))[: newest + 1])
         positions = np.unique(np.concatenate([holes, *(piece.positions for piece in pieces)]))
         expected = state[positions]
@@ -54,24 +57,31 @@ def check_cache(layer: int, tensor: str, history: History, made: Compared | None
     return _joined(layer, tensor, parts, history)
 
 
+def _holds_all_unchanged(cached: Rows, written: np.ndarray) -> bool:
+    """The usual step, which needs no closer look: no entry changed, and none is missing up to the newest."""
+    held = cached.held
+    if len(cached.positions) or held is None or not len(held):
+        return False
+    return held[-1] - held[0] + 1 == len(held) and (not len(written) or written[-1] <= held[-1])
+
+
 def check_stale(layer: int, kept: History, keys: History, values: History) -> Compared | None:
     """Keys that one side `kept`, though the other has recomputed them (`keys`, `values`) and got new ones.
 
     Recomputing moves every row a little, by rounding. Values are not rotated, so their movement measures that.
     """
-    steps = sorted(
-        {piece.site.step for piece in keys.written if piece.site.step and len(piece.positions) > 1}
-    )
-    if not steps or kept.width != keys.width or not values.written:
+    recomputing = {piece.site.step for piece in keys.written if piece.site.step and len(piece.positions) > 1}
+    if not recomputing or kept.width != keys.width or not values.written:
         return None
     u, parts = roundoff(coarsest(piece.format for piece in (*keys.written, *kept.written))), []
     states = keys.blank(), values.blank(), kept.blank()
-    for step in range(steps[-1] + 1):
-        old_keys, old_values = states[0].copy(), states[1].copy()
+    for step in range(max(recomputing) + 1):
+        if step in recomputing:
+            old_keys, old_values = states[0].copy(), states[1].copy()
         rewritten = keys.write(states[0], step)
         values.write(states[1], step)
         positions = np.setdiff1d(rewritten, kept.write(states[2], step))
-        if step in steps and len(positions):
+        if step in recomputing and len(positions):
             scale, value_scale = (scales(norms(state[positions])) for state in states[:2])
             noise = distance(old_values[positions], states[1][positions], value_scale)
             before = distance(old_keys[positions], states[2][positions], scale)

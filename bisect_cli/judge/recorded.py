@@ -54,13 +54,13 @@ class Recorded:
     def table(self, layer: int | None, tensor: str) -> Table | None:
         if tensor in BY_POSITION and layer is not None:
             return self._cache_table(layer, tensor)
-        found = [self.trace.read(self.site(step, layer, tensor)) for step in self._steps_of(layer, tensor)]
-        parts = [rows for rows in found if rows is not None and len(rows.positions)]
+        found = self.trace.read_steps(self.site(0, layer, tensor), self.steps)
+        parts = [rows for _, rows in found if len(rows.positions)]
         if len({rows.values.shape[1] for rows in parts}) != 1:
             return None
         width = self.vocab if (layer, tensor) == (None, "logits") else None
         return Table(
-            np.repeat([rows.site.step for rows in parts], [len(rows.positions) for rows in parts]),
+            np.concatenate([steps for steps, _ in found]),
             np.concatenate([rows.positions for rows in parts]),
             np.concatenate([rows.values[:, :width] for rows in parts]),
             coarsest(rows.format for rows in parts),
@@ -79,11 +79,8 @@ class Recorded:
         """The rows of which the input or output of some layer was recorded."""
         keys = [np.zeros(0, np.int64)]
         for layer, tensor in ((None, "embed"), *((layer, "out") for layer in self.trace.layers())):
-            for step in self._steps_of(layer, tensor):
-                keys += [
-                    (step << 32) + rows.positions
-                    for rows in self.trace.pieces(self.site(step, layer, tensor))
-                ]
+            for steps, found in self.trace.read_steps(self.site(0, layer, tensor), self.steps):
+                keys.append((steps.astype(np.int64) << 32) + found.positions)
         rows = np.unique(np.concatenate(keys))
         return Grid(rows >> 32, rows & 0xFFFFFFFF, len(self.line.prompt))
 
@@ -101,13 +98,6 @@ class Recorded:
         place = self.line.request, self.line.sequence
         return Choices(self.trace.output(*place), logits, self.description.stop_ids, self.trace.fed(*place))
 
-    def _steps_of(self, layer: int | None, tensor: str) -> list[int]:
-        return [
-            s
-            for s in self.trace.steps(self.line.request, self.line.sequence, layer, tensor)
-            if s < self.steps
-        ]
-
     def _cache_table(self, layer: int, cache: str) -> Table | None:
         """Each entry as it was first read. What happens to it later is for the exact check to find."""
         history = self.history(layer, cache)
@@ -115,7 +105,7 @@ class Recorded:
         for step in history.steps():
             history.write(state, step)
             history.read_back(state, step)
-            for rows in (rows for rows in history.cached if rows.site.step == step):
+            for rows in history.cached_at(step):
                 held = rows.positions if rows.held is None else rows.held
                 new = held[~seen[held]]
                 seen[new] = True

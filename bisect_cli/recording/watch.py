@@ -72,6 +72,6 @@ def choose(
 def lacks_context(trace: Trace) -> bool:
     """It has chosen rows of the layers, but not the keys and values that they attend to: none can be replayed."""
     kept = trace.manifest.watch
-    tensors = {site.tensor for site in trace.sites() if site.layer is not None}
+    tensors = {tensor for layer, tensor in trace.names() if layer is not None}
     has_context = all(cache in tensors or written in tensors for cache, written in zip(CACHES, kept.whole))
     return kept.positions is not None and "out" not in kept.whole and bool(tensors) and not has_context

@@ -37,7 +37,7 @@ def match(trace: Trace, referee: Referee) -> Renaming:
     by_layer: dict[int | None, list[Operation]] = {}
     for operation in trace.manifest.description.operations:
         by_layer.setdefault(operation.layer, []).append(operation)
-    prints, recorded = fingerprints_by_layer(trace), {(s.layer, s.tensor) for s in trace.sites()}
+    prints, recorded = fingerprints_by_layer(trace), trace.names()
     renaming, regrouped = Renaming(), set[str]()
     learned: dict[str, str] = {}  # what a weight was in earlier layers, which spares fetching the later ones
     for layer, own in by_layer.items():

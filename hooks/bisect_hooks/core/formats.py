@@ -11,6 +11,7 @@ the three storage types as float32.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable
 
@@ -44,6 +45,7 @@ def integer_format(name: str) -> tuple[int, int | None] | None:
     return bits, int(match[2]) if match[2] and not name.endswith("x1") else None
 
 
+@functools.lru_cache(maxsize=256)
 def roundoff(name: str) -> float:
     """The unit roundoff u. For a quantised format, half a step over the largest value of the group."""
     name = _without_scale(name)

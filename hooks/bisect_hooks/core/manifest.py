@@ -9,6 +9,7 @@ from bisect_hooks.core.types import Description, Fingerprint, Output, Request, S
 
 FORMAT = "bisect-cli trace"
 VERSION = 1
+VERSION_WITH_PACKS = 2  # a reader of version 1 would take a pack for one step's rows
 UNWATCHED_FOLDER = "unwatched"  # in the trace of a side that watching changes: its run on the same tokens
 
 

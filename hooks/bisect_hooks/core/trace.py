@@ -2,40 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED, coarsest, is_format, widen
-from bisect_hooks.core.manifest import FORMAT, VERSION, Manifest, array_key, manifest_name, parse_key
+from bisect_hooks.core.manifest import FORMAT, VERSION, VERSION_WITH_PACKS, Manifest, array_key, manifest_name, parse_key
 from bisect_hooks.core.names import TOWER, in_order
+from bisect_hooks.core.packs import Pack
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sense import MAX_LAYERS, MAX_RANKS, MAX_WIDTH, check_manifest
 from bisect_hooks.core.tensorfile import TensorFile
+from bisect_hooks.core.trace_index import Index, Piece
 from bisect_hooks.core.types import Output, Request, Rows, Shard, Site, Tokens
 from bisect_hooks.core.wire import from_json
 
 MAX_MANIFEST_BYTES = 256 << 20
 # What one tensor may unfold to in memory. In a true trace, the rows that fill such an array are in its files.
 FREE_VALUES, VALUES_PER_BYTE = 1 << 22, 16
+_MISFITS = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 
 def is_trace(path: Path) -> bool:
     """Whether it looks like one, whole or not. That is too little to delete it for: see `capture.destination`."""
     return path.is_dir() and (any(path.glob("manifest*.json")) or any(path.glob("rank-*.safetensors")))
-
-
-@dataclass(frozen=True)
-class _Piece:
-    file: TensorFile
-    number: int
-    rank: int
-    site: Site  # as the file has it
 
 
 class Trace:
@@ -44,9 +39,9 @@ class Trace:
         self.manifest = self._read_manifest(0)
         self._requests = {request.index: n for n, request in enumerate(self.manifest.requests)}
         self._files: list[TensorFile] = []
-        self._pieces: dict[tuple[Site, bool], list[_Piece]] = {}
-        self._steps: dict[tuple[int, int, int | None], dict[str, list[int]]] = {}
-        self._points: dict[tuple[int, int], dict[str, None]] = {}  # of towers
+        self._values, self._sketches = Index(), Index()
+        self._order = itertools.count()
+        self._counting = np.arange(0)
         self.manifests = [self.manifest, *map(self._read_manifest, range(1, self.manifest.ranks))]  # by rank
         self._held: Counter[Site] = Counter()  # positions that a cache's `held` may list, over all steps
         parts = [(name, rank) for rank, manifest in enumerate(self.manifests) for name in manifest.parts]
@@ -64,12 +59,7 @@ class Trace:
             return self
         self.manifests = [renaming.manifest(manifest) for manifest in self.manifests]
         self.manifest = self.manifests[0]
-        pieces, self._pieces, self._steps, self._points = self._pieces, {}, {}, {}
-        for (own, sketch), found in pieces.items():
-            if (site := renaming.site(own)).tensor:
-                self._pieces[site, sketch] = found
-            if site.tensor and not sketch:
-                self._list(site)
+        self._values, self._sketches = _renamed(self._values, renaming), _renamed(self._sketches, renaming)
         return self
 
     def require_room(self, tensor: str, values: int) -> None:
@@ -92,28 +82,67 @@ class Trace:
 
     def sites(self, sketch: bool = False) -> list[Site]:
         """All but the points of towers."""
-        found = (site for site, sketched in self._pieces if sketched == sketch)
-        return [site for site in found if not site.tensor.startswith(TOWER)]
+        found = (
+            site._replace(step=step)
+            for site, piece in (self._sketches if sketch else self._values)
+            if not site.tensor.startswith(TOWER)
+            for step in piece.steps
+        )
+        return list(dict.fromkeys(found))
+
+    def names(self) -> set[tuple[int | None, str]]:
+        """The layer and the tensor of each of `sites`."""
+        return {
+            (layer, tensor)
+            for (_, _, layer), tensors in self._values.places.items()
+            for tensor in tensors
+            if not tensor.startswith(TOWER)
+        }
 
     def points(self, request: int, sequence: int) -> list[str]:
         """The points of towers, in order of execution."""
-        return list(self._points.get((request, sequence), ()))
+        return [name for name in self._values.places.get((request, sequence, None), ()) if name.startswith(TOWER)]
 
     def layers(self) -> list[int]:
-        return sorted({layer for _, _, layer in self._steps if layer is not None})
+        return sorted({layer for _, _, layer in self._values.places if layer is not None})
 
     def tensors(self, request: int, sequence: int, layer: int | None) -> list[str]:
-        return in_order(self._steps.get((request, sequence, layer), ()))
+        names = self._values.places.get((request, sequence, layer), ())
+        return in_order(name for name in names if not name.startswith(TOWER))
 
     def steps(self, request: int, sequence: int, layer: int | None, tensor: str) -> list[int]:
-        return sorted(set(self._steps.get((request, sequence, layer), {}).get(tensor, ())))
+        return sorted({step for piece in self._values.of(request, sequence, layer, tensor) for step in piece.steps})
 
     def pieces(self, site: Site, sketch: bool = False) -> list[Rows]:
         """A site's rows as they were written: by chunk and by rank, in their stored type."""
-        try:
-            return [self._load(site, sketch, piece) for piece in self._pieces.get((site, sketch), ())]
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            raise self._damaged(f"the arrays of {site.tensor} at step {site.step} do not fit") from None
+        return [
+            self._pack(site, piece).piece(site) if piece.is_pack else self._piece(site, sketch, piece)
+            for piece in (self._sketches if sketch else self._values).at(site)
+        ]
+
+    def read_steps(self, first: Site, stop: int) -> list[tuple[np.ndarray, Rows]]:
+        """What `read` gives for each step from `first`'s up to `stop`, in fewer parts. Each has its steps [row]."""
+        pieces = self._values.of(first.request, first.sequence, first.layer, first.tensor)
+        if stop == first.step + 1:
+            pieces = self._values.at(first)
+        pieces = sorted(pieces, key=lambda piece: piece.steps.start)
+        found, done = [], first.step
+        for piece, following in zip(pieces, [*pieces[1:], None]):
+            start, end = max(piece.steps.start, done), min(piece.steps.stop, stop)
+            if start >= end:
+                continue
+            site = first._replace(step=start)
+            alone = following is None or following.steps.start >= end
+            pack = self._pack(site, piece) if piece.is_pack and alone else None
+            if pack and pack.rows.shard is None and pack.has_one_row_a_step:
+                own, rows = slice(start - piece.steps.start, end - piece.steps.start), pack.rows
+                rows = Rows(site, rows.positions[own], widen(rows.values[own]), rows.format)
+                found.append((np.arange(start, end), rows))
+            else:
+                each = filter(None, (self.read(first._replace(step=step)) for step in range(start, end)))
+                found += [(np.full(len(rows.positions), rows.site.step), rows) for rows in each]
+            done = end
+        return found
 
     def read(self, site: Site, sketch: bool = False) -> Rows | None:
         """A site's rows in float32, by rising position, chunks and shards joined. The lowest rank's copy wins."""
@@ -167,10 +196,10 @@ class Trace:
             data = json.loads(path.read_bytes(), parse_float=_finite, parse_constant=_finite)
             if not isinstance(data, dict) or data.get("format") != FORMAT:
                 raise ValueError(f'its "format" is not "{FORMAT}"')
-            if data.get("version") != VERSION:
+            if data.get("version") not in (VERSION, VERSION_WITH_PACKS):
                 raise Refusal(
                     f"The trace {self.path} has format version {str(data.get('version'))[:20]}, and this "
-                    f"release reads {VERSION}. Upgrade bisect-cli."
+                    f"release reads {VERSION} and {VERSION_WITH_PACKS}. Upgrade bisect-cli."
                 )
             manifest = from_json(Manifest, data)
             check_manifest(manifest)
@@ -189,7 +218,11 @@ class Trace:
             try:
                 site, number, role = parse_key(key)
                 request = self.request(site.request)
-                if not (0 <= site.sequence < len(request.sequences) and 0 <= site.step < request.steps):
+                counts = file.shapes.get(array_key(site, number, "counts")) if role == "values" else None
+                (count,) = (1,) if counts is None else counts
+                if not 0 <= site.sequence < len(request.sequences):
+                    raise ValueError
+                if not 0 <= site.step < site.step + count <= request.steps:
                     raise ValueError
                 if not 0 <= (site.layer or 0) < MAX_LAYERS:
                     raise ValueError
@@ -198,18 +231,35 @@ class Trace:
             if role == "held":
                 self._held[site._replace(step=0)] += len(request.sequences[site.sequence]) + request.steps
             if role in ("values", "sketch"):
-                self._pieces.setdefault((site, role == "sketch"), []).append(_Piece(file, number, rank, site))
-            if role == "values":
-                self._list(site)
+                steps = range(site.step, site.step + count)
+                piece = Piece(file, number, rank, site, steps, counts is not None, next(self._order))
+                (self._sketches if role == "sketch" else self._values).add(site, piece)
 
-    def _list(self, site: Site) -> None:
-        if site.tensor.startswith(TOWER):
-            self._points.setdefault((site.request, site.sequence), {})[site.tensor] = None
-        else:
-            tensors = self._steps.setdefault((site.request, site.sequence, site.layer), {})
-            tensors.setdefault(site.tensor, []).append(site.step)
+    def _piece(self, site: Site, sketch: bool, piece: Piece) -> Rows:
+        try:
+            return self._load(site, sketch, piece)
+        except _MISFITS:
+            raise self._misfit(site) from None
 
-    def _load(self, site: Site, sketch: bool, piece: _Piece) -> Rows:
+    def _pack(self, site: Site, piece: Piece) -> Pack:
+        if piece.pack is None:
+            rows = self._piece(site._replace(step=piece.site.step), False, piece)
+            counts, held = (array_key(piece.site, piece.number, role) for role in ("counts", "held"))
+            request, file = self.request(site.request), piece.file
+            end = len(request.sequences[site.sequence]) + request.steps
+            if len(self._counting) < end:
+                self._counting = np.arange(end)
+            try:
+                ranges = file[held] if held in file.shapes else None
+                piece.pack = Pack.checked(rows, file[counts], ranges, self._counting[:end])
+            except _MISFITS:
+                raise self._misfit(site) from None
+        return piece.pack
+
+    def _misfit(self, site: Site) -> Refusal:
+        return self._damaged(f"the arrays of {site.tensor} at step {site.step} do not fit")
+
+    def _load(self, site: Site, sketch: bool, piece: Piece) -> Rows:
         file, key = piece.file, array_key(piece.site, piece.number, "sketch" if sketch else "values")
         values, positions = file[key], file[array_key(piece.site, piece.number, "positions")]
         request = self.request(site.request)
@@ -233,7 +283,7 @@ class Trace:
         if not is_format(format):
             raise ValueError
         held = None
-        if (held_key := array_key(piece.site, piece.number, "held")) in file.shapes:
+        if not piece.is_pack and (held_key := array_key(piece.site, piece.number, "held")) in file.shapes:
             mask = np.zeros(end, bool)
             runs = file[held_key].tolist()
             if not all(0 <= first <= last for first, last in runs) or sum(b - a for a, b in runs) > 2 * end:
@@ -242,6 +292,17 @@ class Trace:
                 mask[first:last] = True
             held = np.flatnonzero(mask)
         return Rows(site, positions.astype(np.int64), values, format, sketch, shard, held)
+
+
+def _renamed(index: Index, renaming: Renaming) -> Index:
+    """Of two tensors that get the same name, the later one stays."""
+    entries = [(renaming.site(own), own.tensor, piece) for own, piece in index]
+    owners = {site: own for site, own, _ in entries}
+    renamed = Index()
+    for site, own, piece in entries:
+        if site.tensor and owners[site] == own:
+            renamed.add(site, piece)
+    return renamed
 
 
 def _run_of(manifest: Manifest) -> tuple[object, ...]:

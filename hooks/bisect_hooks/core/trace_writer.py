@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from bisect_hooks.core.formats import STORED
-from bisect_hooks.core.manifest import Manifest, array_key, manifest_name
+from bisect_hooks.core.manifest import VERSION, VERSION_WITH_PACKS, Manifest, array_key, manifest_name
+from bisect_hooks.core.packs import OpenPack, can_be_packed, is_range
 from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.types import Rows
 from bisect_hooks.core.wire import to_json
@@ -25,25 +26,25 @@ class TraceWriter:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.rank, self.ranks, self.launch = folder, rank, ranks, launch
         self._parts: list[str] = []
-        self._arrays: dict[str, np.ndarray] = {}
-        self._metadata: dict[str, str] = {}
-        self._pieces = self._bytes = 0
+        self._pieces: list[Rows | OpenPack] = []  # of the next part
+        self._open: dict[tuple[object, ...], OpenPack] = {}  # the packs among them that may still grow
+        self._written = self._bytes = 0
+        self._version = VERSION
 
     def add(self, rows: Rows) -> None:
-        """The writer keeps `rows.values` for a while, so the caller must not change it afterwards."""
-        piece, self._pieces = self._pieces, self._pieces + 1
-        key = array_key(rows.site, piece, "sketch" if rows.sketch else "values")
-        self._arrays[key] = rows.values
-        self._arrays[array_key(rows.site, piece, "positions")] = rows.positions.astype(np.int32)
-        if rows.held is not None:
-            self._arrays[array_key(rows.site, piece, "held")] = _ranges(rows.held)
-        extra: dict[str, object] = {}
-        if rows.format != STORED[rows.values.dtype]:
-            extra["format"] = rows.format
-        if rows.shard is not None:
-            extra["shard"] = to_json(rows.shard)
-        if extra:
-            self._metadata[key] = json.dumps(extra)
+        """The writer keeps the arrays for a while, so the caller must not change them afterwards."""
+        site = rows.site
+        tensor = (site.request, site.sequence, site.layer, site.tensor, rows.shard)
+        if can_be_packed(rows):
+            pack = self._open.get(tensor)
+            if pack is None or not pack.continues_with(rows):
+                pack = self._open[tensor] = OpenPack(rows)
+                self._pieces.append(pack)
+                self._version = VERSION_WITH_PACKS
+            pack.add(rows)
+        else:
+            self._open.pop(tensor, None)
+            self._pieces.append(rows)
         self._bytes += rows.values.nbytes
         if self._bytes >= PART_BYTES:
             self._flush()
@@ -51,16 +52,45 @@ class TraceWriter:
     def finish(self, manifest: Manifest) -> None:
         self._flush()
         manifest = dataclasses.replace(
-            manifest, parts=tuple(self._parts), rank=self.rank, ranks=self.ranks, launch=self.launch
+            manifest,
+            parts=tuple(self._parts),
+            rank=self.rank,
+            ranks=self.ranks,
+            launch=self.launch,
+            version=self._version,
         )
         write_manifest(self.folder, manifest)
 
     def _flush(self) -> None:
-        if self._arrays:
+        arrays, metadata = {}, {"launch": self.launch} if self.launch else {}
+        for number, piece in enumerate(self._pieces, self._written):
+            rows, by_role = (piece, _arrays(piece)) if isinstance(piece, Rows) else (piece.first, piece.arrays())
+            for role, array in by_role.items():
+                arrays[array_key(rows.site, number, role)] = array
+            if extra := _extra(rows):
+                metadata[array_key(rows.site, number, "sketch" if rows.sketch else "values")] = json.dumps(extra)
+        if arrays:
             self._parts.append(f"rank-{self.rank}-part-{len(self._parts)}.safetensors")
-            self._metadata |= {"launch": self.launch} if self.launch else {}
-            write_tensors(self.folder / self._parts[-1], self._arrays, self._metadata)
-        self._arrays, self._metadata, self._bytes = {}, {}, 0
+            write_tensors(self.folder / self._parts[-1], arrays, metadata)
+        self._written += len(self._pieces)
+        self._pieces, self._open, self._bytes = [], {}, 0
+
+
+def _arrays(rows: Rows) -> dict[str, np.ndarray]:
+    """By role."""
+    arrays = {"sketch" if rows.sketch else "values": rows.values, "positions": rows.positions.astype(np.int32)}
+    if rows.held is not None:
+        arrays["held"] = _ranges(rows.held)
+    return arrays
+
+
+def _extra(rows: Rows) -> dict[str, object]:
+    extra: dict[str, object] = {}
+    if rows.format != STORED[rows.values.dtype]:
+        extra["format"] = rows.format
+    if rows.shard is not None:
+        extra["shard"] = to_json(rows.shard)
+    return extra
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -72,7 +102,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def _ranges(positions: np.ndarray) -> np.ndarray:
     """[range, 2] of first and one past last."""
-    if len(positions) and (positions[1:] - positions[:-1] == 1).all():
+    if is_range(positions):
         return np.array([[positions[0], positions[-1] + 1]], np.int32)
     ordered = np.unique(positions)
     runs = np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1)

@@ -24,6 +24,7 @@ import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, BinaryIO, NoReturn, cast
 
 import numpy as np
@@ -65,7 +66,7 @@ class Calls:
                 f"The {info.name} engine needs {' and '.join(missing)}, which {sys.executable} lacks. "
                 f"To get it: {info.install}"
             )
-        module = importlib.import_module(f"bisect_hooks.engines.{settings['engine']}.engine")
+        module = _import_for_good(f"bisect_hooks.engines.{settings['engine']}.engine")
         self.engine = load_audited(module.load, settings)
 
     def load_another(self, settings: dict[str, Any]) -> None:
@@ -107,6 +108,18 @@ class Calls:
         weights = fetch_weights(self.engine, layer, names)
         write_tensors(Path(file), {name: np.asarray(weight.values) for name, weight in weights.items()}, {})
         return {name: replace(weight, values=np.empty(0)) for name, weight in weights.items()}
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """A large library makes a million objects that never die. Searching them for garbage takes a second or two."""
+    if name in sys.modules:
+        return sys.modules[name]
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _importable(module: str) -> bool:

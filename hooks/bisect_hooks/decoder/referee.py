@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.core.formats import round_input, widen
-from bisect_hooks.core.history import History
+from bisect_hooks.core.history import History, joinable_steps
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder import model, rope
@@ -123,8 +123,10 @@ class DecoderLayer:
         replay, grid, kind = Replay(given), self.grid, self.spec.layers[layer]
 
         def attend(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+            joined = joinable_steps((keys, values), grid.steps, grid.positions)
             contexts = zip(
-                *(h.contexts(grid.steps, grid.positions, own, fresh) for h, own in ((keys, k), (values, v)))
+                keys.contexts(grid.steps, grid.positions, k, fresh, joined),
+                values.contexts(grid.steps, grid.positions, v, fresh, joined),
             )
             out, replay.sensitivity = attend_rows(self.spec, kind.window, grid, q, contexts)
             return out
@@ -157,7 +159,7 @@ class DecoderLayer:
         return {name: weight.values for name, weight in self.weights.items()}
 
 
-Context = tuple[np.ndarray, np.ndarray]  # the rows of one step, and keys or values [position, channel]
+Context = tuple[np.ndarray, np.ndarray]  # some rows, and their keys or values [position, channel]
 
 
 def attend_rows(

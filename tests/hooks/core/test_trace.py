@@ -97,7 +97,7 @@ def test_a_cache_is_stored_only_where_it_changed(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"format": "other"}, '"format"'),
         ({"parts": ["../elsewhere"]}, "outside its folder"),
         ({"parts": ["gone"]}, "gone is missing"),

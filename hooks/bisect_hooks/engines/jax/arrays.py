@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bisect_hooks.core.tap import Arrays
+from bisect_hooks.core.tap import HOST, Arrays
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,30 @@ class Unpadded:
     @property
     def shape(self) -> tuple[int, int]:
         return self.length, self.batch.shape[2]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joined:
+    """Small tensors side by side. A jitted function's result costs far more to make and fetch than one row does."""
+
+    arrays: dict[str, Any]  # by type: [sequence, row, channel]
+    places: tuple[tuple[str, str, int, int], ...] = field(metadata={"static": True})  # name, type and channels
+
+    @classmethod
+    def of(cls, tensors: dict[str, Any]) -> Joined:
+        by_type: dict[str, list[Any]] = {}
+        places = []
+        for name, tensor in tensors.items():
+            earlier = by_type.setdefault(tensor.dtype.name, [])
+            start = sum(other.shape[-1] for other in earlier)
+            places.append((name, tensor.dtype.name, start, start + tensor.shape[-1]))
+            earlier.append(tensor)
+        return cls({kind: jnp.concatenate(parts, axis=-1) for kind, parts in by_type.items()}, tuple(places))
+
+    def on_host(self) -> dict[str, np.ndarray]:
+        host = {kind: HOST.take(array, None) for kind, array in self.arrays.items()}
+        return {name: host[kind][..., start:stop] for name, kind, start, stop in self.places}
 
 
 @jax.jit

@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.decoder import cache, model
 from bisect_hooks.decoder.quantize import Quantized, dequantize
+from bisect_hooks.engines.jax.arrays import Joined
 
 Caches = tuple[cache.Slots, cache.Slots]
 # XLA may otherwise keep a float16 value in float32, and hide the very overflow that the user asked to see.
@@ -37,6 +39,9 @@ class Formats:
         if name == "attn":
             return self.dtype if self.attention == "eager" else "float32"
         return self.norm_dtype if name.endswith("norm") else "float32"
+
+    def narrowest(self, name: str) -> str:
+        return coarsest((self.of(name), self.within(name)))
 
     def wide(self, x: Any) -> Any:
         return x.astype(jnp.float32)
@@ -93,10 +98,10 @@ def layer(
 
 
 @functools.lru_cache(maxsize=256)
-def jitted_layer(m: Formats, spec: Spec, index: int, wanted: frozenset[str]) -> Callable[..., Any]:
+def jitted_layer(m: Formats, spec: Spec, index: int, wanted: frozenset[str], joined: bool) -> Callable[..., Any]:
     """Also returns the `wanted` tensors. Layers that are alike share one of these, so each kind compiles once."""
 
-    def run(w: Any, x: Any, slots: Caches, positions: Any, turn: Any) -> tuple[Any, Caches, dict[str, Any]]:
+    def run(w: Any, x: Any, slots: Caches, positions: Any, turn: Any) -> tuple[Any, Caches, Any]:
         seen = {}
 
         def keep(name: str, value: Any) -> Any:
@@ -104,7 +109,8 @@ def jitted_layer(m: Formats, spec: Spec, index: int, wanted: frozenset[str]) -> 
                 seen[name] = value
             return value
 
-        return *layer(m, spec, index, keep, w, x, slots, positions, turn), seen
+        x, slots = layer(m, spec, index, keep, w, x, slots, positions, turn)
+        return x, slots, Joined.of(seen) if joined else seen
 
     return _jit(run, donate_argnums=2)
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.formats import coarsest, widen
+from bisect_hooks.core.formats import widen
 from bisect_hooks.core.names import CACHES, IN_LAYER, label
 from bisect_hooks.core.sampling import process
 from bisect_hooks.core.settings import Settings
@@ -21,7 +21,7 @@ from bisect_hooks.core.tap import HOST, Tap
 from bisect_hooks.core.types import Request, Site, Tokens, Watch
 from bisect_hooks.decoder import cache, rope
 from bisect_hooks.engines.jax import network
-from bisect_hooks.engines.jax.arrays import JAX, Unpadded
+from bisect_hooks.engines.jax.arrays import JAX, Joined, Unpadded
 from bisect_hooks.engines.jax.ranks import held, whole
 
 DEFAULT_CHUNK = 512  # bounds the memory of attention, and lets every long prompt share one compilation
@@ -120,6 +120,8 @@ class Generation:
         x = self._pass(
             None, positions, "embed", network.embed(formats[None], spec, weights[None], tokens, places)
         )
+        decodes_alone = self._step > 0 and tokens.shape[1] == 1 and jax.process_count() == 1
+        newest = []  # of each layer. They are fetched at the end, so that the device need not wait
         for index, kind in enumerate(spec.layers):
             inputs = weights[index], x, self._caches[index], places, turns[kind.rope]
             if self._patch or self._tap.replaces:
@@ -127,13 +129,31 @@ class Generation:
                 tap = functools.partial(self._pass, index, positions)
                 x, self._caches[index] = network.layer(formats[index], spec, index, tap, *inputs)
             else:
-                run = network.jitted_layer(formats[index], spec, spec.layers.index(kind), self._wanted[index])
-                x, self._caches[index], seen = run(*inputs)
+                joined = decodes_alone and bool(self._wanted[index])
+                x, self._caches[index], seen = self._jitted(index, joined)(*inputs)
+                if joined:
+                    newest.append((index, seen))
+                    continue
                 for name in IN_LAYER:
                     if name in seen:
                         self._pass(index, positions, name, seen[name])
+        for index, seen in newest:
+            self._offer_newest(index, positions, seen)
         x = network.norm(formats[None], spec, weights[None], "final_norm", x)
         return self._pass(None, positions, "final_norm", x)
+
+    def _jitted(self, layer: int, joined: bool) -> Callable[..., Any]:
+        spec = self._model.spec
+        first_alike = spec.layers.index(spec.layers[layer])
+        return network.jitted_layer(self._model.formats[layer], spec, first_alike, self._wanted[layer], joined)
+
+    def _offer_newest(self, layer: int, positions: np.ndarray, seen: Joined) -> None:
+        formats = self._model.formats[layer]
+        for tensor, batch in seen.on_host().items():
+            format = formats.narrowest(tensor)
+            for sequence in range(len(positions)):
+                site = Site(self._request.index, sequence, self._step, layer, tensor)
+                self._tap(site, positions[sequence], batch[sequence], format)
 
     def _pass(self, layer: int | None, positions: np.ndarray, tensor: str, x: Any) -> Any:
         """Through the patch, and then the tap, which so sees what really flows on."""
@@ -146,8 +166,7 @@ class Generation:
             x = x if patched is x else jnp.asarray(patched, x.dtype)
         if tensor in CACHES or not (self._tap.replaces or self._watch.wants(layer, tensor)):
             return x
-        formats = self._model.formats[layer]
-        format = coarsest((formats.of(tensor), formats.within(tensor)))
+        format = self._model.formats[layer].narrowest(tensor)
         offers = [
             (Site(self._request.index, sequence, self._step, layer, tensor), places[places >= 0])
             for sequence, places in enumerate(positions)

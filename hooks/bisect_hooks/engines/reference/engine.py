@@ -143,7 +143,7 @@ class ReferenceEngine(TorchEngine):
     def _needs_steps(self, side: Trace) -> bool:
         """One prefill of all tokens is cheaper. But it shows no state, and some RoPEs change with the length."""
         kinds = " ".join(str(getattr(member, "rope_type", "")) for member in self._model.modules())
-        has_state = any(site.tensor.endswith("_state") for site in side.sites())
+        has_state = any(tensor.endswith("_state") for _, tensor in side.names())
         return has_state or "dynamic" in kinds or "longrope" in kinds
 
     def _follow(
@@ -206,7 +206,7 @@ def _call_holding(
 
 
 def _aliases_without_rows(side: Trace) -> dict[str, str]:
-    recorded = {label(site.layer, site.tensor) for site in side.sites()}
+    recorded = {label(layer, tensor) for layer, tensor in side.names()}
     return {own: other for own, other in side.manifest.description.aliases.items() if own not in recorded}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -9,10 +10,10 @@ import numpy as np
 import transformers
 
 from bisect_hooks.core.formats import coarsest
-from bisect_hooks.core.names import BY_POSITION
+from bisect_hooks.core.names import BY_POSITION, label, unlabel
 from bisect_hooks.core.tap import read_through_alias
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Request, Site
+from bisect_hooks.core.types import Request, Rows, Site
 
 
 @dataclass(frozen=True)
@@ -61,18 +62,30 @@ class Stretch:
         """The side's rows at those of the consecutive `positions` that it recorded. A `width` of None takes any."""
         first, last = int(positions[0]), int(positions[-1])
         parts, formats = [], []
-        for step in range(self.step_of(first), self.step_of(last) + 1):
-            rows = read_through_alias(self.trace, Site(self.request, self.sequence, step, layer, tensor))
-            if rows is not None and rows.values.shape[1] == (width := width or rows.values.shape[1]):
-                kept = slice(rows.positions.searchsorted(first), rows.positions.searchsorted(last, "right"))
-                parts.append(
-                    (np.full(len(rows.positions[kept]), step), rows.positions[kept], rows.values[kept])
-                )
+        site = Site(self.request, self.sequence, self.step_of(first), layer, tensor)
+        for steps, rows in _steps_through_alias(self.trace, site, self.step_of(last) + 1):
+            if rows.values.shape[1] == (width := width or rows.values.shape[1]):
+                kept = (first <= rows.positions) & (rows.positions <= last)
+                own = slice(None) if kept.all() else kept
+                parts.append((steps[own], rows.positions[own], rows.values[own]))
                 formats.append(rows.format)
         if not any(len(steps) for steps, _, _ in parts):
             return None
         steps, places, values = (np.concatenate(column) for column in zip(*parts))
         return Given(steps, places, values, coarsest(formats))
+
+
+def _steps_through_alias(trace: Trace, first: Site, stop: int) -> list[tuple[np.ndarray, Rows]]:
+    """As `Trace.read_steps`. Where a tensor has no rows, it was the very array of its alias."""
+    own = trace.read_steps(first, stop)
+    alias = trace.manifest.description.aliases.get(label(first.layer, first.tensor))
+    if alias is None:
+        return own
+    if not own:
+        layer, tensor = unlabel(alias)
+        return trace.read_steps(first._replace(layer=layer, tensor=tensor), stop)
+    each = (read_through_alias(trace, first._replace(step=step)) for step in range(first.step, stop))
+    return [(np.full(len(rows.positions), rows.site.step), rows) for rows in each if rows]
 
 
 def is_foreign(side: Trace) -> bool:
@@ -88,12 +101,12 @@ def stretches(trace: Trace, request: Request, sequence: int) -> Iterator[Stretch
     """Those of the first `request.steps` steps that the side ran."""
     layer = next(iter(trace.layers()), None)
     ran = [step for step in trace.steps(request.index, sequence, layer, "out") if step < request.steps]
-    starts = []
+    starts, known = [], set(ran)
     for step in ran:
         pieces = trace.pieces(Site(request.index, sequence, step, layer, "out"))
         newest = len(request.sequences[sequence]) - 1 + step
-        if step - 1 not in ran or any((piece.positions < newest).any() for piece in pieces):
+        if step - 1 not in known or any((piece.positions < newest).any() for piece in pieces):
             starts.append(step)
     for start, following in zip(starts, [*starts[1:], request.steps]):
-        stop = max(step for step in ran if step < following) + 1
+        stop = ran[bisect_left(ran, following) - 1] + 1
         yield Stretch(trace, request.index, sequence, range(start, stop))
