@@ -121,7 +121,8 @@ class Passes:
 
     def job(self, side: Letter, chosen: Watch, leader: Trace | None) -> Job:
         asked = self.work.requests if leader is None else self.work.following(leader)
-        return Job(asked, chosen, cache_free=_cache_free_steps(asked) if self.alone and side == "a" else None)
+        cache_free = _cache_free_steps(asked) if self.alone and side == "a" else None
+        return Job(asked, chosen, cache_free=cache_free, temporary=True)
 
     def pairs(self, traces: Traces, lines: Sequence[Line] = ()) -> list[Pair]:
         found, vocab = [], shared_vocabulary(traces.a, traces.b)

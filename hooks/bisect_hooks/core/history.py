@@ -77,7 +77,12 @@ class History:
         return state
 
     def contexts(
-        self, steps: np.ndarray, positions: np.ndarray, own: np.ndarray, fresh: bool = True, joined: Container[int] = ()
+        self,
+        steps: np.ndarray,
+        positions: np.ndarray,
+        own: np.ndarray,
+        fresh: bool = True,
+        joined: Container[int] = (),
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each of `steps` [row], its rows and what they attend to, valid until the next is asked for.
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from bisect_hooks.core.types import Rows, Site
 
-FIRST_PACKED_STEP = 32  # a shorter generation has no packs, and so every release reads its trace
+FIRST_PACKED_STEP = 32  # in a trace that the user keeps: that of a shorter generation stays in format 1
 
 
 def can_be_packed(rows: Rows) -> bool:
-    return rows.site.step >= FIRST_PACKED_STEP and not rows.sketch and (rows.held is None or is_range(rows.held))
+    return not rows.sketch and (rows.held is None or is_range(rows.held))
 
 
 def is_range(positions: np.ndarray) -> bool:
@@ -39,6 +39,7 @@ class OpenPack:
             and rows.values.shape[1] == first.values.shape[1]
             and rows.values.dtype == first.values.dtype
             and rows.format == first.format
+            and rows.shard == first.shard
             and (rows.held is None) == (first.held is None)
         )
 

@@ -39,6 +39,7 @@ class Job:
     redacted: dict[str, Any] = field(default_factory=dict)  # in place of these of `Description.settings`
     launch: str = ""  # for the manifest
     probe: Probe | None = None
+    temporary: bool = False  # only this release will read the trace
 
 
 def record(engine: Engine, job: Job, folder: Path) -> None:
@@ -52,7 +53,7 @@ def record(engine: Engine, job: Job, folder: Path) -> None:
 
 
 def _record_run(engine: Engine, job: Job, folder: Path) -> None:
-    writer = TraceWriter(folder, engine.rank, engine.ranks, job.launch)
+    writer = TraceWriter(folder, engine.rank, engine.ranks, job.launch, job.temporary)
     recorder = Recorder(writer, job.requests, job.watch)
     tap: Tap = (
         recorder

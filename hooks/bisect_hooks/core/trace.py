@@ -12,7 +12,15 @@ import numpy as np
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED, coarsest, is_format, widen
-from bisect_hooks.core.manifest import FORMAT, VERSION, VERSION_WITH_PACKS, Manifest, array_key, manifest_name, parse_key
+from bisect_hooks.core.manifest import (
+    FORMAT,
+    VERSION,
+    VERSION_WITH_PACKS,
+    Manifest,
+    array_key,
+    manifest_name,
+    parse_key,
+)
 from bisect_hooks.core.names import TOWER, in_order
 from bisect_hooks.core.packs import Pack
 from bisect_hooks.core.renaming import Renaming
@@ -101,7 +109,9 @@ class Trace:
 
     def points(self, request: int, sequence: int) -> list[str]:
         """The points of towers, in order of execution."""
-        return [name for name in self._values.places.get((request, sequence, None), ()) if name.startswith(TOWER)]
+        return [
+            name for name in self._values.places.get((request, sequence, None), ()) if name.startswith(TOWER)
+        ]
 
     def layers(self) -> list[int]:
         return sorted({layer for _, _, layer in self._values.places if layer is not None})
@@ -111,7 +121,9 @@ class Trace:
         return in_order(name for name in names if not name.startswith(TOWER))
 
     def steps(self, request: int, sequence: int, layer: int | None, tensor: str) -> list[int]:
-        return sorted({step for piece in self._values.of(request, sequence, layer, tensor) for step in piece.steps})
+        return sorted(
+            {step for piece in self._values.of(request, sequence, layer, tensor) for step in piece.steps}
+        )
 
     def pieces(self, site: Site, sketch: bool = False) -> list[Rows]:
         """A site's rows as they were written: by chunk and by rank, in their stored type."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from bisect_hooks.core.formats import STORED
 from bisect_hooks.core.manifest import VERSION, VERSION_WITH_PACKS, Manifest, array_key, manifest_name
-from bisect_hooks.core.packs import OpenPack, can_be_packed, is_range
+from bisect_hooks.core.packs import FIRST_PACKED_STEP, OpenPack, can_be_packed, is_range
 from bisect_hooks.core.tensorfile import write_tensors
 from bisect_hooks.core.types import Rows
 from bisect_hooks.core.wire import to_json
@@ -22,7 +22,9 @@ PART_BYTES = 64 << 20
 class TraceWriter:
     """The manifest is written last and at once: a folder without it is no trace."""
 
-    def __init__(self, folder: Path, rank: int = 0, ranks: int = 1, launch: str = "") -> None:
+    def __init__(
+        self, folder: Path, rank: int = 0, ranks: int = 1, launch: str = "", temporary: bool = False
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.rank, self.ranks, self.launch = folder, rank, ranks, launch
         self._parts: list[str] = []
@@ -30,12 +32,13 @@ class TraceWriter:
         self._open: dict[tuple[object, ...], OpenPack] = {}  # the packs among them that may still grow
         self._written = self._bytes = 0
         self._version = VERSION
+        self._first_packed = 1 if temporary else FIRST_PACKED_STEP
 
     def add(self, rows: Rows) -> None:
         """The writer keeps the arrays for a while, so the caller must not change them afterwards."""
         site = rows.site
-        tensor = (site.request, site.sequence, site.layer, site.tensor, rows.shard)
-        if can_be_packed(rows):
+        tensor = (site.request, site.sequence, site.layer, site.tensor)
+        if site.step >= self._first_packed and can_be_packed(rows):
             pack = self._open.get(tensor)
             if pack is None or not pack.continues_with(rows):
                 pack = self._open[tensor] = OpenPack(rows)
@@ -64,11 +67,15 @@ class TraceWriter:
     def _flush(self) -> None:
         arrays, metadata = {}, {"launch": self.launch} if self.launch else {}
         for number, piece in enumerate(self._pieces, self._written):
-            rows, by_role = (piece, _arrays(piece)) if isinstance(piece, Rows) else (piece.first, piece.arrays())
+            rows, by_role = (
+                (piece, _arrays(piece)) if isinstance(piece, Rows) else (piece.first, piece.arrays())
+            )
             for role, array in by_role.items():
                 arrays[array_key(rows.site, number, role)] = array
             if extra := _extra(rows):
-                metadata[array_key(rows.site, number, "sketch" if rows.sketch else "values")] = json.dumps(extra)
+                metadata[array_key(rows.site, number, "sketch" if rows.sketch else "values")] = json.dumps(
+                    extra
+                )
         if arrays:
             self._parts.append(f"rank-{self.rank}-part-{len(self._parts)}.safetensors")
             write_tensors(self.folder / self._parts[-1], arrays, metadata)
@@ -78,7 +85,10 @@ class TraceWriter:
 
 def _arrays(rows: Rows) -> dict[str, np.ndarray]:
     """By role."""
-    arrays = {"sketch" if rows.sketch else "values": rows.values, "positions": rows.positions.astype(np.int32)}
+    arrays = {
+        "sketch" if rows.sketch else "values": rows.values,
+        "positions": rows.positions.astype(np.int32),
+    }
     if rows.held is not None:
         arrays["held"] = _ranges(rows.held)
     return arrays

@@ -31,7 +31,9 @@ class Joined:
     """Small tensors side by side. A jitted function's result costs far more to make and fetch than one row does."""
 
     arrays: dict[str, Any]  # by type: [sequence, row, channel]
-    places: tuple[tuple[str, str, int, int], ...] = field(metadata={"static": True})  # name, type and channels
+    places: tuple[tuple[str, str, int, int], ...] = field(
+        metadata={"static": True}
+    )  # name, type and channels
 
     @classmethod
     def of(cls, tensors: dict[str, Any]) -> Joined:

@@ -98,7 +98,9 @@ def layer(
 
 
 @functools.lru_cache(maxsize=256)
-def jitted_layer(m: Formats, spec: Spec, index: int, wanted: frozenset[str], joined: bool) -> Callable[..., Any]:
+def jitted_layer(
+    m: Formats, spec: Spec, index: int, wanted: frozenset[str], joined: bool
+) -> Callable[..., Any]:
     """Also returns the `wanted` tensors. Layers that are alike share one of these, so each kind compiles once."""
 
     def run(w: Any, x: Any, slots: Caches, positions: Any, turn: Any) -> tuple[Any, Caches, Any]:

@@ -145,7 +145,9 @@ class Generation:
     def _jitted(self, layer: int, joined: bool) -> Callable[..., Any]:
         spec = self._model.spec
         first_alike = spec.layers.index(spec.layers[layer])
-        return network.jitted_layer(self._model.formats[layer], spec, first_alike, self._wanted[layer], joined)
+        return network.jitted_layer(
+            self._model.formats[layer], spec, first_alike, self._wanted[layer], joined
+        )
 
     def _offer_newest(self, layer: int, positions: np.ndarray, seen: Joined) -> None:
         formats = self._model.formats[layer]
