@@ -12,11 +12,15 @@ from typing import Any
 
 from benchmarks.speed.large import make_large
 from benchmarks.speed.meter import Cost, measure
+from benchmarks.speed.plain import short_prompt
+from benchmarks.speed.reference import write_model
 from bisect_cli.workers.models import resolve
 from tests.checkpoints import make_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 16
+TINY = Path(__file__).parents[2] / "examples" / "tiny-model"
+SMALL_LLAMA = {"hidden_size": 256, "intermediate_size": 768, "max_position_embeddings": 8192}
 GB = 2**30
 Settings = dict[str, Any]
 Lines = Iterator[tuple[str, str]]
@@ -28,10 +32,9 @@ def sides(engine: str, model: Path | None = None, **b: Any) -> tuple[Settings, S
     return a, a | (b or {"attention": "eager" if engine == "torch" else "sdpa"})
 
 
-def plain(side: Settings, length: int, steps: int = STEPS) -> Cost:
-    return measure(
-        [sys.executable, "-m", "benchmarks.speed.plain", json.dumps(side), str(length), str(steps)]
-    )
+def plain(side: Settings, length: int, steps: int = STEPS, requests: int = 1) -> Cost:
+    numbers = map(str, (length, steps, requests))
+    return measure([sys.executable, "-m", "benchmarks.speed.plain", json.dumps(side), *numbers])
 
 
 def run(
@@ -45,7 +48,8 @@ def run(
         if k != "model"
         for word in (flag, f"{k}={v}")
     ]
-    command = [sys.executable, "-m", "bisect_cli", "run", a["model"], *words, "--prompt-length", str(length)]
+    command = [sys.executable, "-m", "bisect_cli", "run", a["model"], *words]
+    command += [] if "--prompts" in more else ["--prompt-length", str(length)]
     with tempfile.TemporaryDirectory() as cold:
         return measure([*command, "--json", "-", *more], {"BISECT_CLI_CACHE": cache or cold, **variables})
 
@@ -54,9 +58,19 @@ def verdict(cost: Cost) -> str:
     return json.loads(cost.stdout)["verdict"]
 
 
-def against_plain(a: Settings, b: Settings, length: int) -> str:
-    whole, alone = run(a, b, length), sum(plain(side, length).cpu for side in (a, b))
-    return f"{whole.cpu / alone:.2f} ({whole.cpu:.0f} s over {alone:.0f} s; {verdict(whole)})"
+def against_plain(a: Settings, b: Settings, length: int, steps: int = STEPS, requests: int = 1) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        more = ["--steps", str(steps)]
+        if requests > 1:
+            file = Path(folder) / "requests.jsonl"
+            lines = (json.dumps({"token_ids": short_prompt(length, number)}) for number in range(requests))
+            file.write_text("\n".join(lines))
+            more += ["--prompts", str(file)]
+        whole = run(a, b, length, *more)
+    alone = [plain(side, length, steps, requests) for side in (a, b)]
+    seconds, memory = sum(cost.cpu for cost in alone), sum(cost.memory for cost in alone)
+    times = f"{whole.cpu / seconds:.2f} ({whole.cpu:.0f} s over {seconds:.0f} s"
+    return f"{times}; {whole.memory / GB:.2f} GB and {memory / GB:.2f} GB; {verdict(whole)})"
 
 
 def cold(options: argparse.Namespace) -> Lines:
@@ -82,7 +96,7 @@ def diverge(options: argparse.Namespace) -> Lines:
 def reference(options: argparse.Namespace) -> Lines:
     """An architecture that the built-in decoder lacks."""
     model = resolve("EleutherAI/pythia-70m")
-    for length in (32, 2000):
+    for length in options.tokens:
         yield (
             f"cold run over plain, pythia-70m, {length:,} tokens",
             against_plain(*sides("torch", model), length),
@@ -99,11 +113,9 @@ def reference(options: argparse.Namespace) -> Lines:
 
 def forward(options: argparse.Namespace) -> Lines:
     for engine in options.engines:
-        ratios = json.loads(
-            measure([sys.executable, "-m", "benchmarks.speed.forward", engine, str(resolve(MODEL))]).stdout
-        )
-        beside = f" (transformers' debugger: {ratios['debugger']:.2f})" if "debugger" in ratios else ""
-        yield f"watched forward pass over plain, {engine}, 512 tokens", f"{ratios['watched']:.2f}{beside}"
+        command = [sys.executable, "-m", "benchmarks.speed.forward", engine, str(resolve(MODEL))]
+        for name, ratio in json.loads(measure([*command, str(options.rounds)]).stdout).items():
+            yield f"a forward pass of 512 tokens over a plain one, {engine}: {name}", f"{ratio:.2f}"
 
 
 def second(options: argparse.Namespace) -> Lines:
@@ -127,25 +139,44 @@ def memory(options: argparse.Namespace) -> Lines:
         )
 
 
-def growth(options: argparse.Namespace) -> Lines:
-    sizes = {"hidden_size": 256, "intermediate_size": 768, "max_position_embeddings": 8192}
+def small_models(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, Settings, Settings]]:
+    """Where the model costs least, our own work shows most."""
+    for name in options.models:
+        if name == "tiny":
+            model = TINY
+        elif name == "llama":
+            model = make_checkpoint(folder / name, num_hidden_layers=4, **SMALL_LLAMA)
+        else:
+            sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4}
+            write_model(str(model := folder / name), sizes | {"vocab_size": 256})
+        for engine in options.engines:
+            if engine == "torch" or name != "olmo2":
+                yield f"{name}, {engine}", *sides(engine, model)
+
+
+def steps(options: argparse.Namespace) -> Lines:
     with tempfile.TemporaryDirectory() as folder:
-        costs = {}
-        for layers, length in ((4, 400), (4, 4000), (40, 400)):
-            a, b = sides(
-                "torch", make_checkpoint(Path(folder) / str(layers), num_hidden_layers=layers, **sizes)
-            )
-            costs[layers, length] = run(a, b, length), plain(a, length), plain(b, length)
-    for what, key in (("tokens", (4, 4000)), ("layers", (40, 400))):
-        (run_0, *plain_0), (run_1, *plain_1) = costs[4, 400], costs[key]
-        words = []
-        for name in ("cpu", "memory"):
-            theirs = sum(getattr(c, name) for c in plain_1) / sum(getattr(c, name) for c in plain_0)
-            words.append(f"{name} x{getattr(run_1, name) / getattr(run_0, name):.2f} (plain x{theirs:.2f})")
-        yield f"ten times the {what}, torch, a small Llama", "; ".join(words)
+        for name, a, b in small_models(Path(folder), options):
+            for count in options.steps:
+                yield f"{count:,} steps over plain, {name}", against_plain(a, b, 32, count)
+
+
+def layers(options: argparse.Namespace) -> Lines:
+    with tempfile.TemporaryDirectory() as folder:
+        for count in options.layers:
+            model = make_checkpoint(Path(folder) / str(count), num_hidden_layers=count, **SMALL_LLAMA)
+            for engine in options.engines:
+                yield f"{count} layers over plain, llama, {engine}", against_plain(*sides(engine, model), 400)
 
 
 def requests(options: argparse.Namespace) -> Lines:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, a, b in small_models(Path(folder), options):
+            for count in options.requests:
+                yield f"{count:,} requests over plain, {name}", against_plain(a, b, 8, requests=count)
+
+
+def many(options: argparse.Namespace) -> Lines:
     """The vocabulary is of a real size, since it is the logits that would fill the memory."""
     with tempfile.TemporaryDirectory() as folder:
         model = make_checkpoint(Path(folder) / "model", vocab_size=32768, num_hidden_layers=2)
@@ -170,20 +201,33 @@ def bundle(options: argparse.Namespace) -> Lines:
 
 def large(options: argparse.Namespace) -> Lines:
     with tempfile.TemporaryDirectory() as folder:
-        a = {
-            "engine": "jax",
-            "model": str(make_large(Path(folder))),
-            "dtype": "bfloat16",
-            "cache_length": 2048,
-        }
-        whole = run(a, a | {"cache_length": 8192}, 32, "--steps", "4", BISECT_CLI_MEMORY_GB="16")
-    result = f"{verdict(whole)} in {whole.memory / GB:.1f} GB and {whole.wall:.0f} s"
-    yield "Gemma 3 4B's shapes, jax, bfloat16, cache of 8,192, 32 tokens, 4 steps", result
+        model = make_large(Path(folder), options.large_layers)
+        a = {"engine": "jax", "model": str(model), "dtype": "bfloat16"}
+        for length in options.large_tokens:
+            whole = run(a, a | {"cache_length": 8192}, length, "--steps", "4", BISECT_CLI_MEMORY_GB="1")
+            yield (
+                f"Gemma 3 4B's shapes, {options.large_layers} layers, jax, bfloat16, {length:,} tokens, 4 steps",
+                f"{verdict(whole)} in {whole.memory / GB:.2f} GB and {whole.cpu:.0f} s",
+            )
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     part.__name__: part
-    for part in (cold, narrow, diverge, reference, forward, second, memory, growth, requests, bundle, large)
+    for part in (
+        cold,
+        narrow,
+        diverge,
+        reference,
+        forward,
+        second,
+        memory,
+        steps,
+        layers,
+        requests,
+        many,
+        bundle,
+        large,
+    )
 }
 
 if __name__ == "__main__":
@@ -191,6 +235,14 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--engines", nargs="+", choices=("torch", "jax"), default=["torch", "jax"])
     parser.add_argument("--tokens", nargs="+", type=int, default=[32, 512, 4096])
+    parser.add_argument("--steps", nargs="+", type=int, default=[160, 1600])
+    parser.add_argument("--layers", nargs="+", type=int, default=[4, 40])
+    parser.add_argument("--requests", nargs="+", type=int, default=[20, 200])
+    small = ["tiny", "llama", "olmo2"]
+    parser.add_argument("--models", nargs="+", choices=small, default=small, help="for steps and requests")
+    parser.add_argument("--rounds", type=int, default=15, help="of the forward pass")
+    parser.add_argument("--large-layers", type=int, default=34, help="of the 34 that Gemma 3 4B has")
+    parser.add_argument("--large-tokens", nargs="+", type=int, default=[4096])
     chosen = parser.parse_args()
     print("| what | measured |\n|---|---|")
     for name in chosen.only:

@@ -16,21 +16,22 @@ from bisect_cli.recording.watch import choose
 from bisect_hooks.core.recording import Job, record
 from bisect_hooks.core.types import UNWATCHED, Request, Watch
 
-TOKENS, ROUNDS = 512, 15
+TOKENS = 512
 
 
-def ratios(passes: dict[str, Callable[[], None]]) -> dict[str, float]:
+def ratios(passes: dict[str, Callable[[], None]], rounds: int) -> dict[str, float]:
     """CPU time over the same round's plain pass, so that a busy moment hits both: the median after a warm-up."""
     times: dict[str, list[float]] = {name: [] for name in passes}
-    for _ in range(ROUNDS + 1):
+    for _ in range(rounds + 1):
         for name, run in passes.items():
             start = time.process_time()
             run()
             times[name].append(time.process_time() - start)
-    return {name: median(t / p for t, p in zip(own[1:], times["plain"][1:])) for name, own in times.items()}
+    plain = times.pop("plain")
+    return {name: median(t / p for t, p in zip(own[1:], plain[1:])) for name, own in times.items()}
 
 
-def main(name: str, model: str) -> dict[str, float]:
+def main(name: str, model: str, rounds: str) -> dict[str, float]:
     engine = importlib.import_module(f"bisect_hooks.engines.{name}.engine").load(
         {"model": model, "dtype": "float32"}
     )
@@ -43,25 +44,31 @@ def main(name: str, model: str) -> dict[str, float]:
     default = choose(engine.describe(), requests, "auto")
     passes = {"plain": lambda: recorded(UNWATCHED), "watched": lambda: recorded(default)}
     if name == "torch":
-        passes["debugger"] = _debugger(model, requests[0].sequences[0])
-    return ratios(passes)
+        passes |= _other_tools(model, requests[0].sequences[0])
+    return ratios(passes, int(rounds))
 
 
-def _debugger(folder: str, ids: tuple[int, ...]) -> Callable[[], None]:
+def _other_tools(folder: str, ids: tuple[int, ...]) -> dict[str, Callable[[], None]]:
     import torch
+    from torch.utils._debug_mode import DebugMode
     from transformers import AutoModelForCausalLM, model_addition_debugger_context
 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
-    def run() -> None:
-        with (
-            tempfile.TemporaryDirectory() as out,
-            model_addition_debugger_context(model, debug_path=out),
-            torch.no_grad(),
-        ):
-            model.forward(torch.tensor([ids]), logits_to_keep=1)
+    @torch.no_grad()
+    def forward() -> None:
+        model.forward(torch.tensor([ids]), logits_to_keep=1)
 
-    return run
+    def in_debugger() -> None:
+        with tempfile.TemporaryDirectory() as out, model_addition_debugger_context(model, debug_path=out):
+            forward()
+
+    def in_debug_mode() -> None:
+        """With a hash of each operator's result, which is what two runs would be compared by."""
+        with DebugMode(record_output=False), DebugMode.log_tensor_hashes():
+            forward()
+
+    return {"transformers' debugger": in_debugger, "torch's DebugMode": in_debug_mode}
 
 
 if __name__ == "__main__":

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import json
+import random
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from bisect_cli.recording.texts import arbitrary_ids, natural_text
 
 
-def on_torch(settings: dict[str, Any], length: int, steps: int) -> list[int]:
+def short_prompt(length: int, number: int) -> list[int]:
+    """One of many, in ids that any vocabulary has."""
+    return random.Random(number).choices(range(3, 100), k=length)
+
+
+def prompts(ids: Sequence[int], requests: int) -> list[list[int]]:
+    return [list(ids)] if requests == 1 else [short_prompt(len(ids), number) for number in range(requests)]
+
+
+def on_torch(settings: dict[str, Any], length: int, steps: int, requests: int) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -22,15 +33,15 @@ def on_torch(settings: dict[str, Any], length: int, steps: int) -> list[int]:
         ids = AutoTokenizer.from_pretrained(folder)(natural_text(length)).input_ids[:length]
     else:
         ids = list(arbitrary_ids(length, model.config.vocab_size))
-    prompt = torch.tensor([ids])
-    out = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        max_new_tokens=steps,
-        min_new_tokens=steps,
-        do_sample=False,
-    )
-    return out[0, length:].tolist()
+    for prompt in torch.tensor(prompts(ids, requests))[:, None]:
+        out = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=steps,
+            min_new_tokens=steps,
+            do_sample=False,
+        )
+        print(out[0, length:].tolist())
 
 
 class _Nobody:
@@ -40,7 +51,7 @@ class _Nobody:
         return None
 
 
-def on_jax(settings: dict[str, Any], length: int, steps: int) -> list[int]:
+def on_jax(settings: dict[str, Any], length: int, steps: int, requests: int) -> None:
     from bisect_hooks.core.types import UNWATCHED, Request
     from bisect_hooks.engines.jax.engine import load
 
@@ -52,9 +63,10 @@ def on_jax(settings: dict[str, Any], length: int, steps: int) -> list[int]:
         if engine.tokenizer()
         else arbitrary_ids(length, spec.vocab)
     )
-    return list(engine.run([Request(0, (ids,), steps)], UNWATCHED, _Nobody())[0][0])
+    for prompt in prompts(ids, requests):
+        print(engine.run([Request(0, (tuple(prompt),), steps)], UNWATCHED, _Nobody())[0][0])
 
 
 if __name__ == "__main__":
     side = json.loads(sys.argv[1])
-    print({"torch": on_torch, "jax": on_jax}[side["engine"]](side, int(sys.argv[2]), int(sys.argv[3])))
+    {"torch": on_torch, "jax": on_jax}[side["engine"]](side, *map(int, sys.argv[2:]))

@@ -26,7 +26,7 @@ def main() -> None:
             for engine in ("jax", "torch"):
                 side = {"engine": engine, "model": model, "dtype": "float32"}
                 plain = measure(
-                    [sys.executable, "-m", "benchmarks.speed.plain", json.dumps(side), LENGTH, STEPS]
+                    [sys.executable, "-m", "benchmarks.speed.plain", json.dumps(side), LENGTH, STEPS, "1"]
                 )
                 run = [sys.executable, "-m", "bisect_cli", "run", model, url, "-a", f"engine={engine}"]
                 run += ["-a", "dtype=float32", "--prompt-length", LENGTH, "--steps", STEPS]
