@@ -38,8 +38,8 @@ def main() -> None:
         parser.error("--device runs the suite named device, and no other")
     if options.cases and not any(options.cases.glob("*/case.json")):
         parser.error(f"{options.cases} has no folder with a case.json")
-    if not options.cases and "real_bugs" in (options.only or ()):
-        parser.error("real_bugs needs --cases")
+    if not options.cases and (needy := {"real_bugs", "shrunk"} & set(options.only or ())):
+        parser.error(f"{min(needy)} needs --cases")
     if options.lines and not options.lines.is_file():
         parser.error(f"there is no file {options.lines}")
     if options.json and not options.json.parent.is_dir():

@@ -86,7 +86,7 @@ class Bundler:
         }
         # After a search that was not repeatable, what was gathered is another run's.
         files |= self._arrays if self._of == (case, report.first) else {}
-        left_out, shrunk = list(self._left_out), _shrunk_files(report)
+        left_out, shrunk = list(self._left_out), _shrunk_files(case, report)
         files |= shrunk or {}
         left_out += [SHRUNK] if shrunk is None else []
         for folder in ("a.trace", "b.trace", "culprit", SHRUNK, None):
@@ -109,7 +109,7 @@ class Bundler:
         )
 
 
-def _shrunk_files(report: Report) -> dict[str, bytes] | None:
+def _shrunk_files(case: Case, report: Report) -> dict[str, bytes] | None:
     """None if they cannot fit."""
     if not (report.shrink and report.shrink.folder):
         return {}
@@ -117,7 +117,9 @@ def _shrunk_files(report: Report) -> dict[str, bytes] | None:
     paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     if sum(path.stat().st_size for path in paths) > 2 * MAX_BYTES:  # weights hardly compress
         return None
-    return {f"{SHRUNK}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in paths}
+    files = {f"{SHRUNK}/{path.relative_to(folder).as_posix()}": path.read_bytes() for path in paths}
+    code = {name: data.decode(errors="replace") for name, data in files.items() if name.endswith(".py")}
+    return files | {name: shareable(text, case).encode() for name, text in code.items()}
 
 
 def _zipped(files: Mapping[str, bytes]) -> bytes:

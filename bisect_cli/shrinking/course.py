@@ -9,7 +9,10 @@ from functools import partial
 from itertools import islice, product
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from bisect_cli.case.types import Case, Side
+from bisect_cli.errors import NoVerdict
 from bisect_cli.judge.results import Finding, Note
 from bisect_cli.recording.requests import DEFAULT_PROMPT
 from bisect_cli.report.text import counted, spans
@@ -44,7 +47,12 @@ def on_folder(case: Case, folder: Path, checkpoints: Checkpoints) -> Case:
 
 def write_checkpoints(folder: Path, checkpoints: Checkpoints) -> None:
     for checkpoint, place in zip(checkpoints, (folder, folder / FOLDER_OF_B)):
-        checkpoint.write(place)
+        try:
+            checkpoint.write(place)
+        except SafetensorError as error:
+            raise NoVerdict(
+                f"A smaller checkpoint could not be written ({error}). Free some space, or move BISECT_CLI_CACHE."
+            ) from None
 
 
 class Course:
@@ -88,7 +96,7 @@ class Course:
         self, cut: Cut, what: str, how: object, of: Checkpoints = (), case: Case | None = None
     ) -> Result:
         """Cuts `of`, by default the smallest so far. A candidate with the same fault becomes the smallest."""
-        checkpoints, folder = tuple(map(cut, of or self.checkpoints)), self._scratch()
+        checkpoints, folder = tuple(map(cut, of or self.checkpoints)), self._scratch() / "model"
         write_checkpoints(folder, checkpoints)
         candidate = on_folder(case or self.case, folder, checkpoints)
         result = self._trials.ask(candidate, {what: how})

@@ -31,7 +31,6 @@ def write_folder(folder: Path, source: Path, checkpoints: Checkpoints, case: Cas
     draft = folder.with_name(f".bisect-cli-{uuid.uuid4().hex}.tmp")
     try:
         shutil.copytree(source, draft)
-        draft.chmod(folder.parent.stat().st_mode & 0o777 | 0o700)  # a scratch folder is its owner's alone
         case = on_folder(case, Path(), checkpoints)
         a = _with_own_code(case.a, case, draft)
         b = (
