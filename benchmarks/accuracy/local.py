@@ -48,6 +48,7 @@ class LocalPool(Pool):
     def __init__(self) -> None:
         super().__init__()
         self.tamper: Callable[[Engine], Engine] | None = None
+        self.no_verdict: type[Exception] = Refusal  # from a worker, any exception becomes one
         self.watched: dict[str, Trace] = {}  # by side: this trial's first watched trace
         self.kept: dict[tuple[str, str], Path] = {}  # traces of the trusted sides, which many trials share
         self._trial: dict[str, Any] = {}
@@ -110,7 +111,7 @@ class _Local:
         large = sum(file.stat().st_size for file in self.model.glob("*.safetensors")) > LARGE_BYTES
         try:
             engine = (_load_large if large else _load_small)(self._key)
-        except Refusal as refusal:
+        except self._pool.no_verdict as refusal:
             raise NoVerdict(str(refusal), refused=True) from refusal
         return self._pool.tamper(engine) if self._pool.tamper and self.side.name == "b" else engine
 
@@ -149,7 +150,7 @@ class _Local:
         folder = self._pool.folder_for(self.side)
         try:
             record(self._engine, replace(job, settings=dict(self.side.settings)), folder)
-        except Refusal as refusal:
+        except self._pool.no_verdict as refusal:
             raise NoVerdict(str(refusal), refused=True) from refusal
         if shared:
             self._pool.kept[key] = folder

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.accuracy import tables
 from benchmarks.accuracy.context import Context
@@ -46,7 +47,8 @@ def _grow_and_shrink(folder: Path, pool: LocalPool, case: Case) -> Report:
     checkpoints[0].write(folder)
     case = on_folder(case, folder, checkpoints)
     out = folder.with_name(f"{folder.name}-out")
-    return shrink_in(pool, case, checkpoints, out, True, lambda number, trial: None)[1]
+    with patch.object(pool, "no_verdict", Exception):  # an engine may well crash on a candidate
+        return shrink_in(pool, case, checkpoints, out, True, lambda number, trial: None)[1]
 
 
 def _score(result: Result, report: Report) -> Result:
