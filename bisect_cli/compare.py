@@ -13,7 +13,7 @@ from bisect_cli.errors import CaseError
 from bisect_cli.explain import compilation, confirm, costs, disturbance, line, overflow, rounding, witness
 from bisect_cli.explain.examination import Examination, few_blas_threads, matched_referee
 from bisect_cli.explain.findings import conclude
-from bisect_cli.explain.inputs import compare_inputs
+from bisect_cli.explain.inputs import RESAMPLED, compare_inputs
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
 from bisect_cli.explain.towers import with_tower_faults
@@ -83,6 +83,8 @@ def compare_in(
         return report.model_copy(update={"warnings": [*report.warnings, *inputs.notes]})
     outcome = _judged(sources, passes, case, confirming)
     outcome = replace(outcome, warnings=[*outcome.warnings, *inputs.notes])
+    if any(note.kind == RESAMPLED for note in inputs.notes):  # then a large KL need not be rounding's
+        outcome = replace(outcome, decision=replace(outcome.decision, rounding=None))
     if confirming:
         outcome = _confirmed(sources, outcome)
     if inspect:

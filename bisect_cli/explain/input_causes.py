@@ -9,9 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import NoVerdict
-from bisect_cli.judge.inputs import EXACT, distance
+from bisect_cli.judge.inputs import ANOTHER_LIBRARY, EXACT, coarse, distance
 from bisect_cli.judge.recorded import Line
 from bisect_cli.judge.results import Cause
 from bisect_cli.recording.inputs import processed
@@ -22,6 +24,9 @@ MOST_SETTINGS = 16  # that are tried one by one
 _FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")  # by Pillow's numbers
 _RATES = (8_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _NEARLY = 0.25  # of the error may remain after a change of rate, as resamplers' filters differ
+_OVER_FILTERS = (
+    2  # times the distance between two filters: one that does not align its pixels is this far off
+)
 # What a setting is about, by the words in its name. The first that fits counts.
 _KINDS = {
     "sample_rate": "sampling_rate",
@@ -112,6 +117,25 @@ def causes_by_trial(a: Maker, b: Maker, key: str) -> list[Cause]:
     own = _shown(name, tried.own.settings[name])
     evidence = f"With {_short(name)} {_shown(name, value)} in place of {own}, {tried.name}'s processor makes {theirs}."
     return [Cause(kind=_kind(name), evidence=evidence, advice=f"Give both processors one {_short(name)}.")]
+
+
+def is_resampling(a: Maker, b: Maker, key: str) -> bool:
+    """Whether the sides' pixels are about as near as those that the other side's processor makes with two filters."""
+    if not (a.own.own_resampling or b.own.own_resampling):
+        return False
+    tried, target = (b, a) if a.own.own_resampling else (a, b)
+    if not tried.source.live or "image.resample" not in tried.own.settings:
+        return False
+    other = int(not tried.own.settings["image.resample"])  # the nearest pixel, unless that is its own
+    made = processed(tried.source, tried.line, tried.prompt, whole=True, changes={"image.resample": other})
+    if made is None:
+        return False
+    own, theirs, filtered = (np.squeeze(each.arrays[key]) for each in (tried.own, target.own, made))
+    return own.shape == theirs.shape and all(
+        distance(view(own), view(theirs))
+        <= ANOTHER_LIBRARY + _OVER_FILTERS * distance(view(own), view(filtered))
+        for view in (np.asarray, coarse)
+    )
 
 
 def _trials(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bisect_cli.case.types import Options, Prompt
-from bisect_cli.explain.input_causes import Maker, causes_by_settings, causes_by_trial
+from bisect_cli.explain.input_causes import Maker, causes_by_settings, causes_by_trial, is_resampling
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.inputs import ANOTHER_LIBRARY, EXACT, causes_in_arrays, distance
 from bisect_cli.judge.recorded import Line
@@ -16,9 +16,10 @@ from bisect_cli.judge.results import Cause, Finding, Note
 from bisect_cli.recording.inputs import processed
 from bisect_cli.recording.passes import Passes
 from bisect_hooks.core.names import matches
-from bisect_hooks.core.processed import Processed
+from bisect_hooks.core.processed import Processed, same_layout
 
 STAGE = "inputs"
+RESAMPLED = "resampled"  # the kind of the warning that the models were given other pixels for that reason
 PLACEHOLDERS = "placeholders"  # stands for a tensor, where only their number differs
 
 
@@ -39,16 +40,16 @@ def compare_inputs(passes: Passes, options: Options) -> Inputs:
     # All of one side and then the other, since the two may have to take turns.
     of_b = [processed(passes.b, line, prompt) for line, prompt in asked]
     of_a = of_b if passes.alone else [processed(passes.a, line, prompt) for line, prompt in asked]
-    notes: dict[str, None] = {}
+    notes: dict[str, str] = {}  # their kinds, by message
     faults: list[Fault] = []
     for (line, prompt), a, b in zip(asked, of_a, of_b):
-        notes |= dict.fromkeys(_unseen(a, b))
+        notes |= dict.fromkeys(_unseen(a, b), STAGE)
         if a is None or b is None or matches(options.ignore, None, STAGE):
             continue
         if found := _finding(passes, options, line, prompt, a, b, notes):
             faults.append(Fault(found))
             break
-    return Inputs(faults, [Note(kind=STAGE, message=message) for message in list(notes)[:8]])
+    return Inputs(faults, [Note(kind=kind, message=message) for message, kind in list(notes.items())[:8]])
 
 
 def _unseen(a: Processed | None, b: Processed | None) -> Iterator[str]:
@@ -57,7 +58,7 @@ def _unseen(a: Processed | None, b: Processed | None) -> Iterator[str]:
             yield f"{name} does not show what its processor makes, so the inputs were not compared."
             continue
         yield from own.notes
-        if other and (lone := sorted(own.digests.keys() - other.digests.keys())):
+        if other and not other.pixels_only and (lone := sorted(own.digests.keys() - other.digests.keys())):
             yield f"Only {name}'s processor makes {', '.join(lone)}."
 
 
@@ -68,7 +69,7 @@ def _finding(
     prompt: Prompt,
     a: Processed,
     b: Processed,
-    notes: dict[str, None],
+    notes: dict[str, str],
 ) -> Finding | None:
     keys = [key for key in _differing(a, b) if not matches(options.ignore, None, key)]
     counts = [sum(token in {*a.placeholders, *b.placeholders} for token in side.ids) for side in (a, b)]
@@ -78,16 +79,23 @@ def _finding(
     allowed = EXACT if a.maker and a.maker == b.maker else ANOTHER_LIBRARY
     for key in sorted(keys, key=lambda key: -makers[0].own.arrays[key].size * _is_float(makers[0], key)):
         first, second = (maker.own.arrays[key] for maker in makers)
+        if (a.pixels_only or b.pixels_only) and not same_layout(first, second):
+            notes[f"The sides lay their {key} out in different ways, so they were not compared."] = STAGE
+            continue
         error = distance(first, second)
         limit = allowed if _is_float(makers[0], key) else 0.0
         if error <= min(limit, EXACT):
+            continue
+        if error > limit and is_resampling(*makers, key):
+            message = f"The sides resize the image in different ways: their {key} differ by {error:.2g}"
+            notes[f"{message}, as two filters' may. Each side was judged on its own."] = RESAMPLED
             continue
         causes = _causes(makers, key, prompt)
         if causes or error > limit:
             shapes = f"{key} is {list(first.shape)} on A and {list(second.shape)} on B"
             facts = [shapes] * (first.shape != second.shape) + [_counted(counts)] * (counts[0] != counts[1])
             return _found(line, prompt, key, causes, facts, error, limit)
-        notes[f"The sides' {key} differ as two libraries' rounding may (error {error:.2g})."] = None
+        notes[f"The sides' {key} differ as two libraries' rounding may (error {error:.2g})."] = STAGE
     if counts[0] == counts[1]:
         return None
     advice = "Check how many tokens B's processor and its chat template put in for each file."

@@ -17,6 +17,7 @@ _USUAL_SIZE = 0.5  # of a normalised value: a grey image, whose own are near 0, 
 _SAMPLE = 60_000  # values that a fit looks at
 _COLOURS = "RGB"
 _MOST_TILES = 64
+_BLOCKS = 4  # along each side of a plane
 
 
 def distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -28,6 +29,14 @@ def distance(a: np.ndarray, b: np.ndarray) -> float:
         squares = [np.square(array).mean(dtype=np.float64) for array in (a - b, a)]
         error = np.sqrt(squares[0] / max(squares[1], _USUAL_SIZE**2))
     return float(error) if np.isfinite(error) else np.inf
+
+
+def coarse(pixels: np.ndarray) -> np.ndarray:
+    """The means of a few blocks of each colour's plane, which depend little on how an image was resampled."""
+    for axis in (-2, -1):
+        blocks = np.array_split(pixels, min(_BLOCKS, pixels.shape[axis]), axis)
+        pixels = np.concatenate([block.mean(axis, keepdims=True) for block in blocks], axis)
+    return pixels
 
 
 def causes_in_arrays(key: str, a: np.ndarray, b: np.ndarray, of_images: bool) -> list[Cause]:

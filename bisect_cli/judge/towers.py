@@ -42,6 +42,7 @@ class TowerEvidence:
     sampled: bool = False  # of some points, only some rows were judged
     other_tiles: bool = False  # some tiles were only compared between the sides
     suspect_tiles: set[int] = field(default_factory=set)
+    spans: dict[Letter, tuple[str, ...]] = field(default_factory=dict)  # towers judged only by what they make
     unjudged: bool = False  # a side ran towers of which nothing could be compared
     ignored: set[str] = field(default_factory=set)  # the patterns of --ignore that fit something in them
 
@@ -101,6 +102,9 @@ def tower_fault(
     compared = replace(measured.compared, layer=point.layer, tensor=tensor)
     found = finding(compared, request, method, side, None)
     found = found.model_copy(update={"module": point.module or None, "tower": tower})
+    if point.span:
+        inside = f"made by {', '.join(point.span)} and the merge, whose own tensors this side does not show"
+        found = found.model_copy(update={"shape": "; ".join(filter(None, [found.shape, inside]))})
     context = FaultContext(compared, len(compared.positions), reproductions=measured.reproductions)
     return Fault(found, context if method == "replay" else None, rank, in_tower=True)
 

@@ -60,7 +60,8 @@ def choose(
     whole: tuple[str, ...] = ("k_rope" if rotary else "k", "v")
     if description.every_module:
         whole = tuple(f"{cache}:input" for cache in BY_POSITION)
-    if spec and spec.unsupported:  # a layer of which nothing is known may look at every row of its input
+    # A layer of which nothing is known may look at every row of its input. With a file, the reference judges.
+    if (spec and spec.unsupported) or any(any(request.media) for request in requests):
         whole += ("embed", "out")
     rows = default_rows(description, (len(prompt) for request in requests for prompt in request.sequences))
     if rows is None or asked == "all" or description.gives != "text":

@@ -44,11 +44,13 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
     """The checkpoint's config as written is the standard, so that a side that misreads it is the one blamed."""
     spec = a.description.spec
     known = spec is not None and not spec.unsupported
-    has_towers = bool(a.description.towers or b.description.towers)
+    has_media = any(any(request.media) for request in trace_a.manifest.requests)
+    has_towers = bool(a.description.towers or b.description.towers) or has_media
+    whole = {"model_class": "architectures"} if has_media else {}
     if named is None and CHECKPOINT.key in a.side.settings and a.description.operations:
         named = a.side.settings[CHECKPOINT.key]  # the model that A was exported from
     if named is not None and has_towers:
-        return _reference(sources, resolve(named), {}, a, b)
+        return _reference(sources, resolve(named), whole, a, b)
     if named is not None:
         try:
             return DecoderReferee.on_checkpoint(Checkpoint(resolve(named)))
@@ -60,9 +62,9 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
         return DecoderReferee.on_checkpoint(a.checkpoint)
     # The original is the standard, whichever side it is. But a merge is not the original of a base with an adapter.
     a_is_quantized = any(held.quantizer for held in trace_a.manifest.weights.values())
-    if known and a_is_quantized and not a.description.updates and b.checkpoint:
+    if not has_towers and known and a_is_quantized and not a.description.updates and b.checkpoint:
         return DecoderReferee.on_checkpoint(b.checkpoint)
-    if spec and known and a.live and trace_a.manifest.weights:
+    if not has_towers and spec and known and a.live and trace_a.manifest.weights:
         return DecoderReferee(spec, a)
     if not has_towers and (spec is None or known) and b.checkpoint:
         return DecoderReferee.on_checkpoint(b.checkpoint)
@@ -77,7 +79,7 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
             why = f"the built-in decoder does not implement {', '.join(spec.unsupported)}, and {why}"
         return Referee(spec, a, why)
     try:
-        return _reference(sources, owner.folder, owner.settings, owner, b)
+        return _reference(sources, owner.folder, {**whole, **owner.settings}, owner, b)
     except NoVerdict as error:
         return _nobody(a, error)
 
@@ -111,7 +113,9 @@ def reference_source(
     """A trace's settings are a stranger's, so only a live side lends its release."""
     settings: dict[str, Any] = {"engine": "reference", "model": str(folder)}
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
-    if classes := [each.settings["model_class"] for each in (side, b) if "model_class" in each.settings]:
+    if classes := [
+        each["model_class"] for each in (side.settings, b.settings, shown) if "model_class" in each
+    ]:
         # Only a name, which the reference looks up among transformers' own.
         settings["model_class"] = str(classes[0])
     if not side.live and any(_SETS_A_SIZE.search(key) for key in settings):

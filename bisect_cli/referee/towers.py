@@ -25,6 +25,7 @@ from bisect_hooks.core.names import TOWER, matches
 from bisect_hooks.core.tap import read_through_alias
 from bisect_hooks.core.towers import CROSS_CACHE, INPUTS, tower_site
 from bisect_hooks.core.trace import Trace
+from bisect_hooks.core.types import Site
 
 _SIDES: tuple[Letter, Letter] = ("a", "b")
 
@@ -33,7 +34,7 @@ def examine_towers(
     passes: Passes, traces: Traces, lines: Sequence[Line], referee: Referee, options: Options
 ) -> TowerEvidence:
     evidence = TowerEvidence()
-    ran = [line for line in lines if any(_points(traces.of(side), line) for side in _SIDES)]
+    ran = [line for line in lines if any(_ran_towers(traces.of(side), line) for side in _SIDES)]
     if not ran:
         return evidence
     plain = plain_rule(options)
@@ -69,6 +70,11 @@ def _points(trace: Trace, line: Line) -> list[str]:
     return [name for name in names if not name.startswith(INPUTS) and not name.endswith(CROSS_CACHE)]
 
 
+def _ran_towers(trace: Trace, line: Line) -> bool:
+    hidden = trace.manifest.description.tower_format and any(trace.request(line.request).media)
+    return bool(hidden or _points(trace, line))
+
+
 def _between(traces: Traces, line: Line, name: str) -> Compared | None:
     site = tower_site(line.request, line.sequence, name)
     return towers.side_by_side(name, *(read_through_alias(traces.of(side), site) for side in _SIDES))
@@ -84,6 +90,9 @@ def _replayed(
     failures = {side: list(towers.own_failures(measured[side], weights[side])) for side in _SIDES}
     names = [each.point.name for each in (*measured["b"], *measured["a"])]
     alike = {each.point.name for each in failures["a"] if _are_level(traces, line, each, measured["b"])}
+    for side in _SIDES:
+        for each in (each for each in measured[side] if each.point.span):
+            evidence.spans[side] = each.point.span
     for each in measured["b"]:
         evidence.compared[each.point.name] = each.point
         evidence.sampled |= each.point.sampled
@@ -95,7 +104,7 @@ def _replayed(
         fault = _named(
             towers.tower_fault(each, line.number, side, names.index(each.point.name)), traces, each
         )
-        if side and not pictured:
+        if side and not pictured and not each.point.span:
             patches, pictured = patches_of(traces.a if side == "a" else traces.b, line, each), True
             fault = replace(fault, finding=fault.finding.model_copy(update={"patches": patches}))
         faults.append(fault)
@@ -106,6 +115,11 @@ def _are_level(traces: Traces, line: Line, in_a: Measurement, of_b: Sequence[Mea
     """Whether B is off from the referee as A is, or so coarse that A's error is within its rounding."""
     in_b = next((each for each in of_b if each.point.name == in_a.point.name), None)
     between = _between(traces, line, in_a.point.name)
+    if in_b is not None and in_a.point.span:
+        site = Site(line.request, line.sequence, 0, None, "embed")
+        between = towers.side_by_side(
+            "embed", *(read_through_alias(traces.of(side), site) for side in _SIDES)
+        )
     if in_b is None or between is None:
         return False
     error, apart = np.nanmax(in_a.errors), np.nanmax(between.errors, initial=0)

@@ -15,7 +15,7 @@ from bisect_cli.judge.outputs import log_softmax
 from bisect_cli.judge.results import Cause, Difference, Letter, Note
 from bisect_cli.referee.examine import plain_rule
 from bisect_cli.report.build.report import hardware, side_report
-from bisect_cli.report.build.summary import LARGE_PART, diverges, gap_in_words
+from bisect_cli.report.build.summary import diverges, gap_in_words
 from bisect_cli.report.build.towers import tower_coverage, tower_notes
 from bisect_cli.report.model import Coverage, Error, Generation, Impact, Report, RequestReport, Sides
 from bisect_cli.report.text import place_of
@@ -106,7 +106,7 @@ def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
 
 def _unrun(outcome: EncoderOutcome) -> list:
     parts = [part for side in outcome.ran if side.files for part in side.files.unrun]
-    return sorted((part for part in parts if part.share >= LARGE_PART), key=lambda part: -part.share)
+    return sorted(parts, key=lambda part: -part.share)
 
 
 def _rounding(outcome: EncoderOutcome) -> list[Cause]:

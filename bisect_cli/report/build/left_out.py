@@ -21,6 +21,8 @@ def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[No
             f"{part.name} holds {part.share:.0%} of the model's weights, and was neither run nor compared."
         )
         yield Note(kind="unrun", message=message)
+    for clause in unshown_towers(outcome):
+        yield Note(kind="unrun", message=f"{clause}.")
     yield from _templates(outcome, differences)
     if not any(fault.finding.stage == "sampling" for fault in outcome.faults):
         yield from _unreached(differences)
@@ -44,9 +46,29 @@ def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[No
 
 def unrun_parts(outcome: Outcome) -> list[Unrun]:
     """The largest first."""
-    files = (outcome.traces.of(side).manifest.description.files for side in _SIDES)
-    parts = {part.name: part for found in files if found for part in found.unrun}
+    parts = {}
+    for side in _SIDES:
+        files = outcome.traces.of(side).manifest.description.files
+        # A side names no layer of a tower that it runs without showing it.
+        ran = {path.rpartition(".")[2] for path in outcome.evidence.towers.spans.get(side, ())}
+        parts |= {
+            part.name: part for part in (files.unrun if files else ()) if not ran & {*part.name.split(".")}
+        }
     return sorted(parts.values(), key=lambda part: -part.share)
+
+
+def unshown_towers(outcome: Outcome) -> Iterator[str]:
+    """Clauses on each side's towers of which no tensor was seen."""
+    spans, passes = outcome.evidence.towers.spans, outcome.passes
+    has_media = any(prompt.media for prompt in passes.prompts)
+    for side in _SIDES:
+        described = outcome.traces.of(side).manifest.description
+        if side in spans:
+            yield f"{side.upper()} shows nothing inside {' and '.join(spans[side])}, so only their result was checked"
+        elif described.tower_format and not described.files and not has_media:
+            yield f"{side.upper()}'s vision tower never ran"
+        if side in spans and passes.own_ids(side) is None:
+            yield f"{side.upper()} was given the other side's ids round the image, so its own were not compared"
 
 
 def without_template(outcome: Outcome) -> Letter | None:
@@ -54,7 +76,8 @@ def without_template(outcome: Outcome) -> Letter | None:
     passes = outcome.passes
     for side in _SIDES if any(prompt.messages is not None for prompt in passes.prompts) else ():
         outputs = outcome.traces.of(side).manifest.outputs
-        if passes.own_ids(side) is None and outputs[0][0].text is not None:
+        takes_ids = side in outcome.evidence.towers.spans  # for its images, whatever its template
+        if passes.own_ids(side) is None and outputs[0][0].text is not None and not takes_ids:
             return side
     return None
 

@@ -6,16 +6,15 @@ import shlex
 from collections.abc import Iterator
 
 from bisect_cli.case.values import suggestion
+from bisect_cli.explain.inputs import RESAMPLED
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.verdict import Gap
 from bisect_cli.referee.examine import plain_rule
-from bisect_cli.report.build.left_out import unrun_parts, without_template
-from bisect_cli.report.text import at_tensor, place_of
+from bisect_cli.report.build.left_out import unrun_parts, unshown_towers, without_template
+from bisect_cli.report.text import at_tensor, listed, place_of
 from bisect_cli.runs import as_rows_option
-
-LARGE_PART = 0.05  # of a model's weights
 
 
 def summary(outcome: Outcome) -> str:
@@ -89,9 +88,13 @@ def _caveats(outcome: Outcome) -> Iterator[str]:
         who = "this configuration makes an error" if outcome.passes.alone else "A and B make the same error"
         place = f"the weight of {place_of(found)}" if found.stage == "weights" else place_of(found)
         yield f"{who}, compared with {outcome.referee.name or 'what was written'}, first at {place}"
-    for part in unrun_parts(outcome)[:1]:
-        if part.share >= LARGE_PART:
-            yield f"{part.share:.0%} of the model ({part.name}) never ran"
+    if parts := unrun_parts(outcome):
+        share = sum(part.share for part in parts)
+        amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
+        yield f"{amount} of the model ({listed([part.name for part in parts], 4)}) never ran"
+    yield from unshown_towers(outcome)
+    if any(note.kind == RESAMPLED for note in outcome.warnings):
+        yield "the sides resize the image in different ways"
     if side := without_template(outcome):
         yield f"{side.upper()} could not apply a chat template, and was given the other side's ids"
 

@@ -55,6 +55,7 @@ class TowerPoint:
     layer: int | None  # within that module's stack
     unit: str | None  # the path of its layer, or of the outermost module round it that holds no layers
     sampled: bool  # the side kept only some of its rows
+    span: tuple[str, ...] = ()  # the towers that make it, where the side shows no point of theirs
 
 
 @dataclass(frozen=True)

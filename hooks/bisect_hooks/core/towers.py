@@ -24,6 +24,8 @@ from bisect_hooks.core.types import Site
 OUTPUT = f"{TOWER}output"
 INPUTS = f"{TOWER}inputs."
 HIDDEN = f"{TOWER}last_hidden_state"  # where pooling follows
+# Of a side that has a `tower_format`: the rows of `embed` that stand for an image. Only the reference names them so.
+EMBEDDINGS = f"{TOWER}image_embeddings"
 SHAPE = ":shape"
 # `tower:PATH:cache` is offered where the cache of a cross-attention no longer holds what it was given. Its one row
 # is the step, the layer, 0 for keys or 1 for values, the positions written, those held, and the largest error.

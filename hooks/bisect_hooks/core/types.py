@@ -298,6 +298,8 @@ class Description:
     unloaded: tuple[str, ...] = ()  # weights that the engine did not find, and filled by itself
     operations: tuple[Operation, ...] = ()  # of a side whose names are its own. May grow during a run
     towers: tuple[str, ...] = ()  # the paths of the towers that it can run: see `core.towers`
+    # Of a side that runs its towers without showing their points: the coarsest format that they compute in.
+    tower_format: str | None = None
     # "text", or of a model with no decoder: "embedding", "label", "score", "labels" (by token) or "features".
     gives: str = "text"
     labels: tuple[str, ...] = ()  # a classifier's

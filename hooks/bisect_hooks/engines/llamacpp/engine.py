@@ -5,20 +5,25 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, composite_of, is_composite
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import coarsest
+from bisect_hooks.core.processed import Processed, digests_of
 from bisect_hooks.core.releases import newer_than_tested
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
-from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.core.towers import offer_input
+from bisect_hooks.core.types import Description, Media, Note, Request, Tokens, Watch, Weight
+from bisect_hooks.core.wire import from_json
 from bisect_hooks.engines.llamacpp.generation import Generation
 from bisect_hooks.engines.llamacpp.graph import Graph
 from bisect_hooks.engines.llamacpp.library import Library
 from bisect_hooks.engines.llamacpp.locate import locate
 from bisect_hooks.engines.llamacpp.model import Model
 from bisect_hooks.engines.llamacpp.numbers import format_of, input_format_of
+from bisect_hooks.engines.llamacpp.projector import Chunk, Projector, pixels_of, placed
 from bisect_hooks.engines.llamacpp.tokenizer import LlamaTokenizer
 from bisect_hooks.engines.llamacpp.weights import operations_of, read_weights
 from bisect_hooks.text import load_tokenizer
@@ -30,6 +35,7 @@ _PENALTY = Note(
     "sampling",
     "Ollama's repeat_penalty was applied to all earlier tokens, not to the last repeat_last_n alone.",
 )
+_NO_TOKEN = -1  # stands for an embedding of an image, of which only the number can be compared
 _NEWEST_GGML = "1.0.0"  # in llama-cpp-python 0.3.38
 _CHECKED = "its parameters, batches and tensors have the layouts that are used here"
 
@@ -51,6 +57,10 @@ class LlamaCpp(Engine):
         self._library, self._settings = library, settings
         self._model = model = Model(library, settings)
         self._graph = Graph(library, model.file, model.spec, settings.get("names", {}))
+        self._projector: Projector | None = None
+        if "mmproj" in settings:
+            self._projector = Projector(library, model, Path(settings["mmproj"]), settings.get("flash_attn"))
+            self.takes = ("image",)
         self._notes = list(self._first_notes())
         self._operations = operations_of(model.file, model.spec)
         self._tokenizer: Tokenizer | None = None
@@ -88,11 +98,32 @@ class LlamaCpp(Engine):
             max_length=min(filter(None, limits), default=None),
             borders={"chunk": min(settings.get("n_ubatch", 512), model.setting("n_batch", 2048))},
             notes=tuple(self._notes),
+            tower_format=self._projector.format if self._projector else None,
             disturbed=bool(model.gpu),  # reading a node stops a GPU backend from fusing it with the next
         )
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
+
+    def encode(self, prompt: Written) -> Tokens:
+        if is_composite(prompt):
+            self._projector_for(prompt)
+            raise Refusal("llama.cpp has no token ids for an image. Make the other side engine=torch.")
+        return super().encode(prompt)
+
+    def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed | None:
+        chunks = self._chunks(prompt)
+        pixels, count = pixels_of(chunks), sum(len(chunk.embeddings) for chunk in chunks)
+        made = Processed(
+            (_NO_TOKEN,) * count,
+            pixels,
+            digests_of(pixels),
+            placeholders=(_NO_TOKEN,),
+            maker=f"libmtmd {self._library.version()}",
+            pixels_only=True,
+            own_resampling=True,
+        )
+        return None if changes else made
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         model = self._model
@@ -104,12 +135,31 @@ class LlamaCpp(Engine):
         if sequences > 1 and model.recurrent:
             raise Refusal("A recurrent model cannot be watched in a batch. Give each prompt by itself.")
         cells = max(sum(len(prompt) + request.steps for prompt in request.sequences) for request in requests)
+        images = [self._images_of(request, tap) for request in requests]
         with model.context(cells, sequences, None if watch.blind else self._graph.callback) as context:
             generation = Generation(model, context, self._graph, self._formats(), watch, tap)
-            chosen = [generation.run(request) for request in requests]
+            chosen = [generation.run(request, own) for request, own in zip(requests, images)]
         if generation.cache_unreadable and _UNREAD_CACHE not in self._notes:
             self._notes.append(_UNREAD_CACHE)
         return chosen
+
+    def _projector_for(self, prompt: Composite) -> Projector:
+        if self._projector is None and any(each["kind"] == "image" for each in prompt["media"]):
+            raise Refusal("llama.cpp needs a projector file for an image. Name it with mmproj=FILE.")
+        super().process(prompt, {})
+        assert self._projector is not None
+        return self._projector
+
+    def _chunks(self, prompt: Composite) -> list[Chunk]:
+        return self._projector_for(prompt).chunks([from_json(Media, each) for each in prompt["media"]])
+
+    def _images_of(self, request: Request, tap: Tap) -> dict[int, Chunk]:
+        if not any(request.media) or (prompt := composite_of(request, 0)) is None:
+            return {}
+        chunks = self._chunks(prompt)
+        for key, pixels in pixels_of(chunks).items():
+            offer_input(tap, request.index, 0, key, pixels)
+        return placed(chunks, request.sequences[0])
 
     def _first_notes(self) -> Iterator[Note]:
         library, model = self._library, self._model

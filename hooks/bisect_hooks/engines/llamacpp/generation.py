@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from bisect_hooks.engines.llamacpp.cache import SMALLEST_ROTATION, read_cache, u
 from bisect_hooks.engines.llamacpp.graph import Graph, Reading
 from bisect_hooks.engines.llamacpp.model import Model
 from bisect_hooks.engines.llamacpp.numbers import format_of
+from bisect_hooks.engines.llamacpp.projector import Chunk
 from bisect_hooks.engines.llamacpp.weights import Conventions
 
 
@@ -38,7 +41,8 @@ class Generation:
         self._conventions = Conventions(model.file, model.spec)
         self.cache_unreadable = False
 
-    def run(self, request: Request) -> list[Tokens]:
+    def run(self, request: Request, images: Mapping[int, Chunk]) -> list[Tokens]:
+        """`images` are by their first position. A request with any has one sequence."""
         library = self._library
         library.llama_memory_clear(library.llama_get_memory(self._context), False)
         chosen: list[list[int]] = [[] for _ in request.sequences]
@@ -47,11 +51,11 @@ class Generation:
             for sequence, prompt in enumerate(request.sequences)
             for position, token in enumerate(prompt)
         ]
-        size, fed = library.llama_n_batch(self._context), request.forced or chosen
+        fed = request.forced or chosen
         for step in range(request.steps):
             site = Site(request.index, 0, step, None, "logits")
-            for start in range(0, len(slots), size):
-                for slot, logits in self._decode(site, slots[start : start + size]):
+            for part, image in self._batches(slots, {} if step else images):
+                for slot, logits in self._decode(site, part, image):
                     self._tap(site._replace(sequence=slot.sequence), np.array([slot.position]), logits[None])
                     before = [*request.sequences[slot.sequence], *fed[slot.sequence][:step]]
                     scores = process(logits, before, step, self._model.generation or {})
@@ -61,15 +65,45 @@ class Generation:
             slots = [Slot(n, len(p) + step, fed[n][step], True) for n, p in enumerate(request.sequences)]
         return [tuple(tokens) for tokens in chosen]
 
-    def _decode(self, site: Site, slots: Sequence[Slot]) -> list[tuple[Slot, np.ndarray]]:
+    def _batches(
+        self, slots: Sequence[Slot], images: Mapping[int, Chunk]
+    ) -> Iterator[tuple[Sequence[Slot], Chunk | None]]:
+        """As libmtmd's helper has it, the text between images and each image are batches of their own."""
+        size, start = self._library.llama_n_batch(self._context), 0
+        while start < len(slots):
+            if (image := images.get(start)) is None:
+                stop = min([start + size, *(first for first in images if first > start)])
+                yield slots[start:stop], None
+            else:
+                stop, most = start + len(image.embeddings), self._library.llama_n_ubatch(self._context)
+                if not image.causal and stop - start > most:
+                    raise Refusal(f"An image's {stop - start:,} tokens must be one pass. Raise n_ubatch.")
+                for at in range(start, stop, most):
+                    rows = image.embeddings[at - start :][:most]
+                    yield slots[at : at + len(rows)], replace(image, embeddings=rows)
+            start = stop
+
+    def _decode(
+        self, site: Site, slots: Sequence[Slot], image: Chunk | None
+    ) -> list[tuple[Slot, np.ndarray]]:
         library = self._library
-        batch = library.llama_batch_init(len(slots), 0, 1)
+        batch = library.llama_batch_init(len(slots), image.embeddings.shape[1] if image else 0, 1)
         batch.n_tokens = len(slots)
+        if image:
+            ctypes.memmove(batch.embd, image.embeddings.ctypes.data, image.embeddings.nbytes)
         for index, slot in enumerate(slots):
-            batch.token[index], batch.pos[index], batch.logits[index] = slot.token, slot.position, slot.output
+            if not image:
+                batch.token[index] = slot.token
+            batch.pos[index], batch.logits[index] = slot.position, slot.output
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot.sequence
-        self._graph.listen(self._watch, functools.partial(self._offer, site, np.array(slots)))
+        offer = functools.partial(self._offer, site, np.array(slots))
+        self._graph.listen(self._watch, offer, len(slots) if image else 0)
+        both_ways = image is not None and not image.causal
+        if both_ways:
+            library.llama_set_causal_attn(self._context, False)
         status = library.llama_decode(self._context, batch)
+        if both_ways:
+            library.llama_set_causal_attn(self._context, True)
         library.llama_batch_free(batch)
         if self._graph.failure:
             raise self._graph.failure

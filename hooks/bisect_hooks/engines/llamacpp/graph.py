@@ -55,10 +55,10 @@ class Graph:
         self.callback = CALLBACK(self._on_node)
         self.listen(Watch(), lambda *_: None)
 
-    def listen(self, watch: Watch, sink: Sink) -> None:
-        """Before each call of llama_decode."""
-        self._watch, self._sink, self._pass = watch, sink, range(0)
-        self._before_layers = False  # this pass has looked its tokens up, and has used no layer's weight yet
+    def listen(self, watch: Watch, sink: Sink, embeddings: int = 0) -> None:
+        """Before each call of llama_decode. One that has `embeddings` in place of tokens must be one pass."""
+        self._watch, self._sink, self._pass = watch, sink, range(embeddings)
+        self._before_layers = bool(embeddings)  # this pass has its input, and has used no layer's weight yet
         self._after_gelu = False
         self._wanted: Sequence[Reading] = ()
         self.failure: BaseException | None = None

@@ -38,6 +38,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "llama_init_from_model": (c_void_p, c_void_p, Params),
     "llama_free": (None, c_void_p),
     "llama_n_batch": (c_int32, c_void_p),
+    "llama_n_ubatch": (c_int32, c_void_p),
+    "llama_set_causal_attn": (None, c_void_p, c_bool),
     "llama_batch_get_one": (Batch, c_void_p, c_int32),
     "llama_get_memory": (c_void_p, c_void_p),
     "llama_memory_clear": (None, c_void_p, c_bool),
@@ -103,8 +105,8 @@ class Library:
         self.model_params()
         self.context_params()
         if_it_crashes(None)
-        self._logger = _LOG(self._on_log)
-        self.llama_log_set(self._logger, None)
+        self.logger = _LOG(self._on_log)
+        self.llama_log_set(self.logger, None)
         if not self.ggml_backend_dev_count():  # a build whose backends are plug-ins
             folder = Path(path).parent
             for place in (folder, folder.parent / "bin", None):

@@ -41,7 +41,12 @@ def files_of_build(library: str) -> list[Path]:
     path = Path(library)
     programs = map(Path, filter(None, map(shutil.which, _PROGRAMS)))
     beside = (
-        [path, *path.parent.glob("*ggml*"), *path.parent.parent.glob("bin/*ggml*")]
+        [
+            path,
+            *path.parent.glob("*ggml*"),
+            *path.parent.glob("*mtmd*"),
+            *path.parent.parent.glob("bin/*ggml*"),
+        ]
         if path.is_absolute()
         else []
     )

@@ -75,6 +75,10 @@ class Model:
         """The user's, else Ollama's."""
         return self._settings.get(key, self.ollama.settings().get(key, default) if self.ollama else default)
 
+    @property
+    def threads(self) -> int:
+        return min(self.setting("n_threads", min(max((os.cpu_count() or 1) // 2, 1), _MAX_THREADS)), _LARGEST)
+
     @contextmanager
     def context(self, cells: int, sequences: int, callback: Any) -> Iterator[int]:
         library = self.library
@@ -102,10 +106,9 @@ class Model:
             sequences,
             sequences > 1,
         )
-        fields.n_threads = min(max((os.cpu_count() or 1) // 2, 1), _MAX_THREADS)
-        for key in ("n_ctx", "n_batch", "n_ubatch", "n_threads", "swa_full"):
+        for key in ("n_ctx", "n_batch", "n_ubatch", "swa_full"):
             setattr(fields, key, min(self.setting(key, getattr(fields, key)), _LARGEST))
-        fields.n_threads_batch = fields.n_threads
+        fields.n_threads_batch = fields.n_threads = self.threads
         fields.type_k, fields.type_v = map(type_number, self.cache_types)
         if "flash_attn" in settings:
             setattr(

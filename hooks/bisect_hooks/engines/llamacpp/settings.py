@@ -17,6 +17,7 @@ INFO = EngineInfo(
             runs_code=True,
             path=True,
         ),
+        Setting("mmproj", str, "The projector file, for prompts with images.", path=True),
         Setting("flash_attn", bool, "Flash attention, on or off. Default: the build's choice."),
         Setting("cache_type_k", str, "The type of the cached keys. Default: f16.", CACHE_TYPES),
         Setting("cache_type_v", str, "The type of the cached values. Default: f16.", CACHE_TYPES),

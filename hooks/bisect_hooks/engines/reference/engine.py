@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from bisect_hooks.core.engine import Engine, Replaying
+from bisect_hooks.core.engine import Engine, Replaying, composite_of
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.measured import ReplayFacts
@@ -32,6 +32,7 @@ from bisect_hooks.engines.reference.quantized import HeldWeights
 from bisect_hooks.engines.reference.replay import Learned, Replay
 from bisect_hooks.engines.reference.side import Stretch, is_foreign, stretches
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
+from bisect_hooks.engines.reference.tower_span import TowerSpan, with_pixels_of_side
 from bisect_hooks.engines.reference.towers import (
     Ran,
     as_refusal,
@@ -91,17 +92,24 @@ class ReferenceEngine(TorchEngine):
         held = HeldWeights(side, how.weights, self._stored, self._model, self._layout)
         adapted = AdaptedWeights(how.adapted, self._model, self._layout, self._stored)
         sequences: list[Learned] = []
-        towers: list[TowerReplay] = []
+        towers: list[TowerReplay | TowerSpan] = []
         self._ran = {key: ran for key, ran in self._ran.items() if key[0] == side.path}
         for request in requests:
             for sequence in range(len(request.sequences)):
                 sequences.append(learned := Learned())
-                inputs = recorded_inputs(side, request.index, sequence)
+                inputs = self._inputs_of(side, request, sequence)
                 if ran := self._run_towers(side, request, sequence, inputs, how):
                     towers.append(ran.replay)
                 for stretch in stretches(side, request, sequence):
                     replay = Replay(
-                        stretch, self._stored, held, self._description.origins, learned, writer, foreign
+                        stretch,
+                        self._stored,
+                        held,
+                        self._description.origins,
+                        learned,
+                        writer,
+                        foreign,
+                        ran.judged if ran else (),
                     )
                     self._follow(stretch, stepwise, replay, held, adapted, inputs, ran)
                     failed |= replay.failed
@@ -118,6 +126,12 @@ class ReferenceEngine(TorchEngine):
             Manifest(self.describe(), tuple(requests), outputs, settings=to_json(facts), weights=prints)
         )
 
+    def _inputs_of(self, side: Trace, request: Request, sequence: int) -> Inputs:
+        shown = recorded_inputs(side, request.index, sequence)
+        if side.manifest.description.tower_format and composite_of(request, sequence):
+            return with_pixels_of_side(self.processor.inputs(request, sequence), shown)
+        return shown
+
     def _run_towers(
         self, side: Trace, request: Request, sequence: int, inputs: Inputs, how: Replaying
     ) -> Ran | None:
@@ -127,14 +141,29 @@ class ReferenceEngine(TorchEngine):
             replay = TowerReplay(
                 side, request.index, sequence, self._towers, self._stored, self._description, how.weights
             )
-            generation = Generation(replace(request.alone(sequence), steps=1, forced=None), replay)
+            prefill = replace(request.alone(sequence), steps=1, forced=None)
+
+            def drive() -> None:
+                self._drive(Generation(prefill, replay), [inputs])
+
             try:
-                self._ran[key] = run_towers(
-                    self._towers, replay, recorded, partial(self._drive, generation, [inputs])
-                )
+                if side.manifest.description.tower_format:
+                    self._ran[key] = self._run_span(side, request, sequence, drive)
+                else:
+                    self._ran[key] = run_towers(self._towers, replay, recorded, drive)
             finally:
                 self._fresh.restore()
         return self._ran.get(key)
+
+    def _run_span(self, side: Trace, request: Request, sequence: int, drive: Callable[[], None]) -> Ran:
+        prompt = composite_of(request, sequence)
+        marks = self.processor.placeholder_ids(prompt) if prompt else set()
+        positions = [at for at, token in enumerate(request.sequences[sequence]) if token in marks]
+        first_layer = self._layout.layers[0].module
+        span = TowerSpan(side, request.index, sequence, positions, self._towers, first_layer, self._stored)
+        with as_refusal():
+            span.judge(drive)
+        return Ran(span, span.outputs, judged=positions)
 
     def _call_widened(self, module: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._stored.widened(module):

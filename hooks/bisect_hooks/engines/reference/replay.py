@@ -12,7 +12,7 @@ padding, chunks or cache. It runs in A's release of transformers, without A's pa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -76,7 +76,10 @@ class Replay:
         learned: Learned,
         writer: TraceWriter,
         foreign: bool,
+        of_towers: Sequence[int] = (),
     ) -> None:
+        """`of_towers` is as `Ran.judged`."""
+        self._of_towers = of_towers
         self._stretch, self._weights, self._origins, self._learned = stretch, weights, origins, learned
         self._writer, self._foreign, self._held = writer, foreign, held
         self._side = stretch.trace.manifest.description
@@ -112,6 +115,8 @@ class Replay:
         if given is None or given.values.shape[1] != values.shape[1]:
             return None
         own = widen(arrays.take(values, given.positions - positions[0]))
+        if key == (None, "embed") and self._of_towers:
+            own = np.where(np.isin(given.positions, self._of_towers)[:, None], given.values, own)
         if site.tensor in PAIRED and self._side.operations and self._side.spec:
             given = self._given[key] = in_reference_order(given, own, self._side.spec.head_dim)
         if run is None:

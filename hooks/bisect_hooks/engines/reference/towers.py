@@ -16,6 +16,7 @@ from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.names import TOWER
 from bisect_hooks.engines.reference.call import Reached
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
+from bisect_hooks.engines.reference.tower_span import TowerSpan
 from bisect_hooks.engines.torch.state import substituted
 from bisect_hooks.engines.torch.towers.structure import Towers
 
@@ -24,9 +25,10 @@ from bisect_hooks.engines.torch.towers.structure import Towers
 class Ran:
     """What the towers gave the decoder, in a replay that went on from the side's values."""
 
-    replay: TowerReplay
+    replay: TowerReplay | TowerSpan
     outputs: dict[str, list[Any]] = field(default_factory=dict)  # by a root's path, for each of its calls
     projections: dict[str, torch.Tensor] = field(default_factory=dict)  # of the encoder's output, by path
+    judged: Sequence[int] = ()  # the positions of `embed` that were judged here, as the end of a span
 
 
 @contextmanager
@@ -77,7 +79,7 @@ def stand_in_for_towers(stack: ExitStack, towers: Towers, ran: Ran) -> None:
         elif part.path in ran.projections:
             give = partial(_projection, ran.projections[part.path])
             stack.enter_context(part.module.register_forward_hook(give, prepend=True))
-    if towers.decoder:
+    if towers.decoder and isinstance(ran.replay, TowerReplay):
         give = partial(_decoder_inputs, ran.replay.watcher.decoder_inputs or {})
         stack.enter_context(towers.decoder.module.register_forward_pre_hook(give, with_kwargs=True))
 

@@ -115,6 +115,14 @@ class Processor:
                 self._last = prompt, self._with_media(prompt, media) if media else self._pair(prompt)
         return self._last[1]
 
+    def text_of(self, prompt: Composite) -> str:
+        """With a mark where each file goes."""
+        media = [from_json(Media, each) for each in prompt["media"]]
+        with self._refusing("take this prompt"):
+            return (
+                self._chat(prompt) if prompt["messages"] else self._with_placeholders(prompt["text"], media)
+            )
+
     def placeholder_ids(self, prompt: Composite) -> set[int]:
         """The tokens in whose place the model puts what it makes of the prompt's files."""
         kinds = {each["kind"] for each in prompt["media"]}
@@ -176,7 +184,7 @@ class Processor:
     def _with_media(self, prompt: Composite, media: Sequence[Media]) -> Processed:
         files = self._read(media)
         notes = tuple(self._cut_short(media, files.get("audio", ())))
-        text = self._chat(prompt) if prompt["messages"] else self._with_placeholders(prompt["text"], media)
+        text = self.text_of(prompt)
 
         if not isinstance(self._processor, transformers.ProcessorMixin):
             made = self._processor(

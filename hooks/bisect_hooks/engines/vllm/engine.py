@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import vllm
 from vllm.platforms import current_platform
 
-from bisect_hooks.core.engine import Engine, Tokenizer
+from bisect_hooks.core.engine import (
+    Composite,
+    Engine,
+    Tokenizer,
+    Written,
+    composite_of,
+    is_composite,
+    not_taken,
+)
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.settings import Settings
-from bisect_hooks.core.types import Description, Request, Tokens
-from bisect_hooks.engines.batched.arguments import read_config
+from bisect_hooks.core.tap import Tap
+from bisect_hooks.core.towers import offer_input
+from bisect_hooks.core.types import Description, Request, Tokens, Watch
+from bisect_hooks.engines.batched.arguments import read_config, tokenizer_path
 from bisect_hooks.engines.batched.engine import BatchedEngine, Take, default_sampling, penalties
 from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.vllm import loading
 from bisect_hooks.engines.vllm.adapter import ServedAdapter
+from bisect_hooks.engines.vllm.images import Images, on_ids, pixels_of, processed
 from bisect_hooks.engines.vllm.runners import NAME
 from bisect_hooks.engines.vllm.text import adapt
 
@@ -41,7 +53,34 @@ class VllmEngine(BatchedEngine):
         self.update_kind = self._adapter.kind if self._adapter.request else None
         self._config = self._llm.llm_engine.vllm_config
         self._sampling = self._config.model_config.get_diff_sampling_param()
+        self._images = Images(self._llm, tokenizer_path(settings), bool(arguments.get("trust_remote_code")))
+        self._rendered: dict[tuple[int, int], dict[str, Any]] = {}  # of a run, by request and sequence
+        self.takes = ("image",) if self._config.model_config.is_multimodal_model else ()
         super().__init__(settings, spec, self._describe(settings, defaults))
+
+    def encode(self, prompt: Written) -> Tokens:
+        if is_composite(prompt) and not not_taken(self, prompt):
+            return tuple(self._images.rendered(prompt)["prompt_token_ids"])
+        return super().encode(prompt)
+
+    def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed | None:
+        super().process(prompt, changes)
+        return None if changes else processed(self._images.rendered(prompt))
+
+    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
+        self._rendered = {}
+        for request in requests:
+            for sequence, ids in enumerate(request.sequences):
+                if prompt := composite_of(request, sequence):
+                    super().process(prompt, {})
+                    made = self._rendered[request.index, sequence] = on_ids(
+                        self._images.rendered(prompt), ids
+                    )
+                    for key, pixels in pixels_of(made).items():
+                        offer_input(tap, request.index, sequence, key, pixels)
+        if self._rendered:
+            self._images.forget()
+        return super().run(requests, watch, tap)
 
     def close(self) -> None:
         self._llm.llm_engine.engine_core.shutdown()
@@ -52,7 +91,7 @@ class VllmEngine(BatchedEngine):
     def _drive(self, request: Request, names: Sequence[str], take: Take) -> None:
         loop = self._llm.llm_engine
         try:
-            for name, prompt in zip(names, request.sequences):
+            for sequence, (name, ids) in enumerate(zip(names, request.sequences)):
                 greedy = vllm.SamplingParams(
                     temperature=0,
                     max_tokens=request.steps,
@@ -61,9 +100,8 @@ class VllmEngine(BatchedEngine):
                     extra_args={NAME: name},
                     **penalties(self._sampling),
                 )
-                loop.add_request(
-                    name, {"prompt_token_ids": list(prompt)}, greedy, lora_request=self._adapter.request
-                )
+                prompt = self._rendered.get((request.index, sequence), {"prompt_token_ids": list(ids)})
+                loop.add_request(name, prompt, greedy, lora_request=self._adapter.request)
             while loop.has_unfinished_requests():
                 loop.step()
                 for offered in self._call("drain"):
@@ -99,6 +137,7 @@ class VllmEngine(BatchedEngine):
             versions={"vllm": vllm.__version__, "torch": str(torch.__version__)},
             settings={key: value for key, value in chosen.items() if key not in settings},
             stop_ids=self._stop_ids(),
+            tower_format=chosen["dtype"] if self.takes else None,
             generation=default_sampling(settings, self._sampling),
             max_length=model.max_model_len - 1,  # its limit counts the last new token too
             borders={kind: length for kind, length in borders.items() if length < model.max_model_len},
