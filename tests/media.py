@@ -7,6 +7,9 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from bisect_hooks.core.types import Media
+from bisect_hooks.media.files import digest_of
+
 WORDS = ["<pad>", "<s>", "</s>", "<unk>", "<boi>", "<eoi>", "<soft>", "what", "is", "this", "user", "model"]
 TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }} {% for part in m.content %}"
@@ -83,3 +86,8 @@ def with_processor(model, folder, whole=(), **image):
     config["image_processor"] |= image
     path.write_text(json.dumps(config))
     return folder
+
+
+def image_at(path, **options):
+    """A new picture, as a prompt holds it."""
+    return Media("image", str(path), digest_of(save_picture(path, **options).read_bytes()))

@@ -15,7 +15,7 @@ from bisect_cli.judge.outputs import log_softmax
 from bisect_cli.judge.results import Cause, Difference, Letter, Note
 from bisect_cli.referee.examine import plain_rule
 from bisect_cli.report.build.report import hardware, side_report
-from bisect_cli.report.build.summary import diverges, gap_in_words
+from bisect_cli.report.build.summary import diverges, gap_in_words, share_of_model
 from bisect_cli.report.build.towers import tower_coverage, tower_notes
 from bisect_cli.report.model import Coverage, Error, Generation, Impact, Report, RequestReport, Sides
 from bisect_cli.report.text import place_of
@@ -94,7 +94,7 @@ def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
     if plain_rule(outcome.case.options):
         how = "are within the given tolerance"
     agreement = f"{who} {how}{', apart from what is ignored' if decision.ignored else ''}"
-    caveats = [f"{part.share:.0%} of the model ({part.name}) was not seen" for part in _unrun(outcome)[:1]]
+    caveats = [f"{share_of_model(parts)} was not seen"] if (parts := _unrun(outcome)) else []
     if found := outcome.shared:
         caveats.append(
             f"A and B make the same error, compared with {outcome.referee.name}, at {place_of(found)}"
@@ -105,8 +105,8 @@ def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
 
 
 def _unrun(outcome: EncoderOutcome) -> list:
-    parts = [part for side in outcome.ran if side.files for part in side.files.unrun]
-    return sorted(parts, key=lambda part: -part.share)
+    parts = {part.name: part for side in outcome.ran if side.files for part in side.files.unrun}
+    return sorted(parts.values(), key=lambda part: -part.share)
 
 
 def _rounding(outcome: EncoderOutcome) -> list[Cause]:

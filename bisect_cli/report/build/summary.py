@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bisect_cli.case.values import suggestion
 from bisect_cli.explain.inputs import RESAMPLED
@@ -15,6 +15,7 @@ from bisect_cli.referee.examine import plain_rule
 from bisect_cli.report.build.left_out import unrun_parts, unshown_towers, without_template
 from bisect_cli.report.text import at_tensor, listed, place_of
 from bisect_cli.runs import as_rows_option
+from bisect_hooks.core.types import Unrun
 
 
 def summary(outcome: Outcome) -> str:
@@ -89,14 +90,18 @@ def _caveats(outcome: Outcome) -> Iterator[str]:
         place = f"the weight of {place_of(found)}" if found.stage == "weights" else place_of(found)
         yield f"{who}, compared with {outcome.referee.name or 'what was written'}, first at {place}"
     if parts := unrun_parts(outcome):
-        share = sum(part.share for part in parts)
-        amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
-        yield f"{amount} of the model ({listed([part.name for part in parts], 4)}) never ran"
+        yield f"{share_of_model(parts)} never ran"
     yield from unshown_towers(outcome)
     if any(note.kind == RESAMPLED for note in outcome.warnings):
         yield "the sides resize the image in different ways"
     if side := without_template(outcome):
         yield f"{side.upper()} could not apply a chat template, and was given the other side's ids"
+
+
+def share_of_model(parts: Sequence[Unrun]) -> str:
+    share = sum(part.share for part in parts)
+    amount = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    return f"{amount} of the model ({listed([part.name for part in parts], 4)})"
 
 
 def gap_in_words(gap: Gap, evidence: Evidence) -> str:
