@@ -72,6 +72,19 @@ def export_encoder(checkpoint: Path | str, path: Path) -> Path:
     return _export(model, lambda *given: model(**dict(zip(inputs, given)))[0], inputs, {name: axes}, path)
 
 
+def export_image_encoder(checkpoint: Path | str, path: Path) -> Path:
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForImageClassification.from_pretrained(
+        checkpoint, dtype=torch.float32
+    ).eval()
+    pixels, batch = torch.zeros(1, 3, model.config.image_size, model.config.image_size), {0: "batch"}
+    return _export(
+        model, lambda given: model(given)[0], {"pixel_values": (pixels, batch)}, {"logits": batch}, path
+    )
+
+
 def _export(model: Any, forward: Any, inputs: dict[str, Any], outputs: dict[str, Any], path: Path) -> Path:
     import torch
 

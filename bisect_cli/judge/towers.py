@@ -102,9 +102,6 @@ def tower_fault(
     compared = replace(measured.compared, layer=point.layer, tensor=tensor)
     found = finding(compared, request, method, side, None)
     found = found.model_copy(update={"module": point.module or None, "tower": tower})
-    if point.span:
-        inside = f"made by {', '.join(point.span)} and the merge, whose own tensors this side does not show"
-        found = found.model_copy(update={"shape": "; ".join(filter(None, [found.shape, inside]))})
     context = FaultContext(compared, len(compared.positions), reproductions=measured.reproductions)
     return Fault(found, context if method == "replay" else None, rank, in_tower=True)
 

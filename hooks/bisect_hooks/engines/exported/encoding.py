@@ -98,17 +98,25 @@ class Encoder(Exported):
             else arrays[self._outputs[0]]
         )
         output = output.reshape(len(ids), -1) if output.ndim < 3 else output
+        self._learn_kind(output)
+        chosen = []
+        for row, sequence in enumerate(group):
+            rows = output[row, : len(texts[row])] if output.ndim > 2 else output[row : row + 1]
+            chosen.append(self._offer_output(request, sequence, rows, output.ndim > 2, tap))
+        return chosen
+
+    def _learn_kind(self, output: np.ndarray) -> None:
         if self._outputs == _SPANS or self._outputs == ("logits",):
             self._gives = "labels" if output.ndim > 2 else "label" if output.shape[-1] > 1 else "score"
         elif output.ndim == 2:
             self._gives = "embedding"
-        chosen = []
-        for row, sequence in enumerate(group):
-            rows = output[row, : len(texts[row])] if output.ndim > 2 else output[row : row + 1]
-            steps = self._steps if output.ndim > 2 and self._gives == "embedding" else ()
-            values = offer_output(tap, request.index, sequence, rows, steps, self.reader.format)
-            chosen.append((int(values.argmax()) if self._gives == "label" else 0,) * request.steps)
-        return chosen
+
+    def _offer_output(
+        self, request: Request, sequence: int, rows: np.ndarray, by_token: bool, tap: Tap
+    ) -> Tokens:
+        steps = self._steps if by_token and self._gives == "embedding" else ()
+        values = offer_output(tap, request.index, sequence, rows, steps, self.reader.format)
+        return (int(values.argmax()) if self._gives == "label" else 0,) * request.steps
 
     def _offer_tensors(
         self,

@@ -18,7 +18,7 @@ from bisect_hooks.decoder.config import read_dequantized_spec
 from bisect_hooks.text import load_tokenizer
 
 _SUBFOLDERS = ("onnx", "openvino")  # in which the hub's repositories keep their graphs
-_BORROWED = {"config.json": "config", "modules.json": "pooling"}
+_BORROWED = {"config.json": "config", "modules.json": "pooling", "preprocessor_config.json": "processor"}
 
 
 def graph_file(model: Path, suffixes: tuple[str, ...]) -> Path:

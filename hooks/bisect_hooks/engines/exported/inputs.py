@@ -13,7 +13,7 @@ from bisect_hooks.core.types import Tokens
 from bisect_hooks.engines.exported.graph import Graph
 from bisect_hooks.engines.exported.runtime import Arrays
 
-IDS = "input_ids"
+IDS, PIXELS = "input_ids", "pixel_values"
 _KNOWN = (IDS, "attention_mask", "position_ids", "token_type_ids", "beam_idx", "num_logits_to_keep")
 _CACHE = re.compile(r"(past_key_values|past|present)[._](\d+)[._](key|value)")
 
@@ -25,7 +25,18 @@ def caches(names: Iterable[str]) -> dict[CacheKey, str]:
     return {(int(match[2]), f"{match[3][0]}_cache"): name for match, name in found if match}
 
 
-def check_inputs(graph: Graph, file: str) -> None:
+def source_of(graph: Graph, file: str) -> str:
+    """The input from which the graph's activations come."""
+    if set(graph.inputs) != {PIXELS}:
+        _check_text_inputs(graph, file)
+        return IDS
+    # Their tensors are not shown, and no allowance is known for more than the one that cuts the patches.
+    if sum("Conv" in node.kind and "Convert" not in node.kind for node in graph.nodes) > 1:
+        raise Refusal(f"{file} has several convolutions, which this engine cannot judge. Use engine=python.")
+    return PIXELS
+
+
+def _check_text_inputs(graph: Graph, file: str) -> None:
     if "use_cache_branch" in graph.inputs:
         raise Refusal(
             f"{file} merges two graphs under an If node, whose tensors cannot be shown. "
@@ -35,7 +46,7 @@ def check_inputs(graph: Graph, file: str) -> None:
     if unknown := [name for name in graph.inputs if name not in (*_KNOWN, *past.values())]:
         raise Refusal(
             f"{file} has inputs that this engine cannot fill: {named(unknown)}. It runs encoders and decoders of "
-            f"text, with {', '.join(_KNOWN[:4])} and past_key_values.N.key and .value. "
+            f"text, with {', '.join(_KNOWN[:4])} and past_key_values.N.key and .value, or of {PIXELS} alone. "
             "Rename them, or drive the graph yourself with engine=python."
         )
     if IDS not in graph.inputs or len(graph.inputs[IDS].shape) not in (0, 2):

@@ -13,6 +13,7 @@ from bisect_hooks.engines.exported.decoding import Decoder
 from bisect_hooks.engines.exported.encoding import Encoder
 from bisect_hooks.engines.exported.folders import Folders
 from bisect_hooks.engines.exported.graph import Flow, Graph
+from bisect_hooks.engines.exported.images import ImageEncoder
 from bisect_hooks.engines.exported.reading import has_fixed_grids
 from bisect_hooks.engines.exported.runtime import Runtime
 from bisect_hooks.engines.exported.units import TABLE, Unit, find_units
@@ -20,14 +21,17 @@ from bisect_hooks.engines.exported.units import TABLE, Unit, find_units
 
 def load_exported(runtime: Runtime, settings: Settings) -> Engine:
     graph, folders = runtime.graph, Folders(runtime.path, settings)
-    inputs.check_inputs(graph, runtime.path.name)
-    flow = Flow(graph, inputs.IDS)
+    flow = Flow(graph, inputs.source_of(graph, runtime.path.name))
     units = find_units(flow)
     if has_fixed_grids(flow):  # a quantiser that calibrates shifts the biases on purpose
         units = [replace(unit, bias=None) for unit in units]
     output = "logits" if "logits" in graph.outputs else graph.outputs[0]
     if output not in flow.maker:
-        raise Refusal(f"The graph's output {output} does not depend on {inputs.IDS}. Export the model again.")
+        raise Refusal(
+            f"The graph's output {output} does not depend on {flow.source}. Export the model again."
+        )
+    if flow.source == inputs.PIXELS:
+        return ImageEncoder(runtime, folders, flow, units, output)
     kind = Decoder if _generates(graph, folders, units) else Encoder
     return kind(runtime, folders, flow, units, output)
 

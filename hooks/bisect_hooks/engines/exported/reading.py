@@ -56,6 +56,14 @@ class Reader:
         values = values[..., point.unit.channels] if point.unit and point.unit.channels else values
         return np.broadcast_to(values, (batch, *values.shape[1:]))
 
+    def flat(self, point: Point, arrays: Arrays) -> np.ndarray | None:
+        """[row, channel] of a call on one input. None for a tensor that is cut into heads."""
+        values = self._values(point.tensor, arrays)
+        if values is None or values.dtype.kind != "f" or values.ndim not in (2, 3):
+            return None
+        values = values.reshape(-1, values.shape[-1])
+        return values[:, point.unit.channels] if point.unit and point.unit.channels else values
+
     def is_by_head(self, point: Point, arrays: Arrays) -> bool:
         return point.tensor in arrays and arrays[point.tensor].ndim > 3
 

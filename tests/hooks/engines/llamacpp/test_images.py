@@ -66,13 +66,13 @@ def test_a_wrong_language_model_is_not_blamed_on_the_tower(run):
 
 
 def test_its_own_resampling_is_told_and_is_no_fault(run):
-    report = run(size=(200, 160))
+    report = run(size=(200, 200))
     assert not report.findings, report.summary
     assert "resize the image in different ways" in report.warnings[0].message
 
 
 def test_a_wrong_mean_does_not_pass_for_resampling(run):
-    report = run(change=lambda c: c.metadata.update({"clip.vision.image_mean": [0.4] * 3}), size=(200, 160))
+    report = run(change=lambda c: c.metadata.update({"clip.vision.image_mean": [0.4] * 3}), size=(200, 200))
     assert (report.first.stage, report.first.tensor) == ("inputs", "pixel_values")
 
 

@@ -39,7 +39,10 @@ def make_llava(folder):
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
     # vLLM reads the names that published checkpoints have.
     tensors = load_file(folder / "model.safetensors")
-    renamed = {re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): v for k, v in tensors.items()}
+    renamed = {
+        re.sub(r"^vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): v
+        for k, v in tensors.items()
+    }
     save_file(renamed, folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -71,7 +74,6 @@ class TestLlava:
         assert report.verdict == "agree", report.summary
         assert "B shows nothing inside model.vision_tower and model.multi_modal_projector" in report.summary
         assert "never ran" not in report.summary
-        print(report.warnings, report.coverage, report.not_checked)
 
     def test_two_images_agree_though_the_prompt_is_cut_into_chunks(self, run):
         report = run(2, "what <soft> " + "is " * 38 + "<soft> this")
@@ -80,7 +82,6 @@ class TestLlava:
     def test_a_wrong_tower_is_found_and_not_blamed_on_the_language_model(self, run):
         report = run(3)
         assert [(found.tensor, found.side) for found in report.findings] == [("image_embeddings", "b")]
-        print(report.first)
 
     def test_without_an_image_the_headline_names_the_tower(self, run):
         assert re.match(r"AGREES, but .*vision_tower.* never ran", run(0).summary)
