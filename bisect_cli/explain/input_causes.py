@@ -121,9 +121,9 @@ def causes_by_trial(a: Maker, b: Maker, key: str) -> list[Cause]:
 
 def is_resampling(a: Maker, b: Maker, key: str) -> bool:
     """Whether the sides' pixels are about as near as those that the other side's processor makes with two filters."""
-    if not (a.own.own_resampling or b.own.own_resampling):
+    if not (a.source.description.own_resampling or b.source.description.own_resampling):
         return False
-    tried, target = (b, a) if a.own.own_resampling else (a, b)
+    tried, target = (b, a) if a.source.description.own_resampling else (a, b)
     if not tried.source.live or "image.resample" not in tried.own.settings:
         return False
     other = int(not tried.own.settings["image.resample"])  # the nearest pixel, unless that is its own

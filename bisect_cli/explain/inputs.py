@@ -10,7 +10,7 @@ import numpy as np
 from bisect_cli.case.types import Options, Prompt
 from bisect_cli.explain.input_causes import Maker, causes_by_settings, causes_by_trial, is_resampling
 from bisect_cli.judge.faults import Fault
-from bisect_cli.judge.inputs import ANOTHER_LIBRARY, EXACT, causes_in_arrays, distance
+from bisect_cli.judge.inputs import ANOTHER_LIBRARY, EXACT, causes_in_arrays, distance, padded_alone
 from bisect_cli.judge.recorded import Line
 from bisect_cli.judge.results import Cause, Finding, Note
 from bisect_cli.recording.inputs import processed
@@ -43,7 +43,7 @@ def compare_inputs(passes: Passes, options: Options) -> Inputs:
     notes: dict[str, str] = {}  # their kinds, by message
     faults: list[Fault] = []
     for (line, prompt), a, b in zip(asked, of_a, of_b):
-        notes |= dict.fromkeys(_unseen(a, b), STAGE)
+        notes |= dict.fromkeys(_unseen(a, b, _shows_only_pixels(passes)), STAGE)
         if a is None or b is None or matches(options.ignore, None, STAGE):
             continue
         if found := _finding(passes, options, line, prompt, a, b, notes):
@@ -52,13 +52,18 @@ def compare_inputs(passes: Passes, options: Options) -> Inputs:
     return Inputs(faults, [Note(kind=kind, message=message) for message, kind in list(notes.items())[:8]])
 
 
-def _unseen(a: Processed | None, b: Processed | None) -> Iterator[str]:
+def _shows_only_pixels(passes: Passes) -> bool:
+    """A side that does not show its towers has no further arrays of transformers', and perhaps another layout."""
+    return bool(passes.a.description.tower_format or passes.b.description.tower_format)
+
+
+def _unseen(a: Processed | None, b: Processed | None, only_pixels: bool) -> Iterator[str]:
     for name, own, other in (("A", a, b), ("B", b, a)):
         if own is None:
             yield f"{name} does not show what its processor makes, so the inputs were not compared."
             continue
         yield from own.notes
-        if other and not other.pixels_only and (lone := sorted(own.digests.keys() - other.digests.keys())):
+        if other and not only_pixels and (lone := sorted(own.digests.keys() - other.digests.keys())):
             yield f"Only {name}'s processor makes {', '.join(lone)}."
 
 
@@ -79,7 +84,7 @@ def _finding(
     allowed = EXACT if a.maker and a.maker == b.maker else ANOTHER_LIBRARY
     for key in sorted(keys, key=lambda key: -makers[0].own.arrays[key].size * _is_float(makers[0], key)):
         first, second = (maker.own.arrays[key] for maker in makers)
-        if (a.pixels_only or b.pixels_only) and not same_layout(first, second):
+        if _shows_only_pixels(passes) and not same_layout(first, second):
             notes[f"The sides lay their {key} out in different ways, so they were not compared."] = STAGE
             continue
         error = distance(first, second)
@@ -94,6 +99,7 @@ def _finding(
         if causes or error > limit:
             shapes = f"{key} is {list(first.shape)} on A and {list(second.shape)} on B"
             facts = [shapes] * (first.shape != second.shape) + [_counted(counts)] * (counts[0] != counts[1])
+            facts += [f"only {name}'s is padded with one colour" for name in padded_alone(first, second)]
             return _found(line, prompt, key, causes, facts, error, limit)
         notes[f"The sides' {key} differ as two libraries' rounding may (error {error:.2g})."] = STAGE
     if counts[0] == counts[1]:

@@ -39,6 +39,18 @@ def coarse(pixels: np.ndarray) -> np.ndarray:
     return pixels
 
 
+def padded_alone(a: np.ndarray, b: np.ndarray) -> list[str]:
+    """The side, if any, whose image has opposite edges of one colour that the other's lacks."""
+
+    def flat_edges(pixels: np.ndarray) -> set[int]:
+        is_image = pixels.ndim >= 3 and pixels.shape[-3] == len(_COLOURS)
+        edges = {axis: pixels.take([0, -1], axis) for axis in (-2, -1) if is_image}
+        return {axis for axis, edge in edges.items() if not np.ptp(edge, axis=(-2, -1)).any()}
+
+    first, second = flat_edges(a), flat_edges(b)
+    return ["A"] * (first > second) + ["B"] * (second > first)
+
+
 def causes_in_arrays(key: str, a: np.ndarray, b: np.ndarray, of_images: bool) -> list[Cause]:
     """A cause counts if it turns A's array into B's."""
     a, b = np.squeeze(a), np.squeeze(b)

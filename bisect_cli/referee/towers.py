@@ -90,9 +90,7 @@ def _replayed(
     failures = {side: list(towers.own_failures(measured[side], weights[side])) for side in _SIDES}
     names = [each.point.name for each in (*measured["b"], *measured["a"])]
     alike = {each.point.name for each in failures["a"] if _are_level(traces, line, each, measured["b"])}
-    for side in _SIDES:
-        for each in (each for each in measured[side] if each.point.span):
-            evidence.spans[side] = each.point.span
+    evidence.spans |= {k: each.point.span for k in _SIDES for each in measured[k] if each.point.span}
     for each in measured["b"]:
         evidence.compared[each.point.name] = each.point
         evidence.sampled |= each.point.sampled

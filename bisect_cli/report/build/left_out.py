@@ -46,7 +46,7 @@ def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[No
 
 def unrun_parts(outcome: Outcome) -> list[Unrun]:
     """The largest first."""
-    parts = {}
+    parts: dict[str, Unrun] = {}
     for side in _SIDES:
         files = outcome.traces.of(side).manifest.description.files
         # A side names no layer of a tower that it runs without showing it.

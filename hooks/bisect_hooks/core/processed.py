@@ -28,10 +28,6 @@ class Processed:
     settings: dict[str, Any] = field(default_factory=dict)  # `image.size`, `audio.hop_length`, or the whole's
     maker: str = ""  # its classes, and their library's release
     notes: tuple[str, ...] = ()  # what it left out of a file
-    pixels_only: bool = False  # of its arrays it shows only those, and perhaps in a layout of its own
-    own_resampling: bool = (
-        False  # it resizes with code of its own, whatever filter the processor's config names
-    )
 
 
 def same_layout(a: np.ndarray, b: np.ndarray | None) -> bool:

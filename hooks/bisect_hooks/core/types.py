@@ -300,6 +300,7 @@ class Description:
     towers: tuple[str, ...] = ()  # the paths of the towers that it can run: see `core.towers`
     # Of a side that runs its towers without showing their points: the coarsest format that they compute in.
     tower_format: str | None = None
+    own_resampling: bool = False  # it resizes images with its own code, whatever filter the config names
     # "text", or of a model with no decoder: "embedding", "label", "score", "labels" (by token) or "features".
     gives: str = "text"
     labels: tuple[str, ...] = ()  # a classifier's

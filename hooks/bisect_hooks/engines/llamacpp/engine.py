@@ -99,6 +99,7 @@ class LlamaCpp(Engine):
             borders={"chunk": min(settings.get("n_ubatch", 512), model.setting("n_batch", 2048))},
             notes=tuple(self._notes),
             tower_format=self._projector.format if self._projector else None,
+            own_resampling=True,
             disturbed=bool(model.gpu),  # reading a node stops a GPU backend from fusing it with the next
         )
 
@@ -120,8 +121,6 @@ class LlamaCpp(Engine):
             digests_of(pixels),
             placeholders=(_NO_TOKEN,),
             maker=f"libmtmd {self._library.version()}",
-            pixels_only=True,
-            own_resampling=True,
         )
         return None if changes else made
 

@@ -60,7 +60,6 @@ def processed(made: dict[str, Any]) -> Processed:
         digests_of(arrays),
         placeholders=tuple(placeholders),
         maker=f"vLLM {vllm.__version__}",
-        pixels_only=True,
     )
 
 

@@ -76,6 +76,11 @@ def test_a_wrong_mean_does_not_pass_for_resampling(run):
     assert (report.first.stage, report.first.tensor) == ("inputs", "pixel_values")
 
 
+def test_an_image_that_it_pads_where_transformers_stretches_is_a_finding(run):
+    first = run(size=(200, 120)).first
+    assert first.stage == "inputs" and "only B's is padded" in first.shape
+
+
 def test_without_an_image_the_headline_names_the_tower(run):
     report = run(size=None)
     assert report.verdict == "agree" and "vision_tower" in report.summary
