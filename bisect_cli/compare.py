@@ -24,6 +24,7 @@ from bisect_cli.recording import symptom
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.plan import planned_sources
 from bisect_cli.recording.related import require_whole_checkpoint
+from bisect_cli.recording.resuming import resumable
 from bisect_cli.recording.sources import Sources, for_prompts
 from bisect_cli.referee.examine import layer_count
 from bisect_cli.referee.interface import Referee
@@ -81,12 +82,13 @@ def compare_in(
     if a.description.gives != "text" or b.description.gives != "text":
         report = compare_encoders(sources, passes, case)
         return report.model_copy(update={"warnings": [*report.warnings, *inputs.notes]})
-    outcome = _judged(sources, passes, case, confirming)
-    outcome = replace(outcome, warnings=[*outcome.warnings, *inputs.notes])
-    if any(note.kind == RESAMPLED for note in inputs.notes):  # then a large KL need not be rounding's
-        outcome = replace(outcome, decision=replace(outcome.decision, rounding=None))
-    if confirming:
-        outcome = _confirmed(sources, outcome)
+    with resumable(sources, case, progress):
+        outcome = _judged(sources, passes, case, confirming)
+        outcome = replace(outcome, warnings=[*outcome.warnings, *inputs.notes])
+        if any(note.kind == RESAMPLED for note in inputs.notes):  # then a large KL need not be rounding's
+            outcome = replace(outcome, decision=replace(outcome.decision, rounding=None))
+        if confirming:
+            outcome = _confirmed(sources, outcome)
     if inspect:
         inspect(outcome)
     return write_report(outcome)

@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.speed.large import make_large
 from benchmarks.speed.meter import Cost, measure
+from benchmarks.speed.no_side_a import no_side_a
 from benchmarks.speed.plain import short_prompt
 from benchmarks.speed.reference import write_model
 from bisect_cli.workers.models import resolve
@@ -227,6 +228,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], Lines]] = {
         many,
         bundle,
         large,
+        no_side_a,
     )
 }
 

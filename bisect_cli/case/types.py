@@ -24,6 +24,10 @@ class Side:
     # The settings of another side, in whose process this one is loaded, to save importing the same libraries.
     host: Mapping[str, Any] | None = None
 
+    @property
+    def is_reference(self) -> bool:
+        return self.settings.get("engine") == "reference"
+
 
 @dataclass(frozen=True)
 class Prompt:

@@ -1,4 +1,4 @@
-"""Runs both sides on the same tokens. A trace leads, else A; the other side is forced to follow."""
+"""Runs both sides on the same tokens. A trace leads, else A unless it is the reference; the other must follow."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class Passes:
     def __init__(self, a: Source, b: Source, case: Case, progress: Progress) -> None:
         self.a, self.b, self.progress, self._options = a, b, progress, case.options
         self.alone = a.live and b.live and a.side.settings == b.side.settings
-        self.leader: Letter = "b" if self.alone or (a.live and not b.live) else "a"
+        b_leads = self.alone or a.side.is_reference or (a.live and not b.live)
+        self.leader: Letter = "b" if b_leads else "a"
         self.follower: Letter = "a" if self.leader == "b" else "b"
         recording = self.source(self.leader).recording
         self.prompts = case.prompts or (requests.DEFAULT_PROMPT,)

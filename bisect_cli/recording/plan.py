@@ -50,6 +50,8 @@ def must_take_turns(case: Case) -> bool:
             return True
     if any(load.must_take_turns for load in gpu_loads(case)):
         return True
+    if case.a.is_reference:
+        return False  # it holds next to nothing, and B may take long to load
     return sum(need_of(side, case).memory for side in live) + RUNTIME_BYTES > _room()
 
 
@@ -83,6 +85,8 @@ def need_of(side: Side, case: Case) -> Need:
         config = read_json(model / "config.json")
         narrow = config.get("dtype", config.get("torch_dtype")) in ("bfloat16", "float16")
         spec = read_spec(override(config, family(side.settings, "config.")))
+    if side.is_reference:
+        stored = 0  # its weights stay on disk
     if spec is None:
         return Need(RUNTIME_BYTES + 2 * stored, known=False)
     default = "float32" if side.settings["engine"] == "jax" or not narrow else "bfloat16"

@@ -19,6 +19,7 @@ from bisect_cli.workers.models import resolve
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.runner import Runner
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.journal import Journal
 from bisect_hooks.core.model_files import read_model_files
 from bisect_hooks.core.names import label
 from bisect_hooks.core.recording import Job
@@ -36,6 +37,7 @@ class Sources:
 
     def __init__(self, pool: Pool, in_turn: bool = False) -> None:
         self.pool, self.in_turn = pool, in_turn
+        self.journal: Journal | None = None  # where the reference is side A
         self.renamings: dict[str, Renaming] = {}  # by a trace's path, for a worker that is told to read it
 
     def add(self, side: Side, fresh: bool = False) -> Source:
@@ -115,7 +117,7 @@ class Source:
         if self.folder is None:
             return None
         try:
-            checkpoint = Checkpoint(self.folder, family(self.settings, "config."))
+            checkpoint = Checkpoint(self.folder, family(self.settings, "config."), self.side.is_reference)
             for layer in (None, 0, len(checkpoint.spec.layers) - 1):
                 checkpoint.weights(layer)
             if self.description.updates:
@@ -145,6 +147,8 @@ class Source:
         if job.swap:
             theirs = self._sources.renamings.get(job.swap, Renaming())
             job = replace(job, swap_names=theirs, own_names=self.renaming)
+        if self.side.is_reference:
+            job = replace(job, journal=self._sources.journal)
         return self._renamed(self.runner.record(job, fresh or self._fresh))
 
     def rename(self, renaming: Renaming, trace: Trace) -> None:

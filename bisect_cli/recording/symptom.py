@@ -16,7 +16,7 @@ def own_outputs(passes: Passes, traces: Traces, needed: bool, watched: bool = Tr
     found = {"a": traces.a, "b": traces.b}
     for side in ("a", "b"):
         source, trace = passes.source(side), found[side]
-        if not source.live or (side == "a" and passes.alone):
+        if not source.live or (side == "a" and (passes.alone or source.side.is_reference)):
             continue
         asked = unforced(passes.work, passes.own_ids(side))
         same = all(

@@ -111,6 +111,8 @@ def reference_source(
     sources: Sources, folder: Path, shown: Mapping[str, Any], side: Source, b: Source
 ) -> Source:
     """A trace's settings are a stranger's, so only a live side lends its release."""
+    if side.side.is_reference and folder == side.folder:
+        return sources.add(Side("referee", side.side.settings))  # the same process
     settings: dict[str, Any] = {"engine": "reference", "model": str(folder)}
     settings |= {key: value for key, value in shown.items() if key.startswith("config.")}
     if classes := [

@@ -56,7 +56,7 @@ class DecoderReferee(Referee):
             values = {
                 n: w for n, w in self.checkpoint.weights(layer).items() if stage_of_weight(layer, n) == stage
             }
-            return TrueWeights(layer, values, {}, sides)
+            return TrueWeights(layer, values, {}, sides, on_disk=self.checkpoint.on_disk)
         if not replays:
             return super().true_weights(layer, stage, prints, replays)
         return TrueWeights(layer, self.weights(layer, list(prints["a"])), prints["a"], sides)

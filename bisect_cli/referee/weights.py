@@ -27,6 +27,7 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import CALIBRATED, Fingerprint, Weight
 
 WIDENED = 1 << 25  # values
+WIDENED_ON_DISK = 1 << 16  # where the weights are to stay in their files
 
 
 def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprint]]:
@@ -54,13 +55,14 @@ class TrueWeights:
         known: Mapping[str, Fingerprint],
         sides: Sequence[Mapping[str, Fingerprint]] = (),
         sound: Mapping[Letter, Collection[str]] | None = None,
+        on_disk: bool = False,
     ) -> None:
         """`sound` are, by side, the weights that are already known to be right."""
         self._sound = sound or {}
         # Widened once for both sides and every request, unless that would double a great deal of memory.
+        most = WIDENED_ON_DISK if on_disk else WIDENED
         self._whole = {
-            n: replace(w, values=widen(w.values)) if w.values.size <= WIDENED else w
-            for n, w in values.items()
+            n: replace(w, values=widen(w.values)) if w.values.size <= most else w for n, w in values.items()
         }
         self.layer, self._prints = layer, dict(known)
         self._prints |= {

@@ -82,6 +82,10 @@ class Pool:
         """A new empty folder, removed with the pool."""
         return self._folder.new()
 
+    @property
+    def keeps_results(self) -> bool:
+        return self._store is not None
+
     def drop_traces(self) -> None:
         """Between comparisons, or a long search fills the disk. The store keeps its own links to them."""
         for manifest in self._folder.path.glob("*/manifest.json"):

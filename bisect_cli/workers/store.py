@@ -61,7 +61,7 @@ class Store:
     def put(self, key: str, value: object, stamps: Mapping[str, str], folder: Path | None = None) -> None:
         """Does nothing if it cannot: the run has its answer either way."""
         files = sorted(folder.iterdir()) if folder else []
-        if UNKNOWN in stamps.values() or sum(map(size_of, files)) > _limit():
+        if UNKNOWN in stamps.values() or sum(map(size_of, files)) > size_limit():
             return
         place, draft = self._root / RESULTS / key, self._run.path / f"draft-{os.urandom(8).hex()}"
         with suppress(OSError):
@@ -89,11 +89,11 @@ class Store:
         total = 0
         for _, size, path in sorted(entries, reverse=True):
             total += size
-            if total > _limit():
+            if total > size_limit():
                 discard(path)
 
 
-def _limit() -> float:
+def size_limit() -> float:
     try:
         return float(os.environ.get("BISECT_CLI_CACHE_GB", DEFAULT_GB)) * 1e9
     except ValueError:

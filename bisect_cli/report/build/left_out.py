@@ -28,6 +28,12 @@ def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[No
         yield from _unreached(differences)
         yield from _disobeyed(outcome)
     yield from _loops(outcome)
+    parted = any(answer.a.tokens[:-1] != answer.fed[:-1] for answer in outcome.survey.answers.values())
+    if parted and outcome.case.a.is_reference:
+        message = (
+            "A did not generate on its own. Each of its tokens is its first choice after B's earlier ones."
+        )
+        yield Note(kind="generation", message=message)
     if any(answer.unjudged_choice for answer in outcome.survey.answers.values()):
         message = (
             "Both sides change their logits in ways that they do not declare, so their different choices were "

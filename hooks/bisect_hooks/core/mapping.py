@@ -13,6 +13,14 @@ import sys
 import weakref
 from typing import BinaryIO
 
+import numpy as np
+
+_LARGE = 1 << 17  # bytes in an array that is worth looking up
+_FOLIO = 2 << 20  # the system may map this much round a page that is read
+_maps: dict[
+    int, tuple[int, str]
+] = {}  # by address: the size, and what tells this state of this file from others
+
 if sys.platform == "win32":
 
     class MappedFile:
@@ -34,16 +42,51 @@ else:
         """`data` is read-only. The map lasts as long as any view of it, even if the file is deleted."""
 
         def __init__(self, file: BinaryIO) -> None:
-            size = os.fstat(file.fileno()).st_size
+            status = os.fstat(file.fileno())
+            size = status.st_size
             if size == 0:
                 raise ValueError("an empty file cannot be mapped")
             self._address = _LIBC.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
             if self._address == _FAILED:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             memory = (ctypes.c_ubyte * size).from_address(self._address)
-            weakref.finalize(memory, _LIBC.munmap, self._address, size).atexit = False
+            weakref.finalize(memory, _unmap, self._address, size).atexit = False
+            _maps[self._address] = size, f"{status.st_ino}:{size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
             self.data = memoryview(memory).cast("B").toreadonly()
 
         def release(self) -> None:
             """Give the pages read so far back to the system. Views stay valid."""
             _LIBC.madvise(self._address, len(self.data), mmap.MADV_DONTNEED)
+
+    def _unmap(address: int, size: int) -> None:
+        del _maps[address]
+        _LIBC.munmap(address, size)
+
+
+def release(values: np.ndarray) -> None:
+    """If it is a large view of a file, give its pages back to the system. It stays valid."""
+    if sys.platform != "win32" and (found := _map_of(values)):
+        address, size, _ = found
+        start = values.ctypes.data
+        stop = start + sum((count - 1) * step for count, step in zip(values.shape, values.strides))
+        start, stop = (
+            max(start // _FOLIO * _FOLIO, address),
+            min((stop // _FOLIO + 1) * _FOLIO, address + size),
+        )
+        _LIBC.madvise(start, max(stop - start, 0), mmap.MADV_DONTNEED)
+
+
+def place_of(values: np.ndarray) -> str | None:
+    """For a large view of a file: words that are the same in any process, for as long as the file is."""
+    if not (found := _map_of(values)):
+        return None
+    address, _, stamp = found
+    return f"{stamp} {values.ctypes.data - address} {values.shape} {values.strides} {values.itemsize}"
+
+
+def _map_of(values: np.ndarray) -> tuple[int, int, str] | None:
+    if not isinstance(values, np.ndarray) or values.nbytes < _LARGE:
+        return None
+    start = values.ctypes.data
+    found = ((address, *rest) for address, rest in _maps.copy().items() if 0 <= start - address < rest[0])
+    return next(found, None)

@@ -14,6 +14,7 @@ import numpy as np
 from bisect_hooks.core.engine import Engine, Replaying, composite_of, not_taken
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
+from bisect_hooks.core.journal import Journal, keeping
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.names import TOWER, label
 from bisect_hooks.core.operators import Probe
@@ -40,16 +41,18 @@ class Job:
     launch: str = ""  # for the manifest
     probe: Probe | None = None
     temporary: bool = False  # only this release will read the trace
+    journal: Journal | None = None  # of the reference, where it is side A
 
 
 def record(engine: Engine, job: Job, folder: Path) -> None:
     _check_fit(engine, job.requests)
-    if job.replay and job.swap:
-        engine.replay(Trace(Path(job.swap)).rename(job.swap_names), job.requests, job.replay, folder)
-        return
-    _check_taken(engine, job.requests)
-    with engine.probing(job.probe, folder) if job.probe else nullcontext():
-        _record_run(engine, job, folder)
+    with keeping(job.journal) if job.journal else nullcontext():
+        if job.replay and job.swap:
+            engine.replay(Trace(Path(job.swap)).rename(job.swap_names), job.requests, job.replay, folder)
+            return
+        _check_taken(engine, job.requests)
+        with engine.probing(job.probe, folder) if job.probe else nullcontext():
+            _record_run(engine, job, folder)
 
 
 def _record_run(engine: Engine, job: Job, folder: Path) -> None:
@@ -82,9 +85,10 @@ def _record_run(engine: Engine, job: Job, folder: Path) -> None:
 def fingerprints(engine: Engine) -> dict[str, Fingerprint]:
     spec, operations = engine.spec(), engine.describe().operations
     layers = dict.fromkeys([None, *range(len(spec.layers) if spec else 0), *(op.layer for op in operations)])
+    is_matched = bool(operations) and engine.describe().engine != "reference"  # others are matched with it
     return {
         label(layer, name): replace(
-            fingerprint(weight), extremes=extremes(weight.values) if operations else ()
+            fingerprint(weight), extremes=extremes(weight.values) if is_matched else ()
         )
         for layer in layers
         for name, weight in engine.weights(layer).items()

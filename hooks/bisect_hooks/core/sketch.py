@@ -9,6 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_hooks.core.formats import round_to, widen
+from bisect_hooks.core.journal import remembered
+from bisect_hooks.core.mapping import release
 from bisect_hooks.core.types import Fingerprint, Weight
 
 SKETCH_WIDTH = 16  # estimates a distance to within about 20%
@@ -30,13 +32,23 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
     def read(block: np.ndarray) -> np.ndarray:
         return widen(block) if rounded_to is None else round_to(block, rounded_to)
 
+    def from_right(matrix: np.ndarray) -> np.ndarray:
+        right, count, rows = projection(matrix.shape[1], 4), max(_BLOCK // max(matrix.shape[1], 1), 1), []
+        for start in range(0, len(matrix), count):
+            rows.append(read(matrix[start : start + count]) @ right)
+            release(matrix[start : start + count])
+        return np.concatenate(rows)
+
     with np.errstate(all="ignore"):
         if values.ndim < 2:
             return read(values.reshape(-1)) @ projection(values.size)
-        matrix = values.reshape(-1, values.shape[-1])
-        right, block = projection(matrix.shape[1], 4), max(_BLOCK // max(matrix.shape[1], 1), 1)
-        rows = [read(matrix[start : start + block]) @ right for start in range(0, len(matrix), block)]
-        return (projection(len(matrix), 8).T.astype(np.float64) @ np.concatenate(rows)).reshape(-1)
+        # Experts are taken one by one: they may lie apart, and joining them would copy them.
+        matrices = list(values) if values.ndim == 3 and values.size > _BLOCK else None
+        matrices = matrices or [values.reshape(-1, values.shape[-1])]
+        rows = np.concatenate(
+            [remembered(functools.partial(from_right, m), f"sketch {rounded_to}", m) for m in matrices]
+        )
+        return (projection(len(rows), 8).T.astype(np.float64) @ rows).reshape(-1)
 
 
 def extremes(values: np.ndarray) -> tuple[float, ...]:

@@ -21,7 +21,7 @@ def fetch_weights(engine: Engine, layer: int | None, names: Sequence[str]) -> di
         held |= engine.weights(layer)
     if any(name.endswith(UPDATE) for name in names):
         held |= {name + UPDATE: update for name, update in engine.updates(layer).items()}
-    return {name: held[name] for name in names if name in held}
+    return {name: replace(held[name], values=np.asarray(held[name].values)) for name in names if name in held}
 
 
 def split_like(parts: Mapping[str, Weight], whole: np.ndarray) -> dict[str, Weight]:

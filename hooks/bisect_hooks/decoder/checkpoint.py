@@ -12,6 +12,7 @@ import numpy as np
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import STORED
+from bisect_hooks.core.stacked import Stacked
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder.config import override, read_spec
@@ -66,8 +67,11 @@ def required_weight_files(folder: Path) -> list[Path]:
 class Checkpoint:
     """Weights are read on request, and only of a model that the decoder can express."""
 
-    def __init__(self, folder: Path, overrides: Mapping[str, Any] | None = None) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, overrides: Mapping[str, Any] | None = None, on_disk: bool = False
+    ) -> None:
+        """With `on_disk`, no layer is to be copied into memory, not even to stack its experts."""
+        self.folder, self.on_disk = folder, on_disk
         self.config = override(read_json(folder / "config.json"), overrides or {})
         self.spec = read_spec(self.config)
         if self.spec.unsupported:
@@ -186,7 +190,8 @@ class Checkpoint:
             return weights | _split(fused, {"gate": width, "up": width}, axis=1)
         each = [self._gated(f"{at}experts.{expert}.", width) for expert in range(count)]
         for name, first in each[0].items():
-            stacked = np.stack([expert[name].values for expert in each])
+            stack: Any = Stacked if self.on_disk else np.stack
+            stacked = stack([expert[name].values for expert in each])
             weights[name] = Weight(stacked, first.format, first.name.replace("experts.0.", "experts.*."))
         return weights
 

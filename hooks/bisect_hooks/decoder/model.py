@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
+import numpy as np
+
 from bisect_hooks.core.spec import Rope, Spec
 
 Array = Any
@@ -102,10 +104,23 @@ def route(m: Math, spec: Spec, router: Array) -> Array:
 
 
 def experts(m: Math, spec: Spec, w: Weights, x: Array, shares: Array) -> Array:
-    """Every expert runs on every token: plain, and slow when there are many."""
+    """Where shapes must be fixed, every expert runs on every token: plain, and slow when there are many."""
+    if m.xp is np:
+        return m.store("mlp_out", chosen_experts(m, spec, w, x, shares))
     outputs = mlp(m, spec, w, x.reshape(-1, x.shape[-1]), lambda _, inner: inner)  # [expert, token, hidden]
     shares = shares.reshape(-1, shares.shape[-1]).T[..., None]
     return m.store("mlp_out", m.xp.where(shares == 0, 0, shares * outputs).sum(0).reshape(x.shape))
+
+
+def chosen_experts(m: Math, spec: Spec, w: Weights, x: Array, shares: Array) -> Array:
+    """Each expert on its own tokens. One that no token chose is never read."""
+    tokens, shares = x.reshape(-1, x.shape[-1]), shares.reshape(-1, shares.shape[-1])
+    stacks = [name for name in w if name.removesuffix(".bias") in ("gate", "up", "mlp_out")]
+    total = np.zeros(tokens.shape, np.float32)
+    for expert in np.flatnonzero(shares.any(0)):
+        own, rows = {name: w[name][expert] for name in stacks}, np.flatnonzero(shares[:, expert])
+        total[rows] += shares[rows, expert, None] * mlp(m, spec, own, tokens[rows], lambda _, inner: inner)
+    return total.reshape(x.shape)
 
 
 def linear(m: Math, w: Weights, name: str, x: Array) -> Array:

@@ -14,6 +14,8 @@ import numpy as np
 
 from bisect_hooks.core.formats import round_input, widen
 from bisect_hooks.core.history import History, joinable_steps
+from bisect_hooks.core.journal import remembered
+from bisect_hooks.core.mapping import release
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder import model, rope
@@ -40,9 +42,7 @@ class Exact:
 
     def project(self, name: str, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
         x = round_input(x, self.input_formats.get(name), self.input_ranges.get(name))
-        step = max(_BLOCK // weight[..., 0, :].size, 1)
-        blocks = (weight[..., start : start + step, :] for start in range(0, weight.shape[-2], step))
-        return np.concatenate([x @ widen(block).swapaxes(-1, -2) for block in blocks], axis=-1)
+        return remembered(lambda: _product(x, weight), "project", weight, x)
 
     def erf(self, x: np.ndarray) -> np.ndarray:
         from scipy.special import erf  # slow to import, and few models need it
@@ -51,6 +51,15 @@ class Exact:
 
 
 EXACT = Exact()
+
+
+def _product(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    step, products = max(_BLOCK // weight[..., 0, :].size, 1), []
+    for start in range(0, weight.shape[-2], step):
+        block = weight[..., start : start + step, :]
+        products.append(x @ widen(block).swapaxes(-1, -2))
+        release(block)
+    return np.concatenate(products, axis=-1)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,36 +16,38 @@ from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.layout import Layout, Member
 from bisect_hooks.engines.torch.weights import find_weights
 
-_Part = tuple[str, Any, torch.Tensor]  # our name, the parameter, and the view of its stored values
-
 
 class AdaptedWeights:
     def __init__(self, folder: str | None, model: Any, layout: Layout, stored: StoredWeights) -> None:
         """`folder` is as in `Replaying.adapted`."""
-        self._stored = stored
-        self._parts: dict[int | None, list[tuple[str, _Part]]] = {}  # by layer, each with its path
+        self._stored, self._find = stored, partial(find_weights, model, layout)
+        self._parameters: dict[
+            int | None, dict[str, tuple[str, Any]]
+        ] = {}  # by layer and name, with its path
         self._folder = Path(folder or "")
         for layer in (None, *range(len(layout.layers))) if folder else ():
             if self._file(layer).is_file():
                 given = TensorFile(self._file(layer)).shapes
-                with stored.as_stored():
-                    self._parts[layer] = [
-                        (path, (name, parameters[0], view.detach()))
-                        for name, view, path, parameters in find_weights(model, layout, layer)
-                        if given.get(name) == view.shape and len(parameters) == 1
-                    ]
+                self._parameters[layer] = {
+                    name: (path, parameters[0])
+                    for name, view, path, parameters in self._find(layer)
+                    if given.get(name) == view.shape and len(parameters) == 1
+                }
 
-    def in_place(self, unit: Member) -> AbstractContextManager[None]:
+    @contextmanager
+    def in_place(self, unit: Member) -> Iterator[None]:
         """A table that the embedding and the head share may be adapted for one of them alone."""
-        parts = [part for path, part in self._parts.get(unit.layer, ()) if path.startswith(f"{unit.path}.")]
-        if not parts:
-            return nullcontext()
+        found = self._parameters.get(unit.layer, {}).items()
+        own = {name: parameter for name, (path, parameter) in found if path.startswith(f"{unit.path}.")}
+        if not own:
+            yield
+            return
         file, stored = TensorFile(self._file(unit.layer)), self._stored.of(unit.module)
-        values = {p: stored[p].to(torch.float32, copy=True) for p in {parameter for _, parameter, _ in parts}}
-        for name, parameter, view in parts:
-            start = view.storage_offset() - stored[parameter].storage_offset()
-            values[parameter].as_strided(view.shape, view.stride(), start).numpy()[...] = widen(file[name])
-        return self._stored.holding(values)
+        with self._stored.holding({p: stored[p].to(torch.float32, copy=True) for p in set(own.values())}):
+            for name, view, _, _ in self._find(unit.layer):
+                if name in own:
+                    view.detach().numpy()[...] = widen(file[name])
+            yield
 
     def _file(self, layer: int | None) -> Path:
         return self._folder / f"{layer}.safetensors"

@@ -37,8 +37,7 @@ def holding_by_name(
     }
     with ExitStack() as stack:
         stack.enter_context(stored.holding(copies))
-        with stored.widened(module):
-            found = find_weights(model, layout, layer)
+        found = find_weights(model, layout, layer)
         for name, view, path, parameters in found:
             if name not in weights or weights[name].values.shape != view.shape or parameters[0] not in copies:
                 continue

@@ -8,18 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from bisect_hooks.core.engine import Replaying
 from bisect_hooks.core.manifest import Manifest
 from bisect_hooks.core.measured import ReplayFacts
 from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.processed import recorded_inputs
 from bisect_hooks.core.settings import Settings
-from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
-from bisect_hooks.core.types import Description, Operation, Output, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Operation, Output, Request, Weight
 from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.fingerprints import AsHeld
 from bisect_hooks.engines.reference.side import is_foreign
@@ -44,10 +41,6 @@ class ReferenceEncoder(EncoderEngine):
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         with self._stored.as_stored():
             return super().weights(layer)
-
-    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
-        with self._stored.rounded(list(self._model.parameters()), lambda name: torch.float32):
-            return super().run(requests, watch, tap)
 
     def replay(self, side: Trace, requests: Sequence[Request], how: Replaying, folder: Path) -> None:
         writer = TraceWriter(folder)

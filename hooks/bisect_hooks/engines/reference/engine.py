@@ -18,10 +18,9 @@ from bisect_hooks.core.measured import ReplayFacts
 from bisect_hooks.core.names import label
 from bisect_hooks.core.processed import recorded_inputs
 from bisect_hooks.core.settings import Settings
-from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
-from bisect_hooks.core.types import Description, Output, Request, Tokens, Watch, Weight
+from bisect_hooks.core.types import Description, Output, Request, Weight
 from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.adapted import AdaptedWeights
 from bisect_hooks.engines.reference.encoder import ReferenceEncoder
@@ -68,8 +67,6 @@ class ReferenceEngine(TorchEngine):
         self._units = [member for member in self._layout.members if member.caller not in paths]
         self._as_held = AsHeld(self)
         self._ran: dict[tuple[Path, int, int], Ran] = {}  # by a trace's path, request and sequence
-        for module in {unit.module for unit in self._units}:
-            vars(module)["_call_impl"] = partial(self._call_widened, module, module._call_impl)
         self._fresh = Snapshot(model)
         with weights.as_stored():
             self._operations = tuple(operations_of(model, self._layout))
@@ -78,12 +75,9 @@ class ReferenceEngine(TorchEngine):
         return replace(super().describe(), engine="reference", operations=self._operations)
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
-        with self._stored.as_stored():
+        layers = self._layout.layers
+        with self._stored.as_stored(None if layer is None or layer >= len(layers) else layers[layer].module):
             return super().weights(layer)
-
-    def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
-        with self._stored.rounded(list(self._towers.parameters().values()), lambda name: torch.float32):
-            return super().run(requests, watch, tap)
 
     def replay(self, side: Trace, requests: Sequence[Request], how: Replaying, folder: Path) -> None:
         foreign = is_foreign(side)
@@ -165,10 +159,6 @@ class ReferenceEngine(TorchEngine):
             span.judge(drive)
         return Ran(span, span.outputs, judged=positions)
 
-    def _call_widened(self, module: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._stored.widened(module):
-            return call(*args, **kwargs)
-
     def _needs_steps(self, side: Trace) -> bool:
         """One prefill of all tokens is cheaper. But it shows no state, and some RoPEs change with the length."""
         kinds = " ".join(str(getattr(member, "rope_type", "")) for member in self._model.modules())
@@ -202,7 +192,7 @@ class ReferenceEngine(TorchEngine):
                     stack.enter_context(unit.module.register_forward_hook(offer))
             for module, unit in {unit.module: unit for unit in reversed(self._units)}.items():
                 call = partial(replay.call, unit, partial(type(module)._call_impl, module))
-                call = partial(_call_holding, held, adapted, unit, partial(self._call_widened, module, call))
+                call = partial(_call_holding, held, adapted, unit, call)
                 stack.enter_context(substituted(vars(module), "_call_impl", call))
             stack.enter_context(
                 self._model.register_forward_pre_hook(partial(_keep_logits, steps_at_once), with_kwargs=True)

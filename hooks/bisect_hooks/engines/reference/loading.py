@@ -1,27 +1,69 @@
-"""Builds the model in float32 round weights that stay in the format of their files."""
+"""Builds the model in float32 round weights that stay in their files."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers.modeling_utils
 from torch import nn
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tensorfile import TensorFile
+from bisect_hooks.engines.reference.deferred import Deferred, from_file
 from bisect_hooks.engines.reference.weights import StoredWeights
+from bisect_hooks.engines.torch.config import RELEASE
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.quantized.checkpoint import quantization_config
+from bisect_hooks.engines.torch.state import substituted
 
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
 
 
 def load_reference(settings: Settings) -> tuple[Any, StoredWeights]:
+    if quantization_config(Path(settings["model"])):
+        raise Refusal(f"{settings['model']} is quantised. Name the original with --referee MODEL.")
+    if RELEASE < (5,):
+        return _load_mapped(settings)
+    with substituted(vars(transformers.modeling_utils), "safe_open", _DeferredFile):
+        model = _load(settings, "float32")
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            module._buffers[name] = buffer.read() if isinstance(buffer, Deferred) else buffer
+    stored = {
+        name: parameter.as_stored() if isinstance(parameter, Deferred) else parameter.data
+        for name, parameter in model.named_parameters()
+    }
+    _give_empty_parameters(model, like=model)
+    return model, StoredWeights(model, stored)
+
+
+class _DeferredFile(AbstractContextManager["_DeferredFile"]):
+    """In the place of safetensors' reader. transformers then renames and converts weights without reading any."""
+
+    def __init__(self, path: str, *args: Any, **kwargs: Any) -> None:
+        self._file = TensorFile(Path(path))
+
+    def __exit__(self, *exception: object) -> None:
+        """The file stays mapped for as long as a weight needs it."""
+
+    def keys(self) -> list[str]:
+        return list(self._file.shapes)
+
+    def get_slice(self, key: str) -> torch.Tensor:
+        values, code = self._file[key], self._file.code(key)
+        if code == "F32" or code in _NARROW:
+            return from_file(values, getattr(torch, _NARROW.get(code, "float32")))
+        return torch.tensor(values)
+
+
+def _load_mapped(settings: Settings) -> tuple[Any, StoredWeights]:
+    """Before release 5, transformers converts no weights, and leaves those that it need not cast mapped."""
     files = [TensorFile(path) for path in sorted(Path(settings["model"]).glob("*.safetensors"))]
     codes = {key: file.code(key) for file in files for key in file.shapes}
     narrow = {_NARROW[code] for code in codes.values() if code in _NARROW}
@@ -45,8 +87,6 @@ def _load(settings: Settings, dtype: str) -> Any:
     model, unloaded, _ = load_model({**settings, "dtype": dtype, "attention": "eager"})
     if unloaded:
         raise Refusal(f"{settings['model']} lacks the weight {unloaded[0]}. Use a whole checkpoint.")
-    if quantization_config(Path(settings["model"])):
-        raise Refusal(f"{settings['model']} is quantised. Name the original with --referee MODEL.")
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")
     return model.requires_grad_(False)
@@ -60,18 +100,22 @@ def _skeleton(loaded: Any, exact: dict[str, torch.Tensor]) -> Any:
             setattr(part, key, torch.float32)
     with _parameters_without_values():
         model = type(loaded)(config)
-    # Parameters that are tied in the loaded model are tied here, and no others.
-    made: dict[int, nn.Parameter] = {}
-    for name, parameter in loaded.named_parameters(remove_duplicate=False):
-        path, _, own = name.rpartition(".")
-        new = made.setdefault(id(parameter), nn.Parameter(torch.empty(0), requires_grad=False))
-        setattr(model.get_submodule(path), own, new)
+    _give_empty_parameters(model, like=loaded)
     saved = loaded.state_dict(keep_vars=True)
     for name, buffer in model.named_buffers():
         if name in saved:
             buffer.data = exact.get(name, saved[name]).to(buffer.dtype)
     model.generation_config = getattr(loaded, "generation_config", None)
     return model.eval()
+
+
+def _give_empty_parameters(model: Any, like: Any) -> None:
+    """Those that are tied in `like` are tied here, and no others."""
+    made: dict[int, nn.Parameter] = {}
+    for name, parameter in list(like.named_parameters(remove_duplicate=False)):
+        path, _, own = name.rpartition(".")
+        new = made.setdefault(id(parameter), nn.Parameter(torch.empty(0), requires_grad=False))
+        setattr(model.get_submodule(path), own, new)
 
 
 @contextmanager

@@ -146,7 +146,6 @@ class TowerReplay:
         try:
             with (
                 self._as_held(list(unit.module.parameters())),
-                self._weights.widened(unit.module),
                 _without_collectors([unit.module]) as collectors,
             ):
                 output = self._on_recorded_tiles(unit, function, args, kwargs)

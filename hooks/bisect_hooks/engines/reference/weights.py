@@ -1,39 +1,58 @@
-"""Keeps a model's weights as the checkpoint stores them, and gives a module another format only while it runs."""
+"""Leaves a model's large weights in the checkpoint's files, and shows each in the format that is asked for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from bisect_hooks.engines.reference.deferred import Deferred
 
 _SMALL = 1 << 16  # values in a weight that is simply kept in float32
-_BLOCK = 1 << 22  # values of a table of embeddings that are widened at a time
+
+
+class _OnDisk(nn.Parameter):
+    """Its own data is one NaN of the right shape and format. Whatever uses it gets `deferred` in its place."""
+
+    deferred: Deferred
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.linear and args[0].ndim > 2:
+            # Of rows that lie apart, torch would make a batched product, which needs the weight whole.
+            rows = function(args[0].reshape(-1, args[0].shape[-1]), *args[1:], **(kwargs or {}))
+            return rows.view(*args[0].shape[:-1], rows.shape[-1])
+        if function.__name__ not in ("__set__", "requires_grad_"):
+            args, kwargs = tree_map_only(_OnDisk, lambda parameter: parameter.deferred, (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))
 
 
 class StoredWeights:
-    """At rest, a large parameter is one float32 NaN of the right shape: code that asks for its format gets float32."""
+    """At rest, every parameter is in float32."""
 
     def __init__(self, model: nn.Module, stored: Mapping[str, torch.Tensor]) -> None:
-        """`stored` has each of the model's parameters, by name."""
+        """`stored` has each of the model's parameters, by name, in the checkpoint's format."""
         self._stored: dict[nn.Parameter, torch.Tensor] = {}
         self.names: dict[nn.Parameter, str] = {}
         for name, parameter in model.named_parameters():
-            values = self._stored[parameter] = stored[name]
-            self.names[parameter] = name
-            if values.dtype not in (torch.bfloat16, torch.float16):
-                parameter.data = values
-            elif values.numel() <= _SMALL:
-                parameter.data = values.float()
-            else:
-                parameter.data = torch.full((), torch.nan).expand(values.shape)
+            values = stored[name]
+            if values.numel() <= _SMALL or not values.is_floating_point():
+                values = _in_memory(values)
+            elif not isinstance(values, Deferred):
+                values = Deferred(values)
+            self._stored[parameter], self.names[parameter] = values, name
+            _show(parameter, values.float() if values.is_floating_point() else values)
         self.formats = {str(values.dtype).removeprefix("torch.") for values in self._stored.values()}
 
-    def of(self, module: nn.Module) -> dict[nn.Parameter, torch.Tensor]:
-        return {p: self._stored[p] for p in module.parameters() if p in self._stored}
+    def of(self, module: nn.Module) -> Mapping[nn.Parameter, torch.Tensor]:
+        """Each is read when it is first looked up."""
+        return _Read({p: self._stored[p] for p in module.parameters() if p in self._stored})
 
     @contextmanager
     def holding(self, values: Mapping[nn.Parameter, torch.Tensor]) -> Iterator[None]:
@@ -41,21 +60,10 @@ class StoredWeights:
         before = {parameter: self._stored[parameter] for parameter in values}
         self._stored.update(values)
         try:
-            with self._replaced([p for p in values if not self._is_resting(p)], values.__getitem__):
+            with self._replaced(list(values), values.__getitem__):
                 yield
         finally:
             self._stored.update(before)
-
-    @contextmanager
-    def widened(self, module: nn.Module) -> Iterator[None]:
-        # A vocabulary's table is larger than a layer, and is only looked up or multiplied by.
-        is_table = isinstance(module, nn.Embedding | nn.Linear) and self._is_resting(module.weight)
-        parameters = [
-            p for p in module.parameters() if self._is_resting(p) and not (is_table and p is module.weight)
-        ]
-        table = _Table(module.weight, self._stored[module.weight]) if is_table else nullcontext()
-        with self._replaced(parameters, lambda p: self._stored[p].float()), table:
-            yield
 
     def narrowed(self, module: nn.Module, dtype_of: Callable[[str], torch.dtype]) -> Any:
         parameters = [p for p in module.parameters() if p.is_floating_point() and p in self._stored]
@@ -66,39 +74,50 @@ class StoredWeights:
         floats = [p for p in parameters if p.is_floating_point() and p in self._stored]
         return self._replaced(floats, lambda p: self._stored[p].to(dtype_of(self.names[p])).float())
 
-    def as_stored(self) -> Any:
-        return self._replaced(list(self._stored), self._stored.__getitem__)
-
-    def _is_resting(self, parameter: nn.Parameter) -> bool:
-        return parameter in self._stored and parameter.numel() > _SMALL and not any(parameter.stride())
+    def as_stored(self, module: nn.Module | None = None) -> Any:
+        """The module's parameters, or else all."""
+        parameters = self._stored if module is None else [p for p in module.parameters() if p in self._stored]
+        return self._replaced(list(parameters), self._stored.__getitem__)
 
     @contextmanager
     def _replaced(
         self, parameters: list[nn.Parameter], make: Callable[[nn.Parameter], torch.Tensor]
     ) -> Iterator[None]:
-        before = [parameter.data for parameter in parameters]
+        before = [p.deferred if isinstance(p, _OnDisk) else p.data for p in parameters]
         try:
             for parameter in parameters:
-                parameter.data = make(parameter)
+                _show(parameter, make(parameter))
             yield
         finally:
-            for parameter, data in zip(parameters, before):
-                parameter.data = data
+            for parameter, values in zip(parameters, before):
+                _show(parameter, values)
 
 
-class _Table(TorchFunctionMode):
-    """Looks rows up in a stored table, or multiplies by it, in float32."""
+class _Read(Mapping[nn.Parameter, torch.Tensor]):
+    def __init__(self, stored: dict[nn.Parameter, torch.Tensor]) -> None:
+        self._values = stored
 
-    def __init__(self, parameter: nn.Parameter, stored: torch.Tensor) -> None:
-        super().__init__()
-        self._parameter, self._stored = parameter, stored
+    def __getitem__(self, parameter: nn.Parameter) -> torch.Tensor:
+        values = self._values[parameter] = _in_memory(self._values[parameter])
+        return values
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(args) > 1 and args[1] is self._parameter and self._parameter.dtype is torch.float32:
-            if function is nn.functional.embedding:
-                return self._stored[args[0]].float()
-            if function is nn.functional.linear:
-                blocks = self._stored.split(max(_BLOCK // self._stored.shape[1], 1))
-                product = torch.cat([function(args[0], block.float()) for block in blocks], dim=-1)
-                return product if len(args) < 3 or args[2] is None else product + args[2]
-        return function(*args, **(kwargs or {}))
+    def __iter__(self) -> Iterator[nn.Parameter]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def _in_memory(values: torch.Tensor) -> torch.Tensor:
+    with _disable_current_modes():
+        return values.read() if isinstance(values, Deferred) else values
+
+
+def _show(parameter: Any, values: torch.Tensor) -> None:
+    """The parameter stays the same object, since modules share it and it is a key here."""
+    parameter.__class__ = nn.Parameter
+    if isinstance(values, Deferred):
+        parameter.data = torch.full((), torch.nan, dtype=values.dtype).expand(values.shape)
+        parameter.__class__, parameter.deferred = _OnDisk, values
+    else:
+        parameter.data = values

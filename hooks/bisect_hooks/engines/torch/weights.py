@@ -45,7 +45,7 @@ def find_weights(model: Any, layout: Layout, layer: int | None) -> list[_Found]:
 def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | None) -> dict[str, Weight]:
     return {
         name: Weight(
-            to_host(values),
+            weight_on_host(values),
             format_of(values.dtype),
             path,
             autocast if name in LINEARS else None,
@@ -54,6 +54,12 @@ def read_weights(model: Any, layout: Layout, layer: int | None, autocast: str | 
         for name, values, path, parameters in find_weights(model, layout, layer)
         if values.dtype in PLAIN and not values.is_meta
     }
+
+
+def weight_on_host(values: torch.Tensor) -> Any:
+    """The reference's weights are still in their files, and know how to show themselves."""
+    values = values.detach()
+    return values.on_host() if hasattr(values, "on_host") else to_host(values)
 
 
 def _holder(path: str, module: Any) -> tuple[str, Any]:
