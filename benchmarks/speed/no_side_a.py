@@ -1,4 +1,4 @@
-"""A recording judged against a checkpoint on disk: random bfloat16 weights, 32 layers, some 8 GB, deleted afterwards."""
+"""A recording judged against a checkpoint on disk: random bfloat16 weights, 32 layers, some 8 GB."""
 
 from __future__ import annotations
 
