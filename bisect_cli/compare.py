@@ -22,7 +22,7 @@ from bisect_cli.judge.verdict import Demands, decide
 from bisect_cli.progress import Progress, silent
 from bisect_cli.recording import symptom
 from bisect_cli.recording.passes import Passes, Traces
-from bisect_cli.recording.plan import planned_sources
+from bisect_cli.recording.plan import planned_sources, require_one_process
 from bisect_cli.recording.related import require_whole_checkpoint
 from bisect_cli.recording.resuming import resumable
 from bisect_cli.recording.sources import Sources, for_prompts
@@ -64,6 +64,7 @@ def compare_in(
         raise CaseError(
             "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
         )
+    require_one_process(case)
     case = with_lenders(case)
     recorded = [Trace(side.trace) for side in (case.a, case.b) if side.trace]
     side_a, side_b = (for_prompts(side, case.prompts, recorded) for side in (case.a, case.b))

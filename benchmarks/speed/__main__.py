@@ -102,14 +102,6 @@ def reference(options: argparse.Namespace) -> Lines:
             f"cold run over plain, pythia-70m, {length:,} tokens",
             against_plain(*sides("torch", model), length),
         )
-    with tempfile.TemporaryDirectory() as folder:
-        sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24}
-        held = json.loads(
-            measure([sys.executable, "-m", "benchmarks.speed.reference", folder, json.dumps(sizes)]).stdout
-        )
-    peak, layer, whole = (held[key] >> 20 for key in ("peak", "layer", "model"))
-    words = f"{peak} MB; in float32 a layer is {layer} MB, and the model {whole} MB"
-    yield "memory that the reference allocates for a bfloat16 checkpoint", words
 
 
 def forward(options: argparse.Namespace) -> Lines:

@@ -42,6 +42,16 @@ def planned_sources(pool: Pool, case: Case) -> Sources:
     return Sources(pool, must_take_turns(case))
 
 
+def require_one_process(case: Case) -> None:
+    """Each rank would do all of the work, and write the same report."""
+    is_rank = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if is_rank and case.a.is_reference:
+        raise CaseError(
+            "The layers cannot be judged on several ranks. Run this command once, without torchrun, on any "
+            "host that has the checkpoint: it is never loaded whole."
+        )
+
+
 def must_take_turns(case: Case) -> bool:
     live = _live(case)
     for side in live:

@@ -11,6 +11,7 @@ import numpy as np
 from bisect_hooks.core.formats import round_to, widen
 from bisect_hooks.core.journal import remembered
 from bisect_hooks.core.mapping import release
+from bisect_hooks.core.stacked import Stacked
 from bisect_hooks.core.types import Fingerprint, Weight
 
 SKETCH_WIDTH = 16  # estimates a distance to within about 20%
@@ -43,8 +44,8 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
         if values.ndim < 2:
             return read(values.reshape(-1)) @ projection(values.size)
         # Experts are taken one by one: they may lie apart, and joining them would copy them.
-        matrices = list(values) if values.ndim == 3 and values.size > _BLOCK else None
-        matrices = matrices or [values.reshape(-1, values.shape[-1])]
+        by_expert = isinstance(values, Stacked) or (values.ndim == 3 and values.size > _BLOCK)
+        matrices = list(values) if by_expert else [values.reshape(-1, values.shape[-1])]
         rows = np.concatenate(
             [remembered(functools.partial(from_right, m), f"sketch {rounded_to}", m) for m in matrices]
         )

@@ -16,13 +16,15 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.engines.reference.deferred import Deferred, from_file
-from bisect_hooks.engines.reference.weights import StoredWeights
+from bisect_hooks.engines.reference.weights import SMALL, StoredWeights
 from bisect_hooks.engines.torch.config import RELEASE
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.quantized.checkpoint import quantization_config
 from bisect_hooks.engines.torch.state import substituted
 
 _NARROW = {"BF16": "bfloat16", "F16": "float16"}
+_LOADED = "_is_hf_initialized"  # transformers fills a tensor without this mark anew
+_FORMAT = "format_in_file"
 
 
 def load_reference(settings: Settings) -> tuple[Any, StoredWeights]:
@@ -30,15 +32,13 @@ def load_reference(settings: Settings) -> tuple[Any, StoredWeights]:
         raise Refusal(f"{settings['model']} is quantised. Name the original with --referee MODEL.")
     if RELEASE < (5,):
         return _load_mapped(settings)
-    with substituted(vars(transformers.modeling_utils), "safe_open", _DeferredFile):
+    with (
+        substituted(vars(transformers.modeling_utils), "safe_open", _DeferredFile),
+        nn.modules.module.register_module_parameter_registration_hook(_read_small_parameter),
+        nn.modules.module.register_module_buffer_registration_hook(_read_buffer),
+    ):
         model = _load(settings, "float32")
-    for module in model.modules():
-        for name, buffer in module._buffers.items():
-            module._buffers[name] = buffer.read() if isinstance(buffer, Deferred) else buffer
-    stored = {
-        name: parameter.as_stored() if isinstance(parameter, Deferred) else parameter.data
-        for name, parameter in model.named_parameters()
-    }
+    stored = {name: _as_stored(parameter) for name, parameter in model.named_parameters()}
     _give_empty_parameters(model, like=model)
     return model, StoredWeights(model, stored)
 
@@ -60,6 +60,29 @@ class _DeferredFile(AbstractContextManager["_DeferredFile"]):
         if code == "F32" or code in _NARROW:
             return from_file(values, getattr(torch, _NARROW.get(code, "float32")))
         return torch.tensor(values)
+
+
+def _read_small_parameter(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+    """Some models write to their small tensors as they load."""
+    if not isinstance(parameter, Deferred) or parameter.numel() > SMALL:
+        return None
+    read = nn.Parameter(parameter.read(), requires_grad=False)
+    vars(read).update({_LOADED: getattr(parameter, _LOADED, False), _FORMAT: parameter.as_stored().dtype})
+    return read
+
+
+def _read_buffer(module: nn.Module, name: str, buffer: Any) -> torch.Tensor | None:
+    if not isinstance(buffer, Deferred):
+        return None
+    read = buffer.read()
+    setattr(read, _LOADED, getattr(buffer, _LOADED, False))
+    return read
+
+
+def _as_stored(parameter: nn.Parameter) -> torch.Tensor:
+    if isinstance(parameter, Deferred):
+        return parameter.as_stored()
+    return parameter.data.to(getattr(parameter, _FORMAT, parameter.dtype))
 
 
 def _load_mapped(settings: Settings) -> tuple[Any, StoredWeights]:

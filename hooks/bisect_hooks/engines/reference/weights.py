@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from bisect_hooks.engines.reference.deferred import Deferred
 
-_SMALL = 1 << 16  # values in a weight that is simply kept in float32
+SMALL = 1 << 16  # values in a weight that is simply kept in float32
 
 
 class _OnDisk(nn.Parameter):
@@ -42,7 +42,7 @@ class StoredWeights:
         self.names: dict[nn.Parameter, str] = {}
         for name, parameter in model.named_parameters():
             values = stored[name]
-            if values.numel() <= _SMALL or not values.is_floating_point():
+            if values.numel() <= SMALL or not values.is_floating_point():
                 values = _in_memory(values)
             elif not isinstance(values, Deferred):
                 values = Deferred(values)
