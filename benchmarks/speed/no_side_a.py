@@ -1,4 +1,4 @@
-"""A recording judged against a checkpoint on disk: random bfloat16 weights, 32 layers, some 8 GB."""
+"""A recording judged against a checkpoint on disk: random bfloat16 weights, 32 layers, over 6 GB."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ SIZES = {"num_hidden_layers": 32, "vocab_size": 32768, "num_attention_heads": 16
 MIXTURE = {"hidden_size": 1024, "num_experts": 64, "num_experts_per_tok": 2}
 MODELS: dict[str, dict[str, Any]] = {
     # The built-in decoder referees the first two, and transformers the others.
-    "llama": {"hidden_size": 3072, "intermediate_size": 11264},
-    "qwen3_moe": {**MIXTURE, "moe_intermediate_size": 640, "head_dim": 64},
-    "olmo2": {"hidden_size": 3072, "intermediate_size": 11264},
-    "olmoe": {**MIXTURE, "intermediate_size": 640},
+    "llama": {"hidden_size": 3072, "intermediate_size": 8192},
+    "qwen3_moe": {**MIXTURE, "moe_intermediate_size": 512, "head_dim": 64},
+    "olmo2": {"hidden_size": 3072, "intermediate_size": 8192},
+    "olmoe": {**MIXTURE, "intermediate_size": 512},
 }
 
 

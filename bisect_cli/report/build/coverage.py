@@ -169,7 +169,7 @@ def _rows(outcome: Outcome) -> Iterator[Note]:
 def _stages(outcome: Outcome) -> Iterator[Note]:
     evidence, passes, options = outcome.evidence, outcome.passes, outcome.case.options
     for side, lone in evidence.unpaired.items():
-        if passes.source(side).side.is_reference:
+        if side == "a" and outcome.case.a.is_reference:
             continue  # it shows every module, and is not the side in question
         if names := in_order(sorted({tensor for _, tensor in lone if ":" not in tensor})):
             yield Note(

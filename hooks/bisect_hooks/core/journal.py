@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import hashlib
 import io
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from bisect_hooks.core.mapping import place_of
 
 _PAGE = 4096
-_open: list[sqlite3.Connection] = []
+_open: list[Any] = []  # connections
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Journal:
 
 @contextmanager
 def keeping(journal: Journal) -> Iterator[None]:
+    import sqlite3  # late: some interpreters are built without it
+
     with ExitStack() as stack:
         with suppress(sqlite3.Error):  # with a full disk or a damaged file, everything is computed
             database = sqlite3.connect(journal.file, isolation_level=None, check_same_thread=False)
@@ -52,11 +54,11 @@ def remembered(
     if operand is not None:
         digest.update(operand.tobytes())
     database, key = _open[-1], digest.digest()
-    with suppress(sqlite3.Error, ValueError, EOFError):
+    with suppress(database.Error, ValueError, EOFError):
         if row := database.execute("SELECT value FROM results WHERE key = ?", (key,)).fetchone():
             return np.load(io.BytesIO(row[0]))
     result, saved = compute(), io.BytesIO()
     np.save(saved, result)
-    with suppress(sqlite3.Error, OverflowError):
+    with suppress(database.Error, OverflowError):
         database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (key, saved.getbuffer()))
     return result

@@ -22,10 +22,14 @@ class Stacked(NDArrayOperatorsMixin):
         return len(self._matrices)
 
     def __getitem__(self, index: Any) -> np.ndarray:
-        return self._matrices[index] if isinstance(index, int | np.integer) else np.asarray(self)[index]
+        return self._matrices[int(index)] if isinstance(index, int | np.integer) else np.asarray(self)[index]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(np.stack(list(self._matrices)), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        arrays = (np.asarray(each) if isinstance(each, Stacked) else each for each in inputs)
+        return getattr(ufunc, method)(*arrays, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

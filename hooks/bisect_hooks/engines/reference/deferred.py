@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -48,14 +48,14 @@ class _Move:
     like: torch.Tensor  # its result, without values
 
 
-_Source = torch.Tensor | _Move
+_Source: TypeAlias = torch.Tensor | _Move
 
 
 class Deferred(torch.Tensor):
     source: _Source  # in the format of its files
     casts: tuple[torch.dtype, ...]  # that follow, in order
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, source: _Source, casts: tuple[torch.dtype, ...] = ()) -> Deferred:
         like = _like(source)
@@ -63,7 +63,7 @@ class Deferred(torch.Tensor):
         made.source, made.casts = source, casts
         return made
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self) -> str:
         return f"Deferred({tuple(self.shape)}, {self.dtype})"
 
     def read(self) -> torch.Tensor:
@@ -87,7 +87,7 @@ class Deferred(torch.Tensor):
         return to_host(self.read())
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if (
             operator in (aten.mm.default, aten.addmm.default)
