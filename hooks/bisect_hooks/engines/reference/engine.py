@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from bisect_hooks.core.engine import Engine, Replaying, composite_of
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.manifest import Manifest
