@@ -71,7 +71,7 @@ def changed_by_watching(
         source, watched = passes.source(side), traces.of(side)
         if not source.live:
             unwatched = recorded_unwatched(watched)
-        elif source.description.disturbed:
+        elif watched.manifest.description.disturbed:
             unwatched = source.record(Job(passes.work.requests, UNWATCHED))
         else:
             unwatched = None

@@ -97,7 +97,7 @@ class Survey:
             worth["shared"] += [fault.finding.request for fault in found.shared.ordered()]
             worth["shared"] += [fault.finding.request for fault in found.towers.shared]
             for sides in some:
-                if _reach(found, sides) < usual:
+                if _reach(found, sides) < usual or found.towers.unjudged or found.towers.suspect_tiles:
                     worth["thin"].append(sides.b.line.number)
                 if zoom.rows_worth_a_look([sides], Evidence(), first_round=True):
                     worth["sketch"].append(sides.b.line.number)

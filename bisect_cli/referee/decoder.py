@@ -171,7 +171,9 @@ class DecoderReplayer:
                 if any(held.quantizer for held in weights.fingerprints.values()):
                     # Such a kernel rounds on a grid of its own: by about as much as here, but not alike.
                     for name, rows in compared.items():
-                        wider = rows.allowances + INPUT_DRAWS * np.nan_to_num(gaps[name] / rows.scale)
+                        wider = rows.allowances + INPUT_DRAWS * np.nan_to_num(
+                            gaps[name] / rows.scale, posinf=0
+                        )
                         compared[name] = replace(rows, allowances=wider)
             return replay, compared, flows
 

@@ -215,7 +215,10 @@ def _weight_faults(
         update = {"layer": point.layer, "tensor": tensor, "module": point.module or None, "tower": tower}
         rank = list(prints["a" if side == "a" else "b"]).index(name) - len(prints["a"]) - len(prints["b"])
         fault = Fault(fault.finding.model_copy(update=update), fault.context, rank, in_tower=True)
-        (evidence.shared if side is None else evidence.faults).append(fault)
+        if patterns := {pattern for pattern in options.ignore if towers.is_named([pattern], point)}:
+            evidence.ignored |= patterns
+        else:
+            (evidence.shared if side is None else evidence.faults).append(fault)
         for letter in _SIDES if side in (None, "both") else ("a" if side == "a" else "b",):
             owners[letter].add(point.module)
     return owners

@@ -165,6 +165,13 @@ def test_an_adapter_that_cannot_be_used_is_refused(lab, adapter, tmp_path, confi
         lab.run(side(edited(adapter, tmp_path / "edited", **config)))
 
 
+def test_an_adapter_beside_whole_weights_is_checked_before_transformers_finds_it(lab, adapter, tmp_path):
+    folder = edited(adapter, tmp_path / "both", megatron_config={"a": 1}, megatron_core="this")
+    shutil.copytree(lab.model(), folder, dirs_exist_ok=True)
+    with pytest.raises((Refusal, NoVerdict), match="further code"):
+        lab.run(side(folder))
+
+
 def test_a_damaged_or_pickled_adapter_is_refused_by_its_file(lab, adapter, tmp_path):
     weights = Path(edited(adapter, tmp_path / "copy")) / "adapter_model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.accuracy.context import Context, case, trusted
 from benchmarks.accuracy.imitations import IMITATIONS, Imitated, Imitation
 from bisect_cli import compare
+from bisect_cli.explain import examination
 from bisect_cli.referee.interface import Referee
 from bisect_hooks.core.arithmetic import Declared
 
@@ -69,7 +70,7 @@ def test_tf32_in_attention_excuses_no_linear(run, model):
 @pytest.mark.parametrize("name", ["TF32 products", "TF32 attention"])
 def test_drift_allows_for_tf32_where_there_is_no_referee(run, monkeypatch, name):
     monkeypatch.setattr(
-        compare, "choose_referee", lambda sources, a, *_: Referee(a.description.spec, a, "none")
+        examination, "choose_referee", lambda sources, a, *_: Referee(a.description.spec, a, "none")
     )
     report = run(IMITATIONS[name], "llama")
     assert (report.verdict, report.coverage.referee) == ("agree", None), report.summary

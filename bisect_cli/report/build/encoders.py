@@ -95,6 +95,8 @@ def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
         how = "are within the given tolerance"
     agreement = f"{who} {how}{', apart from what is ignored' if decision.ignored else ''}"
     caveats = [f"{share_of_model(parts)} was not seen"] if (parts := _unrun(outcome)) else []
+    if impact.same_order is False:
+        caveats.append("the results come in another order")
     if found := outcome.shared:
         caveats.append(
             f"A and B make the same error, compared with {outcome.referee.name}, at {place_of(found)}"

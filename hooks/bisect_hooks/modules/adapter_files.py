@@ -32,6 +32,10 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
 
 def open_adapter(folder: Path) -> tuple[dict[str, Any], TensorFile]:
     config = read_adapter_config(folder)
+    if config.get("megatron_config") or config.get("peft_type") == "XLORA":
+        raise Refusal(
+            f"{folder} would have PEFT load further code or files. If you trust it, load it in a patch."
+        )
     if not (folder / WEIGHTS).is_file():
         raise Refusal(
             f"{folder} has no {WEIGHTS}. Pickled weights (.bin) can run code and are never opened: "

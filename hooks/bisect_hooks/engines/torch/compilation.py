@@ -113,9 +113,12 @@ class Compilation:
 
     def enter_encoder(self, stack: ExitStack, watched: bool) -> None:
         """For one run of a model with no decoder, on which an unwatched run needs no hook."""
-        if self.is_on and watched:
+        if not self.is_on:
+            if self._patched:  # it may compile on first use
+                stack.enter_context(self.noticing(partial(_uncompiled, stack) if watched else lambda: None))
+        elif watched:
             _uncompiled(stack)
-        elif self.is_on:
+        else:
             stack.enter_context(_refusing_failures())
             self._put_wrappers_back(stack)
 

@@ -20,6 +20,7 @@ from bisect_hooks.engines.torch.model_class import class_for, runs_towers
 from bisect_hooks.engines.torch.offloaded import own_offload_folder
 from bisect_hooks.engines.torch.quantized.checkpoint import failure_to_load, require_unrotated
 from bisect_hooks.engines.torch.ranks import check_sharded, loading_arguments
+from bisect_hooks.modules import adapter_files
 
 # What transformers and torch raise over a config, a setting or a file that they cannot use.
 _BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, AssertionError)
@@ -110,6 +111,8 @@ def _check_files(folder: Path) -> None:
     if not (folder / "config.json").is_file():
         raise Refusal(f"{folder} has no config.json. Give the folder of a transformers checkpoint.")
     require_no_bom(folder)
+    if (folder / adapter_files.CONFIG).is_file():  # transformers loads it by itself
+        adapter_files.open_adapter(folder)
     index = folder / "model.safetensors.index.json"
     if index.is_file() and not (folder / "model.safetensors").is_file():
         try:

@@ -13,15 +13,11 @@ from bisect_hooks.modules.adapter_files import open_adapter
 
 def load_adapter(model: Any, folder: Path) -> list[Note]:
     """Changes the model in place. The notes are PEFT's warnings of tensors that it missed or passed over."""
-    config, tensors = open_adapter(folder)
+    _, tensors = open_adapter(folder)
     try:
         import peft
     except ImportError:
         raise Refusal("An adapter needs PEFT. Install it with: pip install peft") from None
-    if config.get("megatron_config") or config.get("peft_type") == "XLORA":
-        raise Refusal(
-            f"{folder} would have PEFT load further code or files. If you trust it, load it in a patch."
-        )
     _make_room_for_tokens(model, tensors.shapes)
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
