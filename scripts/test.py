@@ -1,8 +1,10 @@
 """Builds whatever the tests need, then runs the linters and the tests. Needs only Python 3.11 or later.
 
-python scripts/test.py                  all but the tests that need an environment of their own
-python scripts/test.py --all            those too, as CI does
-python scripts/test.py tests/cli -x     further arguments go to pytest
+python scripts/test.py                  the quick tests
+python scripts/test.py tests/cli -x     these tests, but for any that needs an environment of its own
+python scripts/test.py --all            every test, as CI does
+
+Further arguments go to pytest.
 """
 
 from __future__ import annotations
@@ -17,6 +19,20 @@ from environments import ROOT, Environment, build_for_ci
 TORCH = "torch==2.13.0"
 EXTRAS = ("dev", "litert", "litertlm", "llamacpp", "onnx", "openvino", "torch")
 LINTERS = (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",), ("lint-imports",))
+# About two minutes on two cores: what needs no engine, and whole comparisons on the main ones.
+QUICK = (
+    "tests/bundle",
+    "tests/case",
+    "tests/compare/test_blame.py",
+    "tests/compare/test_line.py",
+    "tests/compare/test_traps.py",
+    "tests/hooks/core",
+    "tests/hooks/media",
+    "tests/hooks/text",
+    "tests/judge",
+    "tests/report",
+    "tests/scripts",
+)
 
 # Run inside .venv: is this checkout installed there, with all that pyproject.toml asks for?
 _IS_READY = """
@@ -59,6 +75,8 @@ def main(arguments: list[str]) -> int:
         build_for_ci()
     pytest = ["pytest", "-n", "2", *([] if everything else ["-m", "not environment"])]
     pytest += [argument for argument in arguments if argument != "--all"]
+    if not everything and not any((ROOT / word.partition("::")[0]).exists() for word in arguments):
+        pytest += QUICK
     # One thread each: the tests' models are tiny, and the workers of pytest share the cores.
     variables = {"OMP_NUM_THREADS": "1", **os.environ}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each worker would compile its engine's library anew
