@@ -40,11 +40,11 @@ def with_experts(checkpoint: Checkpoint, kept: int) -> Checkpoint:
             tensors[name] = tensor
 
     def edit(table: Table) -> Table:
-        """The router keeps a choice: it takes at most half of the experts, and half of the groups."""
+        """The router takes half of the experts and groups, but still two experts: one alone has no weight."""
         if not numbers(table, EXPERTS):
             return {}
         half = max(kept // 2, 1)
-        most = {EXPERTS: kept, _CHOSEN: half, _GROUPS: half, _CHOSEN_GROUPS: max(half // 2, 1)}
+        most = {EXPERTS: kept, _CHOSEN: max(half, 2), _GROUPS: half, _CHOSEN_GROUPS: max(half // 2, 1)}
         return {key: min(n, most[pattern]) for pattern in most for key, n in numbers(table, pattern).items()}
 
     return replace(checkpoint, config=edited(checkpoint.config, edit), tensors=tensors)
