@@ -170,7 +170,7 @@ def test_a_model_whose_encoder_never_ran_gets_no_verdict(lab, tmp_path):
         **sizes, encoder_ffn_dim=32, decoder_ffn_dim=32, tie_word_embeddings=False
     )
     transformers.BartForConditionalGeneration(config).save_pretrained(tmp_path)
-    report = lab.run(b={"attention": "eager"}, both=on(tmp_path, **TORCH))
+    report = lab.run(b={"attention": "eager"}, both=on(tmp_path, **TORCH, model_class="BartForCausalLM"))
     assert report.verdict == "inconclusive" and "model.encoder.layers" in report.summary
 
 
