@@ -41,6 +41,7 @@ def tower_model(context: Context, model_type: str) -> str:
             "projection_dim": 64,
         }
         sizes |= {"d_kv": 16, "image_token_index": _IMAGE_TOKEN, "dense_act_fn": "gelu"}
+        sizes |= {"inner_group_num": 1, "encoder_num_key_value_heads": 4, "decoder_num_key_value_heads": 4}
         make_architecture(folder, model_type, context.seed, auto_class=CLASS_OF[model_type], anywhere=sizes)
         if processor := _processor(folder, model_type):
             processor.save_pretrained(folder)

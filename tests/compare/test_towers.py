@@ -56,7 +56,7 @@ def with_pooling(context, folder, mode="mean", normalize=True):
     return {"engine": "torch", "model": str(folder)}
 
 
-@pytest.mark.parametrize("model_type", ["bert", "vit", "t5", "bart", "llava", "gemma3"])
+@pytest.mark.parametrize("model_type", ["bert", "vit", "siglip", "t5", "bart", "llava", "gemma3"])
 def test_a_healthy_model_agrees_in_half_precision_with_its_towers_checked(run, model_type):
     report = run(model_type, {"dtype": "bfloat16"})
     assert report.summary.startswith("AGREES: "), report.summary

@@ -161,6 +161,13 @@ class Processor:
         return self._open()
 
     def _open(self, **settings: Any) -> Any:
+        if not has_vocabulary(self._path):
+            # A classifier on SigLIP's or CLIP's tower has no tokenizer, which its type's whole processor wants.
+            images, _ = transformers.ImageProcessingMixin.get_image_processor_dict(self._path)
+            if "image_processor_type" in images:
+                return transformers.AutoImageProcessor.from_pretrained(
+                    self._path, trust_remote_code=self._remote_code, **settings
+                )
         opening = partial(
             transformers.AutoProcessor.from_pretrained, self._path, trust_remote_code=self._remote_code
         )
