@@ -45,6 +45,15 @@ class Run:
     until: Key | None = None  # the run ends here
     output: Any = None
 
+    def keep_twins(self, key: Key, values: np.ndarray) -> None:
+        """The twin's values at a point, with what it has met on the way there."""
+        assert self.twin is not None
+        self.values[key] = values
+        if self.twin.scores:
+            self.after_choice.add(key)
+        if self.twin.overflow:
+            self.overflows[key] = self.twin.overflow
+
     def failing(self) -> list[Key]:
         return [key for key, point in self.points.items() if point.failing.any()]
 

@@ -127,11 +127,7 @@ class Replay:
             if key == run.until:
                 raise Reached
         else:
-            run.values[key] = own
-            if run.twin.scores:
-                run.after_choice.add(key)
-            if run.twin.overflow:
-                run.overflows[key] = run.twin.overflow
+            run.keep_twins(key, own)
         if site.tensor in STATES and given.format == self._arithmetic.narrow:
             self._state_formats[key] = given.format
         return Rows(site, given.positions, given.values)

@@ -119,11 +119,7 @@ class TowerReplay:
             if key == run.until:
                 raise Reached
         else:
-            run.values[key] = own
-            if run.twin.scores:
-                run.after_choice.add(key)
-            if run.twin.overflow:
-                run.overflows[key] = run.twin.overflow
+            run.keep_twins(key, own)
         return rows
 
     def _note_maker(self, name: str, values: torch.Tensor, is_recorded: bool) -> None:
