@@ -7,7 +7,6 @@ import pytest
 
 from bisect_cli.explain.confirm import _culprits, _Gap
 from bisect_cli.judge.results import Cause
-from bisect_hooks.core.types import Site
 from tests.searching.fakes import fault
 
 
@@ -24,6 +23,6 @@ def test_the_final_norm_is_not_put_in_when_it_would_hide_another_fault():
     overflow = [Cause(kind="overflow", evidence="")]
     norms = [fault("attn_norm", 1, causes=overflow), fault("final_norm", None, causes=overflow)]
     findings = [*norms, fault("attn", 2)]
-    trace = SimpleNamespace(sites=lambda: [Site(0, 0, 0, found.layer, found.tensor) for found in findings])
+    trace = SimpleNamespace(names=lambda: {(found.layer, found.tensor) for found in findings})
     assert len(_culprits(norms[0], norms, trace)[0]) == 2
     assert not _culprits(norms[0], findings, trace)[0]
