@@ -13,6 +13,7 @@ Verdict = Literal["agree", "diverge", "inconclusive"]
 Stage = Literal["tokens", "inputs", "weights", "prefill", "decode", "sampling"]
 Method = Literal["replay", "drift", "fixed", "exact"]
 Letter = Literal["a", "b"]
+SIDES: tuple[Letter, Letter] = ("a", "b")
 Blame = Literal["a", "b", "both"]
 
 MOST_TILES, MOST_PATCHES = 4, 6400  # in a picture of a fault, and in each of its tiles

@@ -14,7 +14,7 @@ from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.patches import patches_of
 from bisect_cli.judge.recorded import Line
-from bisect_cli.judge.results import Finding, Letter, Names
+from bisect_cli.judge.results import SIDES, Finding, Letter, Names
 from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.towers import Measurement, TowerEvidence
 from bisect_cli.recording.passes import Passes, Traces
@@ -27,20 +27,18 @@ from bisect_hooks.core.towers import CROSS_CACHE, INPUTS, tower_site
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Site
 
-_SIDES: tuple[Letter, Letter] = ("a", "b")
-
 
 def examine_towers(
     passes: Passes, traces: Traces, lines: Sequence[Line], referee: Referee, options: Options
 ) -> TowerEvidence:
     evidence = TowerEvidence()
-    ran = [line for line in lines if any(_ran_towers(traces.of(side), line) for side in _SIDES)]
+    ran = [line for line in lines if any(_ran_towers(traces.of(side), line) for side in SIDES)]
     if not ran:
         return evidence
     plain = plain_rule(options)
     weights = _weight_faults(passes, traces, referee, options, evidence)
     for line in ran:
-        measured = {side: [] if plain else referee.tower_measurements(side, line) for side in _SIDES}
+        measured = {side: [] if plain else referee.tower_measurements(side, line) for side in SIDES}
         if measured["b"]:
             faults = _replayed(traces, line, measured, weights, evidence)
         else:
@@ -77,7 +75,7 @@ def _ran_towers(trace: Trace, line: Line) -> bool:
 
 def _between(traces: Traces, line: Line, name: str) -> Compared | None:
     site = tower_site(line.request, line.sequence, name)
-    return towers.side_by_side(name, *(read_through_alias(traces.of(side), site) for side in _SIDES))
+    return towers.side_by_side(name, *(read_through_alias(traces.of(side), site) for side in SIDES))
 
 
 def _replayed(
@@ -87,10 +85,10 @@ def _replayed(
     weights: dict[Letter, set[str]],
     evidence: TowerEvidence,
 ) -> list[Fault]:
-    failures = {side: list(towers.own_failures(measured[side], weights[side])) for side in _SIDES}
+    failures = {side: list(towers.own_failures(measured[side], weights[side])) for side in SIDES}
     names = [each.point.name for each in (*measured["b"], *measured["a"])]
     alike = {each.point.name for each in failures["a"] if _are_level(traces, line, each, measured["b"])}
-    evidence.spans |= {k: each.point.span for k in _SIDES for each in measured[k] if each.point.span}
+    evidence.spans |= {k: each.point.span for k in SIDES for each in measured[k] if each.point.span}
     for each in measured["b"]:
         evidence.compared[each.point.name] = each.point
         evidence.sampled |= each.point.sampled
@@ -115,9 +113,7 @@ def _are_level(traces: Traces, line: Line, in_a: Measurement, of_b: Sequence[Mea
     between = _between(traces, line, in_a.point.name)
     if in_b is not None and in_a.point.span:
         site = Site(line.request, line.sequence, 0, None, "embed")
-        between = towers.side_by_side(
-            "embed", *(read_through_alias(traces.of(side), site) for side in _SIDES)
-        )
+        between = towers.side_by_side("embed", *(read_through_alias(traces.of(side), site) for side in SIDES))
     if in_b is None or between is None:
         return False
     error, apart = np.nanmax(in_a.errors), np.nanmax(between.errors, initial=0)
@@ -142,7 +138,7 @@ def _look_at_other_tiles(
 def _side_by_side(traces: Traces, line: Line, options: Options, evidence: TowerEvidence) -> list[Fault]:
     """With no replay: the first point at which the sides part, by the user's rule or else by a jump."""
     plain = plain_rule(options)
-    rule = plain or Jumps(coarsest(traces.of(side).manifest.description.dtype for side in _SIDES))
+    rule = plain or Jumps(coarsest(traces.of(side).manifest.description.dtype for side in SIDES))
     origins, compared = traces.b.manifest.description.origins, False
     for rank, name in enumerate(_points(traces.b, line)):
         if (between := _between(traces, line, name)) is None:
@@ -159,7 +155,7 @@ def _side_by_side(traces: Traces, line: Line, options: Options, evidence: TowerE
 
 
 def _named(fault: Fault, traces: Traces, measured: Measurement) -> Fault:
-    origins = {side: traces.of(side).manifest.description.origins.get(measured.point.name) for side in _SIDES}
+    origins = {side: traces.of(side).manifest.description.origins.get(measured.point.name) for side in SIDES}
     names = Names(**{side: origin.name for side, origin in origins.items() if origin})
     sources = Names(**{side: origin.source for side, origin in origins.items() if origin})
     return replace(fault, finding=fault.finding.model_copy(update={"names": names, "sources": sources}))
@@ -171,9 +167,9 @@ def _cross_caches(traces: Traces, line: Line) -> Iterator[Fault]:
         side: [
             name for name in traces.of(side).points(line.request, line.sequence) if name.endswith(CROSS_CACHE)
         ]
-        for side in _SIDES
+        for side in SIDES
     }
-    for side, other in (_SIDES, _SIDES[::-1]):
+    for side, other in (SIDES, SIDES[::-1]):
         trace = traces.of(side)
         for name in (name for name in changed[side] if name not in changed[other]):
             rows = trace.read(tower_site(line.request, line.sequence, name))
@@ -198,11 +194,11 @@ def _weight_faults(
         side: {
             name: held for name, held in traces.of(side).manifest.weights.items() if name.startswith(TOWER)
         }
-        for side in _SIDES
+        for side in SIDES
     }
     plain = plain_rule(options)
     truth = referee.true_weights(None, TOWER, prints, plain is None)
-    weights = {side: truth.examine(side, passes.source(side), prints[side], None) for side in _SIDES}
+    weights = {side: truth.examine(side, passes.source(side), prints[side], None) for side in SIDES}
     evidence.weights = len(weights["b"].distances)
     owners: dict[Letter, set[str]] = {"a": set(), "b": set()}
     for name, side in wrong_weights(weights, plain, options.ignore, None).items():
@@ -219,6 +215,6 @@ def _weight_faults(
             evidence.ignored |= patterns
         else:
             (evidence.shared if side is None else evidence.faults).append(fault)
-        for letter in _SIDES if side in (None, "both") else ("a" if side == "a" else "b",):
+        for letter in SIDES if side in (None, "both") else ("a" if side == "a" else "b",):
             owners[letter].add(point.module)
     return owners

@@ -12,7 +12,7 @@ from bisect_cli.explain.inputs import PLACEHOLDERS, STAGE, Inputs
 from bisect_cli.judge.answers import answer_of
 from bisect_cli.judge.encoders import result_of
 from bisect_cli.judge.recorded import Line
-from bisect_cli.judge.results import Finding, Letter, Note
+from bisect_cli.judge.results import SIDES, Finding, Letter, Note
 from bisect_cli.recording.passes import Passes, unforced
 from bisect_cli.report.build.encoders import in_words
 from bisect_cli.report.build.report import hardware, side_report
@@ -22,15 +22,13 @@ from bisect_hooks.core.towers import OUTPUT, tower_site
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED, Description
 
-_SIDES: tuple[Letter, Letter] = ("a", "b")
-
 
 def inputs_report(passes: Passes, inputs: Inputs) -> Report:
     findings = [fault.finding for fault in inputs.faults]
     first, warnings = findings[0], list(inputs.notes)
     line = passes.all.lines[first.request]
     part = passes.part(passes.all.around([line]))
-    own = [_on_its_own(part, side, warnings) for side in _SIDES]
+    own = [_on_its_own(part, side, warnings) for side in SIDES]
     # As described after the run: a model with no decoder shows only then what it gives.
     model = next((trace.manifest.description for trace in own if trace), passes.a.description)
     said, impact = _texts(part, line, own) if model.gives == "text" else _outputs(model, line, own)
@@ -38,7 +36,7 @@ def inputs_report(passes: Passes, inputs: Inputs) -> Report:
         RequestReport(token_ids=list(passes.all.prompt_of(each)), files=prompt.file_names)
         for each, prompt in zip(passes.all.lines, passes.prompts)
     ]
-    requests[line.number] = requests[line.number].model_copy(update=dict(zip(_SIDES, said)))
+    requests[line.number] = requests[line.number].model_copy(update=dict(zip(SIDES, said)))
     return Report(
         verdict="diverge",
         summary=_summary(first, len(requests) > 1),

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from bisect_cli.explain.outcome import Outcome
-from bisect_cli.judge.results import Difference, Letter, Note
+from bisect_cli.judge.results import SIDES, Difference, Letter, Note
 from bisect_cli.judge.sampling import shown_value, standard_for
 from bisect_cli.report.text import listed
 from bisect_hooks.core.sampling import LOOPS
 from bisect_hooks.core.types import Unrun
-
-_SIDES: tuple[Letter, Letter] = ("a", "b")
 
 
 def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[Note]:
@@ -53,7 +51,7 @@ def left_out(outcome: Outcome, differences: Sequence[Difference]) -> Iterator[No
 def unrun_parts(outcome: Outcome) -> list[Unrun]:
     """The largest first."""
     parts: dict[str, Unrun] = {}
-    for side in _SIDES:
+    for side in SIDES:
         files = outcome.traces.of(side).manifest.description.files
         # A side names no layer of a tower that it runs without showing it.
         ran = {path.rpartition(".")[2] for path in outcome.evidence.towers.spans.get(side, ())}
@@ -67,7 +65,7 @@ def unshown_towers(outcome: Outcome) -> Iterator[str]:
     """Clauses on each side's towers of which no tensor was seen."""
     spans, passes = outcome.evidence.towers.spans, outcome.passes
     has_media = any(prompt.media for prompt in passes.prompts)
-    for side in _SIDES:
+    for side in SIDES:
         described = outcome.traces.of(side).manifest.description
         if side in spans:
             yield f"{side.upper()} shows nothing inside {' and '.join(spans[side])}, so only their result was checked"
@@ -80,7 +78,7 @@ def unshown_towers(outcome: Outcome) -> Iterator[str]:
 def without_template(outcome: Outcome) -> Letter | None:
     """A side that has a tokenizer, and could not make ids of a chat."""
     passes = outcome.passes
-    for side in _SIDES if any(prompt.messages is not None for prompt in passes.prompts) else ():
+    for side in SIDES if any(prompt.messages is not None for prompt in passes.prompts) else ():
         outputs = outcome.traces.of(side).manifest.outputs
         takes_ids = side in outcome.evidence.towers.spans  # for its images, whatever its template
         if passes.own_ids(side) is None and outputs[0][0].text is not None and not takes_ids:
@@ -119,7 +117,7 @@ def _unreached(differences: Sequence[Difference]) -> Iterator[Note]:
 
 def _disobeyed(outcome: Outcome) -> Iterator[Note]:
     a, b = outcome.passes.a.description, outcome.passes.b.description
-    for side in _SIDES[outcome.passes.alone :]:
+    for side in SIDES[outcome.passes.alone :]:
         files, said = standard_for(side, a, b), (a if side == "a" else b).generation
         asked = files.generation if files else {}
         if keys := [key for key in asked if (said or {}).get(key) != asked[key]]:
@@ -129,7 +127,7 @@ def _disobeyed(outcome: Outcome) -> Iterator[Note]:
 
 
 def _loops(outcome: Outcome) -> Iterator[Note]:
-    said = [outcome.passes.source(side).description.generation or {} for side in _SIDES]
+    said = [outcome.passes.source(side).description.generation or {} for side in SIDES]
     if keys := [key for key in ("num_beams", *LOOPS) if any(key in own for own in said)]:
         yield Note(
             kind="generation", message=f"The run was greedy, a token at a time, without {', '.join(keys)}."

@@ -9,6 +9,7 @@ import transformers
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.settings import Settings
+from bisect_hooks.engines.torch.towers.structure import config_has_encoder, has_encoder
 
 AS_NAMED = "architectures"  # the class that the config names
 
@@ -24,7 +25,7 @@ def class_for(settings: Settings, config: Any) -> Any:
         )
     named = next(filter(None, map(_model_class, config.architectures or ())), None)
     if named is None or getattr(config, "auto_map", None) and settings.get("engine_args.trust_remote_code"):
-        return _by_config(config, Path(settings["model"]))
+        return _by_config(config, settings)
     if asked or _pools(settings) or config_has_encoder(config):
         return named
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -41,19 +42,15 @@ def generates(model: Any, settings: Settings) -> bool:
 
 def runs_towers(model: Any, settings: Settings) -> bool:
     """A language model that can read images too is run on its text alone, unless `model_class` is set."""
-    return "model_class" in settings or config_has_encoder(model.config) or not generates(model, settings)
-
-
-def config_has_encoder(config: Any) -> bool:
-    return bool(getattr(config, "is_encoder_decoder", False))
+    return "model_class" in settings or has_encoder(model) or not generates(model, settings)
 
 
 def _pools(settings: Settings) -> bool:
     return (Path(settings["model"]) / "modules.json").is_file()
 
 
-def _by_config(config: Any, folder: Path) -> Any:
-    if (folder / "modules.json").is_file():
+def _by_config(config: Any, settings: Settings) -> Any:
+    if _pools(settings):
         return transformers.AutoModel
     if config_has_encoder(config) and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForSeq2SeqLM

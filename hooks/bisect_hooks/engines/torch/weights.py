@@ -10,7 +10,7 @@ import torch
 from bisect_hooks.core.names import LINEARS
 from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.torch.arrays import format_of, to_host
-from bisect_hooks.engines.torch.layout import Layout, Point, is_in_tower
+from bisect_hooks.engines.torch.layout import Layout, Point, is_in_tower, is_other_modality
 from bisect_hooks.engines.torch.ranks import slab_of, whole
 from bisect_hooks.engines.torch.towers.structure import tower_roots
 
@@ -37,7 +37,7 @@ def find_weights(model: Any, layout: Layout, layer: int | None) -> list[_Found]:
     found += [
         (name, whole(p), path, [p])
         for name, path, p in rest
-        if id(p) not in named and not is_in_tower(path, ())
+        if id(p) not in named and not is_other_modality(path)
     ]
     return found
 

@@ -60,7 +60,11 @@ def is_within(path: str, outer: str) -> bool:
 
 
 def has_encoder(model: Any) -> bool:
-    return bool(getattr(model.config, "is_encoder_decoder", False))
+    return config_has_encoder(model.config)
+
+
+def config_has_encoder(config: Any) -> bool:
+    return bool(getattr(config, "is_encoder_decoder", False))
 
 
 def decoder_path(model: Any) -> str | None:
