@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from bisect_cli.bundle.command import reproducing_command
 from bisect_cli.bundle.read import Bundle, open_case
-from bisect_cli.case.build import Arguments
+from bisect_cli.case.arguments import Arguments
 from bisect_cli.case.chats import is_conversation
+from bisect_cli.case.launch import require_one_process
 from bisect_cli.case.recording import Recording, build_recording
 from bisect_cli.case.sides import SideArgument
 from bisect_cli.case.types import Case
-from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.errors import NoVerdict, refusal_as_case_error, refusal_as_no_verdict
 from bisect_cli.progress import Progress, silent
 from bisect_cli.report.model import Report
-from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.trace import Trace
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ def run(a: SideArgument, b: SideArgument | None = None, **options: Unpack[RunOpt
     crashes or hangs.
     """
     case, bundle = open_case(_arguments(a, b, options, RunOptions))
+    require_one_process(case)  # only rank 0 would have a report to return
     return as_rerun(run_case(case, options.get("progress", silent)), bundle)
 
 
@@ -123,11 +124,17 @@ def run_case(
     from bisect_cli.compare import compare  # late, so that a wrong case is refused at once
 
     _check_traces(case.a.trace, case.b.trace)
-    try:
+    with refusal_as_no_verdict():
         report = compare(case, progress, inspect)
-    except Refusal as refusal:
-        raise NoVerdict(str(refusal), refused=True) from None
     return _with_command(report, case)
+
+
+def help_with_case(case: Case) -> str | None:
+    """In the place of `run_case`, on every rank but the first."""
+    from bisect_cli.recording.ranks import help_rank_0
+
+    _check_traces(case.b.trace)
+    return help_rank_0(case)
 
 
 def as_rerun(report: Report, bundle: Bundle | None) -> Report:
@@ -196,21 +203,17 @@ def make_recording(recording: Recording, progress: Progress = silent) -> None:
     from bisect_cli.recording.one_side import record_side
 
     _check_traces(recording.follow)
-    try:
+    with refusal_as_no_verdict():
         record_side(
             recording.side, recording.prompts, recording.options, recording.out, recording.follow, progress
         )
-    except Refusal as refusal:
-        raise NoVerdict(str(refusal), refused=True) from None
 
 
 def _check_traces(*paths: Path | None) -> None:
     """A trace that does not open is a wrong input, as a broken case file is."""
-    try:
+    with refusal_as_case_error():
         for path in filter(None, paths):
             Trace(path)
-    except Refusal as refusal:
-        raise CaseError(str(refusal)) from None
 
 
 def _with_command(report: Report, case: Case) -> Report:
@@ -222,6 +225,7 @@ def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any]
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}; settings go in settings={{...}}")
     options = {key: value for key, value in given.items() if value is not None and key != "progress"}
     prompts, file = options.pop("prompts", ()), options.pop("prompts_file", None)
+    is_one_request = isinstance(prompts, str | Mapping) or is_conversation(prompts)
     media = []
     for kind in ("image", "audio"):
         names = options.pop(kind, ())
@@ -232,9 +236,7 @@ def _arguments(a: SideArgument, b: SideArgument | None, given: Mapping[str, Any]
         shared=options.pop("settings", ()),
         only_a=options.pop("a_settings", ()),
         only_b=options.pop("b_settings", ()),
-        requests=[prompts]
-        if isinstance(prompts, str | Mapping) or is_conversation(prompts)
-        else list(prompts),
+        requests=[prompts] if is_one_request else list(prompts),
         prompts_files=[] if file is None else [file],
         trust=options.pop("trust", False) is True,
         field=options.pop("field", None),

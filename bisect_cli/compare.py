@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from bisect_cli.case.addresses import shows_tensors
+from bisect_cli.case.launch import can_use_ranks, require_one_process
 from bisect_cli.case.lending import with_lenders
 from bisect_cli.case.types import Case, Options
 from bisect_cli.compare_encoders import compare_encoders
@@ -14,6 +15,7 @@ from bisect_cli.explain import compilation, confirm, costs, disturbance, line, o
 from bisect_cli.explain.examination import Examination, few_blas_threads, matched_referee
 from bisect_cli.explain.findings import conclude
 from bisect_cli.explain.inputs import RESAMPLED, compare_inputs
+from bisect_cli.explain.lone_inputs import with_lone_inputs
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
 from bisect_cli.explain.towers import with_tower_faults
@@ -22,10 +24,11 @@ from bisect_cli.judge.verdict import Demands, decide
 from bisect_cli.progress import Progress, silent
 from bisect_cli.recording import symptom
 from bisect_cli.recording.passes import Passes, Traces
-from bisect_cli.recording.plan import planned_sources, require_one_process
+from bisect_cli.recording.plan import planned_sources
+from bisect_cli.recording.ranks import leading
 from bisect_cli.recording.related import require_whole_checkpoint
 from bisect_cli.recording.resuming import resumable
-from bisect_cli.recording.sources import Sources, for_prompts
+from bisect_cli.recording.sources import Sources
 from bisect_cli.referee.examine import layer_count
 from bisect_cli.referee.interface import Referee
 from bisect_cli.report.build.inputs import inputs_report
@@ -33,7 +36,6 @@ from bisect_cli.report.build.plan import dry_run
 from bisect_cli.report.build.report import write_report
 from bisect_cli.report.model import Report
 from bisect_cli.workers.pool import Pool
-from bisect_hooks.core.trace import Trace
 
 Inspect = Callable[[Outcome], None]  # called while the outcome's traces still exist
 
@@ -43,7 +45,7 @@ def compare(case: Case, progress: Progress = silent, inspect: Inspect | None = N
         return dry_run(case)
     with Pool(case.options.cache, case.options.timeout, progress) as pool:
         # The suspect always runs anew: a fault that comes and goes must not be answered from the store.
-        return compare_in(pool, case, progress, rerun_b=True, inspect=inspect)
+        return compare_in(pool, case, progress, rerun_b=True, inspect=inspect, on_ranks=can_use_ranks(case))
 
 
 def compare_in(
@@ -53,6 +55,7 @@ def compare_in(
     rerun_b: bool = False,
     confirming: bool = True,
     inspect: Inspect | None = None,
+    on_ranks: bool = False,
 ) -> Report:
     """For callers that make many comparisons, and keep the workers alive between them."""
     if not (shows_tensors(case.a) and shows_tensors(case.b)):
@@ -64,27 +67,40 @@ def compare_in(
         raise CaseError(
             "The sides are the same, and one step has no decode to check. Raise --steps, or set -b."
         )
-    require_one_process(case)
+    if not on_ranks:
+        require_one_process(case)
     case = with_lenders(case)
-    recorded = [Trace(side.trace) for side in (case.a, case.b) if side.trace]
-    side_a, side_b = (for_prompts(side, case.prompts, recorded) for side in (case.a, case.b))
-    options, sources = case.options, planned_sources(pool, replace(case, a=side_a, b=side_b))
-    a, b = sources.add(side_a), sources.add(side_b, fresh=rerun_b)
-    for source in () if sources.in_turn else (a, b):
-        if source.live:
+    sources, a, b = planned_sources(pool, case, rerun_b)
+    for source in (a, b):
+        if source.live and not sources.in_turn:
             source.runner.start()
-
     passes = Passes(a, b, case, progress)
+    if not on_ranks:
+        return _compared(sources, passes, case, confirming, inspect)
+    with leading(a, b, case) as other_ranks:
+        report = _compared(sources, passes, case, confirming, inspect, other_ranks.copies)
+        other_ranks.finish({finding.layer for finding in report.findings})
+    return report
+
+
+def _compared(
+    sources: Sources,
+    passes: Passes,
+    case: Case,
+    confirming: bool,
+    inspect: Inspect | None,
+    other_copies: Sequence[str] = (),
+) -> Report:
     passes.prepare()
-    require_whole_checkpoint(a.description)
-    inputs = compare_inputs(passes, options)
+    require_whole_checkpoint(passes.a.description)
+    inputs = compare_inputs(passes, case.options)
     if inputs.faults:
         return inputs_report(passes, inputs)
-    if a.description.gives != "text" or b.description.gives != "text":
+    if passes.a.description.gives != "text" or passes.b.description.gives != "text":
         report = compare_encoders(sources, passes, case)
         return report.model_copy(update={"warnings": [*report.warnings, *inputs.notes]})
-    with resumable(sources, case, progress):
-        outcome = _judged(sources, passes, case, confirming)
+    with resumable(sources, case, passes.progress, other_copies):
+        outcome = with_lone_inputs(_judged(sources, passes, case, confirming), inputs)
         outcome = replace(outcome, warnings=[*outcome.warnings, *inputs.notes])
         if any(note.kind == RESAMPLED for note in inputs.notes):  # then a large KL need not be rounding's
             outcome = replace(outcome, decision=replace(outcome.decision, rounding=None))

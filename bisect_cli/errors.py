@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from bisect_hooks.core.errors import Refusal
+
 
 class CaseError(ValueError):
     """The command or a case file is wrong, and no engine has started: exit status 2."""
@@ -14,3 +19,25 @@ class NoVerdict(Exception):
         super().__init__(message)
         self.log = log  # the end of the side's log
         self.refused = refused  # the side said no, as opposed to dying
+
+
+def refused(message: str) -> NoVerdict:
+    """What was asked for cannot be run. Nothing has crashed."""
+    return NoVerdict(message, refused=True)
+
+
+@contextmanager
+def refusal_as_case_error() -> Iterator[None]:
+    """For the hooks' readers, when they are used on the user's input."""
+    try:
+        yield
+    except Refusal as refusal:
+        raise CaseError(str(refusal)) from None
+
+
+@contextmanager
+def refusal_as_no_verdict() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise refused(str(refusal)) from None

@@ -18,6 +18,7 @@ tokenizer = AutoTokenizer.from_pretrained(source)
 model.save_pretrained(folder)
 tokenizer.save_pretrained(folder)
 
-model.model.layers[3].mlp.up_proj.weight.quant_state.absmax[100] *= 2
+scales = model.model.layers[3].mlp.up_proj.weight.quant_state.absmax
+scales[100 % len(scales)] *= 2
 model.save_pretrained(f"{folder}-bad")
 tokenizer.save_pretrained(f"{folder}-bad")

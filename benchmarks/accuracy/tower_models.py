@@ -30,9 +30,9 @@ PATCHES = (SIDE // PATCH) ** 2
 _IMAGE_TOKEN = 6  # "<soft>" in the tokenizer of the tests
 
 
-def tower_model(context: Context, model_type: str) -> str:
+def tower_model(context: Context, model_type: str, mlp_width: int | None = None) -> str:
     """Raises CannotBuild."""
-    folder = context.folder / f"{model_type}-with-towers-{context.seed}"
+    folder = context.folder / f"{model_type}-with-towers-{mlp_width}-{context.seed}"
     if not folder.exists():
         sizes = {
             "image_size": SIDE,
@@ -42,6 +42,8 @@ def tower_model(context: Context, model_type: str) -> str:
         }
         sizes |= {"d_kv": 16, "image_token_index": _IMAGE_TOKEN, "dense_act_fn": "gelu"}
         sizes |= {"inner_group_num": 1, "encoder_num_key_value_heads": 4, "decoder_num_key_value_heads": 4}
+        if mlp_width:
+            sizes |= dict.fromkeys(("intermediate_size", "encoder_ffn_dim", "decoder_ffn_dim"), mlp_width)
         make_architecture(folder, model_type, context.seed, auto_class=CLASS_OF[model_type], anywhere=sizes)
         if processor := _processor(folder, model_type):
             processor.save_pretrained(folder)

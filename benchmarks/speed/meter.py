@@ -23,8 +23,13 @@ class Cost:
     stdout: str
 
 
-def measure(command: Sequence[str], environment: Mapping[str, str] | None = None) -> Cost:
-    """Workers are killed rather than waited for, so their time is read while they live."""
+def measure(
+    command: Sequence[str], environment: Mapping[str, str] | None = None, allowed: int | None = None
+) -> Cost:
+    """Workers are killed rather than waited for, so their time is read while they live.
+
+    The command is stopped, and the benchmark fails, once its processes hold more than `allowed` bytes.
+    """
     start, seconds, peak = time.monotonic(), {}, 0
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         root = psutil.Popen(
@@ -42,6 +47,9 @@ def measure(command: Sequence[str], environment: Mapping[str, str] | None = None
                         seconds[process.pid] = sum(process.cpu_times()[:2])
                         resident += process.memory_info().rss
             peak = max(peak, resident)
+            if allowed is not None and resident > allowed:
+                root.terminate()
+                raise SystemExit(f"{' '.join(command)} held {resident:,} bytes, of {allowed:,} allowed.")
             time.sleep(POLL)
         out.seek(0)
         log.seek(0)

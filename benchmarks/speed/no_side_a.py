@@ -17,6 +17,7 @@ from bisect_hooks.core.formats import bfloat16_bits
 from bisect_hooks.core.tensorfile import write_tensors
 
 GB = 2**30
+ALLOWED_BYTES = GB  # under a sixth of each checkpoint
 SIZES = {"num_hidden_layers": 32, "vocab_size": 32768, "num_attention_heads": 16, "num_key_value_heads": 4}
 MIXTURE = {"hidden_size": 1024, "num_experts": 64, "num_experts_per_tok": 2}
 MODELS: dict[str, dict[str, Any]] = {
@@ -65,8 +66,9 @@ def judged(model_type: str) -> str:
         tool = [sys.executable, "-m", "bisect_cli"]
         request = ["--token-ids", "5,17,33,9,64,21,700,1234", "--steps", "2"]
         measure([*tool, "record", str(model), "-s", "engine=torch", *request, "-o", trace], variables)
-        cost = measure([*tool, "run", str(model), trace, "-a", "engine=reference", "--json", "-"], variables)
         size = (model / "model.safetensors").stat().st_size
+        judge = [*tool, "run", str(model), trace, "-a", "engine=reference", "--json", "-"]
+        cost = measure(judge, variables, ALLOWED_BYTES)
     verdict = json.loads(cost.stdout)["verdict"]
     share = f"{cost.memory / GB:.2f} GB of {size / GB:.1f}, or {cost.memory / size:.1%}"
     return f"{share} ({verdict} in {cost.cpu:.0f} s)"

@@ -9,7 +9,8 @@ from dataclasses import replace
 from bisect_cli.bundle.privacy import is_shareable, with_shareable_prompts
 from bisect_cli.cache_root import keep_files
 from bisect_cli.case.bodies import as_request
-from bisect_cli.case.command import command_line, quote
+from bisect_cli.case.command import command_line
+from bisect_cli.case.quoting import quote
 from bisect_cli.case.types import Case, PromptFiles
 from bisect_cli.report.model import Report
 

@@ -13,8 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from bisect_cli.bundle.contents import CASE, MAX_BYTES, MEDIA_NAME, REPORT, SHRUNK, code_name, has_checkpoint
 from bisect_cli.cache_root import keep_files
-from bisect_cli.case.build import Arguments, build_case
+from bisect_cli.case.arguments import Arguments
+from bisect_cli.case.build import build_case
 from bisect_cli.case.chats import TEMPLATE_FIELDS, messages_from
 from bisect_cli.case.documents import parse_json
 from bisect_cli.case.entries import entries
@@ -26,20 +28,21 @@ from bisect_cli.errors import CaseError
 from bisect_cli.report.likeness import same_fault
 from bisect_cli.report.model import Report
 from bisect_cli.report.views import json_file
-from bisect_hooks.core.types import Media
 
-CASE, REPORT = "case.json", "report.json"
-SHRUNK = "shrunk"  # the folder that `shrink` wrote
-MAX_BYTES = 25_000_000  # GitHub's limit for an attachment
 MAX_MEMBERS = 1000
 MAX_UNPACKED_BYTES = 256 << 20
 MAX_CASE_BYTES = 32 << 20
 
+_PROMPT_KEYS = ("text", "messages", "token_ids", "length")
 _REQUEST_KEYS = {
-    *("text", "messages", "token_ids", "length", "batch", "series"),
-    *("chat_template_kwargs", *TEMPLATE_FIELDS, "text_pair", *KINDS),
+    *_PROMPT_KEYS,
+    "text_pair",
+    "batch",
+    "series",
+    "chat_template_kwargs",
+    *TEMPLATE_FIELDS,
+    *KINDS,
 }
-_MEDIA_NAME = re.compile(r"media/[0-9a-f]{16}(\.[a-z0-9]{1,5})?")
 _CHECKPOINT_NAME = re.compile(
     rf"{SHRUNK}/(b/)?(model\.safetensors|(generation_|hf_quant_|sentence_bert_|[0-9]_\w+/)?config\.json|modules\.json)",
     re.ASCII,
@@ -53,29 +56,6 @@ def is_bundle(source: object) -> bool:
         and str(source).lower().endswith(".zip")
         and not os.path.isdir(source)
     )
-
-
-def code_name(side: str, key: str) -> str:
-    return f"code/{side}_{key}.py"
-
-
-def media_name(media: Media) -> str:
-    name, suffix = f"media/{media.digest[:16]}", Path(media.path).suffix.lower()
-    return name + suffix if _MEDIA_NAME.fullmatch(name + suffix) else name
-
-
-def holds(names: list[str]) -> str:
-    """What its author should know before sharing a bundle of these files."""
-    private = ["the prompt", "both outputs"]
-    private += ["its image or sound files"] if any(name.startswith("media/") for name in names) else []
-    private += ["activations"] if any(name.endswith((".npy", ".safetensors")) for name in names) else []
-    if any(name.startswith("culprit/weights/") for name in names) or (
-        "culprit/actual.npy" in names and "culprit/positions.npy" not in names
-    ):
-        private.append("the culprit's weight")
-    private += ["the shrunk checkpoint"] if f"{SHRUNK}/config.json" in names else []
-    private += [name for name in names if name.startswith("code/")]
-    return f"It holds {', '.join(private[:-1])} and {private[-1]}."
 
 
 class Bundle:
@@ -110,8 +90,7 @@ class Bundle:
         for side in "ab":
             for key in ("patch", "entry"):
                 match, name = FUNCTION.fullmatch(str(document[side].get(key, ""))), code_name(side, key)
-                # Where the file itself still is, it may have been mended since.
-                if match and name in self._members and not os.path.isfile(os.path.expanduser(match[1])):
+                if match and name in self._members and not self._prefers_original(match[1]):
                     files[name] = self._read(name, MAX_SETTINGS_BYTES)
                     document[side][key] = f"{name}:{match[2]}"
         if requests := document.pop("requests", None):  # a file of prompts may be longer than one of settings
@@ -123,6 +102,10 @@ class Bundle:
             files[name] = self._read(name, MAX_UNPACKED_BYTES)
         files[CASE] = json.dumps(document).encode()
         return keep_files("bundle", files) / CASE
+
+    def _prefers_original(self, path: str) -> bool:
+        """Where the author's file still is, it may have been mended since. A shrunk case stands alone."""
+        return not has_checkpoint(self.names) and os.path.isfile(os.path.expanduser(path))
 
     def rerun(self, report: Report) -> Literal["same", "another", "gone"] | None:
         if report.verdict == "diverge":
@@ -178,8 +161,8 @@ def _is_plain_request(request: dict[str, Any]) -> bool:
         and isinstance(request.get("text", ""), str)
         and isinstance(request.get("length", 0), int)
         and all(isinstance(request.get(key, []), list) for key in ("messages", "token_ids"))
-        and sum(key in request for key in ("text", "messages", "token_ids", "length")) == 1
-        and all(_MEDIA_NAME.fullmatch(name) for kind in KINDS for name in request.get(kind, ()))
+        and sum(key in request for key in _PROMPT_KEYS) == 1
+        and all(MEDIA_NAME.fullmatch(name) for kind in KINDS for name in request.get(kind, ()))
         and not any(_names_files(request.get(key)) for key in ("messages", "token_ids"))
     )
 
@@ -196,7 +179,7 @@ def _names_files(value: Any) -> bool:
 
 def _names_a_table_file(settings: dict[str, Any]) -> bool:
     """Its rows would be shown in the report, whichever of the reader's files it is."""
-    return any(entry.key.partition(".")[::2] == ("names", "") for entry in entries(settings))
+    return any(entry.key in ("names", "names.") for entry in entries(settings))
 
 
 def open_case(arguments: Arguments) -> tuple[Case, Bundle | None]:

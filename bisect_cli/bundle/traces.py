@@ -63,7 +63,9 @@ def _kept(
     centre = (culprit.position or 0) if culprit else 0
     for sketch in (False, True):
         for site in trace.sites(sketch):
-            if site[:2] != (line.request, line.sequence) or not (sketch or site[3:] in wanted):
+            if (site.request, site.sequence) != (line.request, line.sequence):
+                continue
+            if not sketch and (site.layer, site.tensor) not in wanted:
                 continue
             for rows in trace.pieces(site, sketch):
                 near = np.abs(rows.positions - centre) <= (np.inf if reach is None else reach)

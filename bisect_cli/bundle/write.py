@@ -6,23 +6,34 @@ import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.bundle.contents import (
+    CASE,
+    MAX_BYTES,
+    REPORT,
+    SHRUNK,
+    code_name,
+    has_checkpoint,
+    holds,
+    media_name,
+)
 from bisect_cli.bundle.culprit import culprit_files
 from bisect_cli.bundle.privacy import shareable, with_shareable_prompts
-from bisect_cli.bundle.read import CASE, MAX_BYTES, REPORT, SHRUNK, code_name, holds, media_name
 from bisect_cli.bundle.traces import trimmed
 from bisect_cli.case.bodies import as_request
+from bisect_cli.case.lending import with_lenders
 from bisect_cli.case.media import is_here
 from bisect_cli.case.paths import FUNCTION
 from bisect_cli.case.secrets import REDACTED, redact
 from bisect_cli.case.types import Case, Options, Prompt
 from bisect_cli.errors import NoVerdict
 from bisect_cli.explain.outcome import Outcome
-from bisect_cli.judge.results import Finding
-from bisect_cli.recording.requests import prompts_beside
+from bisect_cli.judge.results import SIDES, Finding
+from bisect_cli.recording.trace_prompts import prompts_beside
+from bisect_cli.report.build.report import as_reported
 from bisect_cli.report.model import Report
 from bisect_cli.report.views.json_file import to_json
 from bisect_cli.report.views.markdown import to_markdown
@@ -31,13 +42,17 @@ from bisect_hooks.media.files import bytes_of
 
 ARRAY_BYTES = 22_000_000  # of the culprit and both traces, before compression
 MAX_CODE_BYTES = 1 << 20
+_SPARE = ("a.trace", "b.trace", "culprit", SHRUNK)  # left out in this order, until the bundle fits
 
 _README = """A bug report written by bisect-cli.
 
 {holds}
 
-    bisect-cli show THIS.zip                                   draws the report
-    bisect-cli run THIS.zip -s model=MODEL -s python=PYTHON    says: the same fault, another, or gone
+    bisect-cli show THIS.zip    draws the report
+    bisect-cli run THIS.zip     says: the same fault, another, or gone
+
+Unless there is a shrunk/ folder, give your copy of the model with -s model=MODEL. If the case names an interpreter,
+give yours with -s python=PYTHON.
 
 report.md, report.json    the report
 case.json                 the settings, the options and the prompt
@@ -53,60 +68,91 @@ code/                     the patch or entry files that the case names. Read the
 """
 
 
+@dataclass(frozen=True)
+class _Arrays:
+    """The traces and the culprit of one run, as files."""
+
+    case: Case
+    first: Finding | None  # as the run's report has it
+    files: dict[str, bytes]
+    left_out: list[str]
+
+
 class Bundler:
     def __init__(self) -> None:
-        self._of: tuple[Case, Finding | None] | None = None
-        self._arrays: dict[str, bytes] = {}
-        self._left_out: list[str] = []
+        self._arrays: _Arrays | None = None
 
     def gather(self, outcome: Outcome) -> None:
         fault = outcome.faults[0] if outcome.faults else None
         culprit = fault.finding if fault else None
-        self._of = outcome.case, culprit
-        self._arrays, self._left_out = culprit_files(fault) if fault else ({}, [])
+        files, left_out = culprit_files(fault) if fault else ({}, [])
         lines = outcome.passes.work.lines
         line = next((line for line in lines if culprit and line.number == culprit.request), lines[0])
-        room = (ARRAY_BYTES - sum(map(len, self._arrays.values()))) // 2
-        for side, trace in (("a", outcome.traces.a), ("b", outcome.traces.b)):
-            files = trimmed(trace, line, culprit, outcome.case, room)
-            self._arrays |= {f"{side}.trace/{name}": data for name, data in files.items()}
-            self._left_out += [] if files else [f"{side}.trace"]
+        room = (ARRAY_BYTES - sum(map(len, files.values()))) // 2
+        for side in SIDES:
+            trace = trimmed(outcome.traces.of(side), line, culprit, outcome.case, room)
+            files |= {f"{side}.trace/{name}": data for name, data in trace.items()}
+            if not trace:
+                left_out.append(f"{side}.trace")
+        self._arrays = _Arrays(outcome.case, as_reported(culprit) if culprit else None, files, left_out)
 
     def pack(self, case: Case, report: Report) -> bytes:
-        shared = Report.model_validate(shareable(json.loads(to_json(report)), case))
         prompts = _prompts(case, report)
-        texts = {
-            REPORT: to_json(shared),
-            "report.md": to_markdown(shared),
-            **_code(case),
-        }
-        files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-        files |= {
-            media_name(each): bytes_of(each) for prompt in prompts for each in prompt.media if is_here(each)
-        }
-        # After a search that was not repeatable, what was gathered is another run's.
-        files |= self._arrays if self._of == (case, report.first) else {}
-        left_out, shrunk = list(self._left_out), _shrunk_files(case, report)
-        files |= shrunk or {}
-        left_out += [SHRUNK] if shrunk is None else []
-        for folder in ("a.trace", "b.trace", "culprit", SHRUNK, None):
-            document = case_document(case, report, prompts)
-            if f"{SHRUNK}/config.json" in files:
-                for side in (case.a, case.b):
-                    inside = Path(side.settings["model"]).relative_to(case.a.settings["model"])
-                    document[side.name]["model"] = f"./{(SHRUNK / inside).as_posix()}"
-            files[CASE] = json.dumps(document, indent=1).encode()
-            readme = _README.format(holds=holds(list(files)))
-            readme += f"\nLeft out, for its size: {', '.join(left_out)}\n" if left_out else ""
-            if self._of is None:
-                readme += "\nThis kind of comparison keeps no traces and no culprit's arrays.\n"
-            if len(data := _zipped({"README.txt": readme.encode(), **files})) < MAX_BYTES:
+        files, left_out, remark = _report_and_inputs(case, report, prompts), [], ""
+        if self._arrays is None:
+            remark = "This kind of comparison keeps no traces and no culprit's arrays."
+        elif (self._arrays.case, self._arrays.first) != (with_lenders(case), report.first):
+            remark = (
+                "There are no traces and no culprit's arrays: the fault did not come back to be recorded."
+            )
+        else:
+            files |= self._arrays.files
+            left_out += self._arrays.left_out
+        if (shrunk := _shrunk_files(case, report)) is None:
+            left_out.append(SHRUNK)
+        else:
+            files |= shrunk
+
+        spare = [folder for folder in _SPARE if any(name.startswith(f"{folder}/") for name in files)]
+        while True:
+            files[CASE] = _case_file(case, report, prompts, has_checkpoint(files))
+            data = _zipped({"README.txt": _readme(files, left_out, remark), **files})
+            if len(data) < MAX_BYTES:
                 return data
+            if not spare:
+                raise NoVerdict(
+                    "The case and its report alone are over a bundle's 25 MB. "
+                    "Use fewer or shorter prompts, or smaller files."
+                )
+            folder = spare.pop(0)
             files = {name: content for name, content in files.items() if not name.startswith(f"{folder}/")}
-            left_out += [str(folder)] if folder != SHRUNK or shrunk else []
-        raise NoVerdict(
-            "The case and its report alone are over a bundle's 25 MB. Use fewer or shorter prompts, or smaller files."
-        )
+            left_out.append(folder)
+
+
+def _report_and_inputs(case: Case, report: Report, prompts: Sequence[Prompt]) -> dict[str, bytes]:
+    shared = Report.model_validate(shareable(json.loads(to_json(report)), case))
+    texts = {REPORT: to_json(shared), "report.md": to_markdown(shared), **_code(case)}
+    files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    media = [each for prompt in prompts for each in prompt.media if is_here(each)]
+    return files | {media_name(each): bytes_of(each) for each in media}
+
+
+def _case_file(case: Case, report: Report, prompts: Sequence[Prompt], with_checkpoint: bool) -> bytes:
+    document = case_document(case, report, prompts)
+    if with_checkpoint:
+        for side in (case.a, case.b):
+            inside = Path(side.settings["model"]).relative_to(case.a.settings["model"])
+            document[side.name]["model"] = f"./{(SHRUNK / inside).as_posix()}"
+    return json.dumps(document, indent=1).encode()
+
+
+def _readme(files: Mapping[str, bytes], left_out: Sequence[str], remark: str) -> bytes:
+    text = _README.format(holds=holds(files))
+    if left_out:
+        text += f"\nLeft out, for its size: {', '.join(left_out)}\n"
+    if remark:
+        text += f"\n{remark}\n"
+    return text.encode()
 
 
 def _shrunk_files(case: Case, report: Report) -> dict[str, bytes] | None:
@@ -162,7 +208,10 @@ def case_document(case: Case, report: Report, prompts: Sequence[Prompt]) -> dict
         )
         for prompt in prompts
     ]
-    return document | {"run": shareable(run, case)} | ({"requests": requests} if requests else {})
+    document["run"] = shareable(run, case)
+    if requests:
+        document["requests"] = requests
+    return document
 
 
 def _code(case: Case) -> dict[str, str]:

@@ -33,24 +33,40 @@ def shows_tensors(side: Side) -> bool:
     return side.trace is not None or engine_info(side.settings["engine"]).shows_tensors
 
 
+def in_words(side: Side) -> str:
+    """For a message about a side that shows no tensors."""
+    return "a server" if is_server(side) else f"the {side.settings['engine']} engine"
+
+
 def with_address(entries: list[Entry]) -> list[Entry]:
     """If a side's last model is an address, or a url follows it, the side is a server, whatever both sides share."""
-    named = next((entry for entry in reversed(entries) if entry.key in ("model", "url")), None)
-    own = next((e for e in reversed(entries) if e.key == "url" or (e.key == "model" and not e.shared)), None)
-    named = own if own and not own.shared and (own.key == "url" or is_address(own.value)) else named
-    if named is None or not (named.key == "url" or is_address(named.value)):
-        return [entry for entry in entries if entry.key != "url"] if named else entries
+    address = _address_among(entries)
+    if address is None:
+        return [entry for entry in entries if entry.key != "url"]  # a later model has replaced it
     kept = []
     for index, entry in enumerate(entries):
         of_a_process = entry.key.partition(".")[0] in _OF_A_PROCESS
-        another_engine = entry.key == "engine" and entry.value != "server" and index > entries.index(named)
+        another_engine = entry.key == "engine" and entry.value != "server" and index > entries.index(address)
         if (of_a_process or another_engine) and not entry.shared:
             raise entry.error(
                 f"A running server's {entry.key} cannot be set from here. Set it where the server starts."
             )
         if not of_a_process and entry.key not in ("engine", "model", "url"):
             kept.append(entry)
-    return [*kept, Entry("engine", "server"), replace(named, key="url", shared=False)]
+    return [*kept, Entry("engine", "server"), replace(address, key="url", shared=False)]
+
+
+def _address_among(entries: list[Entry]) -> Entry | None:
+    """The last model or url decides, except that a shared model does not replace a side's own address."""
+    sources = [entry for entry in entries if entry.key in ("model", "url")]
+    but_shared_models = [entry for entry in sources if entry.key == "url" or not entry.shared]
+    if but_shared_models and not (own := but_shared_models[-1]).shared and _names_a_server(own):
+        return own
+    return sources[-1] if sources and _names_a_server(sources[-1]) else None
+
+
+def _names_a_server(entry: Entry) -> bool:
+    return entry.key == "url" or is_address(entry.value)
 
 
 def check_server(settings: Mapping[str, Any]) -> None:
@@ -84,16 +100,13 @@ def check_key(settings: Mapping[str, Any]) -> None:
 
 
 def check_options(a: Side, b: Side, options: Options) -> None:
-    for side in (side for side in (a, b) if not shows_tensors(side)):
+    for side in (a, b):
+        if shows_tensors(side):
+            continue
         _check_format(side.settings)
-        unused = [
-            key
-            for key in ("atol", "rtol", "referee", "rows")
-            if getattr(options, key) != getattr(Options(), key)
-        ]
-        if unused:
-            who = "a server" if is_server(side) else f"the {side.settings['engine']} engine"
-            raise CaseError(f"--{unused[0]} is about tensors, and {who} shows none. Leave it out.")
+        for key in ("atol", "rtol", "referee", "rows"):
+            if getattr(options, key) != getattr(Options(), key):
+                raise CaseError(f"--{key} is about tensors, and {in_words(side)} shows none. Leave it out.")
     if not (is_server(a) or is_server(b)) and (options.repeat is not None or options.concurrency is not None):
         raise CaseError(
             "--repeat and --concurrency are for a side that is a server's address. Leave them out."

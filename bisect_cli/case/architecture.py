@@ -9,14 +9,14 @@ from typing import Any
 
 from bisect_cli.case.paths import HUB_ID
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.decoder.config import read_spec, text_config
 from bisect_hooks.decoder.families import FAMILIES
 
 
 def decoder_lacks(model: str) -> bool:
     """False too where the config cannot be read: the default engine then says what is wrong with it."""
-    from bisect_hooks.decoder.checkpoint import read_json  # late, since it imports numpy
-    from bisect_hooks.modules.adapter_files import CONFIG, is_adapter
+    from bisect_hooks.modules.adapter_files import CONFIG, is_adapter  # late, since it imports numpy
 
     path = Path(model) / "config.json" if Path(model).is_dir() else _on_the_hub(model, "config.json")
     if is_adapter(path.parent) if path else _on_the_hub(model, CONFIG):

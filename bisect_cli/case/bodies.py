@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_cli.case import chats, media
+from bisect_cli.case.attachments import with_own_media
 from bisect_cli.case.documents import Bare, parse_json
 from bisect_cli.case.fields import is_setting, sort_unused
 from bisect_cli.case.files import MAX_PROMPT_BYTES, read_text
@@ -27,14 +28,8 @@ _MESSAGES = ("messages", "conversations", "conversation", "contents")
 _LENGTHS = ("length", "prompt_length")
 _FILES = ("file", "prompt_file")
 _QUERIES = ("query", "queries", "text_1")
-_DOCUMENTS = (
-    "documents",
-    "texts",
-    "document",
-    "passages",
-    "passage",
-    "text_2",
-)  # that a query is scored with
+# What a query is scored with.
+_DOCUMENTS = ("documents", "texts", "document", "passages", "passage", "text_2")
 # The fields that hold a prompt. A later row counts only if the request has none of an earlier one.
 _PROMPT_FIELDS = (
     ("text", "prompt", "inputs", *_MESSAGES, *_IDS),
@@ -49,6 +44,7 @@ _SPELLINGS = {
     "functions": "tools",
 }
 _MAKE_A_CHAT = ("system", "tools", "chat_template_kwargs", "add_generation_prompt")
+_ANTHROPIC_FIELDS = ("system", "stop_sequences", "anthropic_version")
 
 
 class Reader:
@@ -123,7 +119,7 @@ class Reader:
         base = self._file.parent if self._file else Path.cwd()
         return [
             replace(
-                media.with_own_media(prompt, files, base),
+                with_own_media(prompt, files, base),
                 batch=batch,
                 series=series,
                 unapplied=unapplied,
@@ -169,13 +165,16 @@ def as_request(prompt: Prompt) -> dict[str, Any]:
 
 
 def _fields(item: Mapping[str, Any]) -> dict[str, Any]:
+    pairs = list(item.items())
     extra = item.get("extra_body")  # where OpenAI's client takes a server's own fields
-    pairs = [(key, value) for key, value in item.items() if value is not extra]
-    pairs += extra.items() if isinstance(extra, Mapping) else [("extra_body", extra)]
+    if isinstance(extra, Mapping):
+        pairs = [(key, value) for key, value in pairs if key != "extra_body"] + list(extra.items())
     fields: dict[str, Any] = {}
     for written, value in pairs:
+        if value is None:
+            continue
         key = _key(written)
-        if value is not None and fields.setdefault(key, value) is not value:
+        if fields.setdefault(key, value) is not value:
             raise CaseError(f"This request gives its {key[:60]} twice. Keep one.")
     return fields
 
@@ -211,9 +210,9 @@ def _take(fields: dict[str, Any], path: str) -> tuple[str, Any] | None:
     for step in steps:
         if isinstance(value, list):
             value = {str(index): item for index, item in enumerate(value)}
-        value = (
-            {plain_key(k): item for k, item in value.items()}.get(step) if isinstance(value, dict) else None
-        )
+        if not isinstance(value, dict):
+            return None
+        value = {plain_key(key): item for key, item in value.items()}.get(step)
     if value is None:
         return None
     del fields[first]
@@ -291,11 +290,7 @@ def _is_chat(prompts: list[Prompt], fields: dict[str, Any]) -> bool:
 
 
 def _as_chats(prompts: list[Prompt], fields: dict[str, Any]) -> list[Prompt]:
-    is_anthropic = "max_tokens" in fields and fields.keys() & {
-        "system",
-        "stop_sequences",
-        "anthropic_version",
-    }
+    is_anthropic = "max_tokens" in fields and any(key in fields for key in _ANTHROPIC_FIELDS)
     system = fields.pop("system", None)
     given = {
         key: fields.pop(key) for key in (*chats.TEMPLATE_FIELDS, "chat_template_kwargs") if key in fields
@@ -308,6 +303,6 @@ def _as_chats(prompts: list[Prompt], fields: dict[str, Any]) -> list[Prompt]:
         goes_on = (
             is_anthropic and messages[-1]["role"] == "assistant" and "add_generation_prompt" not in given
         )
-        args = chats.template_args({"continue_final_message": bool(goes_on), **given})
+        args = chats.template_args({"continue_final_message": goes_on, **given})
         found.append(Prompt(messages=messages, template_args=args))
     return found

@@ -64,7 +64,14 @@ def read_case_file(path: Path, field: str | None = None) -> CaseFile:
         raise CaseError(f"In {path}, under run: {error}") from None
     tables = {side: entries(sections[side], path) for side in "ab"}
     return CaseFile(
-        path, entries(shared, path, shared=True), tables, options, (*prompts, *more), not more, field, media
+        path=path,
+        shared=entries(shared, path, shared=True),
+        tables=tables,
+        options=options,
+        prompts=(*prompts, *more),
+        only_requests=not more,
+        field=field,
+        media=media,
     )
 
 

@@ -59,7 +59,7 @@ def is_conversation(value: Any) -> bool:
 
 
 def messages_from(value: Any) -> tuple[Message, ...]:
-    """Their files are left for `media.with_own_media`."""
+    """Their files are left for `attachments.with_own_media`."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
         raise CaseError(f"messages must be a list such as [{_EXAMPLE}].")
     return tuple(_plain([message for item in value for message in _messages(item)]))
@@ -97,9 +97,9 @@ def template_args(fields: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def refuse_unread(fields: Mapping[str, Any]) -> None:
     for key in _UNREAD_FIELDS:
-        if fields.get(key) is not None and not (
-            isinstance(fields[key], str | list | dict) and not fields[key]
-        ):
+        value = fields.get(key)
+        is_empty = value is None or (isinstance(value, str | list | dict) and not value)
+        if not is_empty:
             raise _only_text(f"This request has {key}")
 
 
@@ -155,9 +155,10 @@ def _file_in(part: Any) -> _File | None:
         if isinstance(inner := fields.get(key), Mapping):
             named = {plain_key(name): value for name, value in inner.items()}
             kind = _FILE_PARTS.get(str(named.get("mime_type")).partition("/")[0])
-    return (
-        _File(kind, part if any(fields[key] for key in fields.keys() - {"type"}) else None) if kind else None
-    )
+    if kind is None:
+        return None
+    names_its_file = any(value for key, value in fields.items() if key != "type")
+    return _File(kind, part if names_its_file else None)
 
 
 def _content(parts: list[Any]) -> str | list[dict[str, Any]]:

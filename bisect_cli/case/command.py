@@ -6,15 +6,14 @@ import dataclasses
 import json
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bisect_cli.case.addresses import is_server
+from bisect_cli.case.attachments import images_first, with_media
 from bisect_cli.case.bodies import as_request
 from bisect_cli.case.documents import SUFFIXES, Bare
 from bisect_cli.case.entries import ASSIGNMENT
-from bisect_cli.case.media import KINDS, with_media
 from bisect_cli.case.secrets import redact, scrub
 from bisect_cli.case.settings import all_engines, declared, default_engine
 from bisect_cli.case.trust import runs_code
@@ -22,12 +21,12 @@ from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.case.values import as_it_looks
 from bisect_cli.runs import as_rows_option
 from bisect_hooks.core.settings import EngineInfo, Setting
+from bisect_hooks.core.types import Media
 from bisect_hooks.engines import engine_info
 
 _PLAIN_KEY = re.compile(r"[a-z][a-z0-9_.]*")
-_PLAIN_MODEL = re.compile(
-    r"(?![\\/]{2})([A-Za-z]:)?[\w./\\~][\w./\\~@+ -]*(?<! )"
-)  # no option, KEY=VALUE or FILE:FUNC
+# No option, KEY=VALUE or FILE:FUNC.
+_PLAIN_MODEL = re.compile(r"(?![\\/]{2})([A-Za-z]:)?[\w./\\~][\w./\\~@+ -]*(?<! )")
 _NO_MODEL = (*SUFFIXES, ".zip")
 _LONGEST_INLINE = 200  # characters of prompts, past which their file is named instead
 
@@ -47,9 +46,11 @@ def command_line(case: Case, by_file: bool = False) -> list[str]:
         sources.pop()
     argv = ["bisect-cli", "run", *(source for source in sources if source)]
     shared = {key: value for key, value in a.items() if b.get(key) == value}
-    for flag, words in (("-s", shared), ("-a", a), ("-b", b)):
+    for key, value in shared.items():
+        argv += ["-s", f"{key}={value}"]
+    for flag, words in (("-a", a), ("-b", b)):
         for key, value in words.items():
-            if flag == "-s" or key not in shared:
+            if key not in shared:
                 argv += [flag, f"{key}={value}"]
     argv += _input(case, by_file) + _options(case.options)
     return [scrub(scrub(word, case.a.settings), case.b.settings) for word in argv]
@@ -77,30 +78,6 @@ def record_words(settings: Mapping[str, Any]) -> tuple[list[str], list[str]]:
 def _is_harmless(info: EngineInfo, key: str, value: Any) -> bool:
     """A key that only the engine knows could mean anything."""
     return declared(info, key) is not None and not runs_code(info, key, value)
-
-
-def quote(argv: Sequence[str], windows: bool = os.name == "nt") -> str:
-    """One line that a POSIX shell, or PowerShell on Windows, reads back as these words."""
-    return " ".join(_powershell(word) if windows else _posix(word) for word in argv)
-
-
-def _posix(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # A control character would act on the terminal that shows the command.
-    return "$'" + "".join(c if c.isprintable() and c not in "\\'" else _hex(c) for c in word) + "'"
-
-
-def _hex(character: str) -> str:
-    return "".join(f"\\x{byte:02x}" for byte in character.encode(errors="surrogateescape"))
-
-
-def _powershell(word: str) -> str:
-    if re.fullmatch(r"[\w=:./\\+-]+", word):
-        return word
-    if word.isprintable():
-        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
-    return '"' + "".join(c if c.isalnum() or c == " " else f"`u{{{ord(c):x}}}" for c in word) + '"'
 
 
 def _short(path: str) -> str:
@@ -153,16 +130,9 @@ def _input(case: Case, by_file: bool) -> list[str]:
 
 
 def _inline(prompts: Sequence[Prompt]) -> list[str]:
-    media = prompts[0].media if prompts and all(prompt.media for prompt in prompts) else ()
-    bare = [_without_files(prompt) for prompt in prompts]
-    in_order = sorted(media, key=lambda each: KINDS.index(each.kind))  # as the options are read
-    if (
-        media
-        and with_media(bare, in_order) == list(prompts)
-        and (len(bare) == 1 or Prompt(text="") not in bare)
-    ):
-        files = [word for each in in_order for word in (f"--{each.kind}", _short(each.path))]
-        return files + _inline([prompt for prompt in bare if prompt != Prompt(text="")])
+    if media := _media_of_all(prompts):
+        files = [word for each in media for word in (f"--{each.kind}", _short(each.path))]
+        return files + _inline([bare for bare in map(_without_files, prompts) if bare != Prompt(text="")])
     chat = bool(prompts) and all(_user_text(prompt) for prompt in prompts)
     pairs = [_option(prompt, chat) for prompt in prompts]
     if len({flag for flag, _ in pairs}) > 1:  # different options would lose the order
@@ -170,25 +140,34 @@ def _inline(prompts: Sequence[Prompt]) -> list[str]:
     return [word for pair in pairs for word in pair] + (["--chat"] if chat else [])
 
 
+def _media_of_all(prompts: Sequence[Prompt]) -> list[Media]:
+    """The files that --image and --audio would put back just where each prompt has them. Else none."""
+    if not prompts or not all(prompt.media for prompt in prompts):
+        return []
+    bare = [_without_files(prompt) for prompt in prompts]
+    if len(bare) > 1 and Prompt(text="") in bare:  # no option gives an empty text beside others
+        return []
+    media = images_first(prompts[0].media)  # as the options are read
+    return media if with_media(bare, media) == list(prompts) else []
+
+
 def _without_files(prompt: Prompt) -> Prompt:
     def text(content: Any) -> str:
         return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
-    messages = (
-        prompt.media
-        and prompt.messages
-        and tuple({**m, "content": text(m["content"])} for m in prompt.messages)
-    )
-    return dataclasses.replace(prompt, messages=messages or prompt.messages, media=())
+    if not prompt.messages:
+        return dataclasses.replace(prompt, media=())
+    messages = tuple({**message, "content": text(message["content"])} for message in prompt.messages)
+    return dataclasses.replace(prompt, messages=messages, media=())
 
 
 def _user_text(prompt: Prompt) -> str | None:
-    content = prompt.messages[0].get("content") if prompt.messages and not prompt.template_args else None
-    return (
-        content
-        if prompt.messages == ({"role": "user", "content": content},) and isinstance(content, str)
-        else None
-    )
+    """The text that --chat makes this prompt of, if there is one."""
+    if not prompt.messages or prompt.template_args:
+        return None
+    content = prompt.messages[0].get("content")
+    is_all = prompt.messages == ({"role": "user", "content": content},)
+    return content if is_all and isinstance(content, str) else None
 
 
 def _option(prompt: Prompt, chat: bool) -> tuple[str, str]:

@@ -35,9 +35,14 @@ class Bare(str):
 
 def read_document(path: Path) -> Any:
     text, suffix = unpasted(read_lines(path, MAX_SETTINGS_BYTES)), path.suffix.lower()
-    language = "TOML" if suffix == ".toml" else "YAML" if suffix in (".yaml", ".yml") else "JSON"
+    if suffix == ".toml":
+        language, parse = "TOML", _parse_toml
+    elif suffix in (".yaml", ".yml"):
+        language, parse = "YAML", _parse_yaml
+    else:
+        language, parse = "JSON", parse_json
     try:
-        return {"TOML": _parse_toml, "YAML": _parse_yaml, "JSON": parse_json}[language](text)
+        return parse(text)
     except ValueError as error:
         raise CaseError(f"{path} cannot be read as {language}: {str(error).rstrip('.')}.") from None
 
@@ -182,7 +187,8 @@ def _table(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def _shallow(data: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
-    for item in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
-        if isinstance(item, dict | list):
-            _shallow(item, depth + 1)
+    if isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            if isinstance(item, dict | list):
+                _shallow(item, depth + 1)
     return data

@@ -55,9 +55,9 @@ def is_setting(key: str) -> bool:
 def sort_unused(fields: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of the fields that could change a server's output, and those of the others."""
     found = list(_names(fields))
-    return tuple(name for name, matters in found if matters), tuple(
-        name for name, matters in found if not matters
-    )
+    unapplied = tuple(name for name, matters in found if matters)
+    passed_over = tuple(name for name, matters in found if not matters)
+    return unapplied, passed_over
 
 
 def unused_notes(prompts: Sequence[Prompt]) -> Iterator[tuple[str, str]]:
@@ -81,10 +81,8 @@ def _names(fields: Mapping[str, Any], group: str = "") -> Iterator[tuple[str, bo
         elif _is_neutral(key, value):
             yield group + key, False
         else:
-            yield (
-                group + key,
-                bool(_CHANGES_OUTPUT.fullmatch(key) or (group and not _HARMLESS.fullmatch(key))),
-            )
+            unknown_in_a_group = bool(group) and not _HARMLESS.fullmatch(key)
+            yield group + key, bool(_CHANGES_OUTPUT.fullmatch(key)) or unknown_in_a_group
 
 
 def _is_neutral(key: str, value: Any) -> bool:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import base64
 import binascii
-import dataclasses
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,9 +16,8 @@ from urllib.request import url2pathname
 from bisect_cli.cache_root import keep_files
 from bisect_cli.case.files import note_input
 from bisect_cli.case.paths import absolute, is_network_path
-from bisect_cli.case.types import Prompt
 from bisect_cli.case.values import plain_key, shown
-from bisect_cli.errors import CaseError
+from bisect_cli.errors import CaseError, refusal_as_case_error
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.types import Media
 from bisect_hooks.media.files import bytes_of, decode_image, decode_sound, digest_of, read_bytes
@@ -54,14 +52,12 @@ def read_media(kind: str, given: object, base: Path) -> Media:
     """`given` is a path from `base`, a data URL, base64, or a table that holds one of these."""
     text = _location(kind, given)
     data_url = _DATA_URL.match(text)
-    try:
+    with refusal_as_case_error():
         if data_url or (_BASE64.fullmatch(text) and (is_remote(text) or not os.path.exists(base / text))):
             return _from_base64(kind, text[data_url.end() :] if data_url else text)
         path = absolute(_local(text), base)
         note_input(path)
         return _from_file(kind, path)
-    except Refusal as refusal:
-        raise CaseError(str(refusal)) from None
 
 
 def is_remote(path: str) -> bool:
@@ -124,79 +120,6 @@ def take_fields(fields: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Takes out the files that a request or a message has in fields of their own."""
     for key in [key for key in fields if key in FIELDS]:
         value = fields.pop(key)
-        yield from (
-            (FIELDS[key], each) for each in (value if isinstance(value, list | tuple) else [value]) if each
-        )
-
-
-def with_own_media(prompt: Prompt, in_fields: Sequence[tuple[str, Any]], base: Path) -> Prompt:
-    """Reads the files of one request. A part that names none takes the next of `in_fields`."""
-    rest, media, messages = list(in_fields), [], []
-    for message in prompt.messages or ():
-        if isinstance(content := message["content"], list):
-            for part in (part for part in content if part["type"] in KINDS):
-                media.append(read_media(part["type"], part[SOURCE] or _next_of(part["type"], rest), base))
-            content = [{key: value for key, value in part.items() if key != SOURCE} for part in content]
-        messages.append({**message, "content": content})
-    if media:
-        prompt = dataclasses.replace(prompt, messages=tuple(messages), media=tuple(media))
-    return attached(prompt, [read_media(kind, given, base) for kind, given in rest])
-
-
-def _next_of(kind: str, rest: list[tuple[str, Any]]) -> Any:
-    for place, (own, _) in enumerate(rest):
-        if own == kind:
-            return rest.pop(place)[1]
-    raise CaseError(f"A message's {kind} part names no file. Give it a url: a path, or a data URL.")
-
-
-def with_media(prompts: Sequence[Prompt], media: Sequence[Media]) -> list[Prompt]:
-    """--image and --audio go with each prompt that is not made up by its length, or are a prompt of their own."""
-    if media and all(prompt.length for prompt in prompts):
-        prompts = [*prompts, Prompt(text="")]
-    return [prompt if prompt.length else attached(prompt, media) for prompt in prompts]
-
-
-def attached(prompt: Prompt, media: Sequence[Media]) -> Prompt:
-    """In a conversation, the files stand where it says `<image>`, else before the user's first message."""
-    if not media:
-        return prompt
-    if prompt.length or prompt.pair is not None:
-        raise CaseError("An image or a sound goes with one text, not with a pair or a length. Use -p TEXT.")
-    if prompt.messages is None:
-        in_order = sorted((*media, *prompt.media), key=lambda each: KINDS.index(each.kind))
-        return dataclasses.replace(prompt, media=tuple(in_order))
-    if not prompt.media and (marked := _at_marks(prompt, media)):
-        return marked
-    messages = list(prompt.messages)
-    users = (number for number, message in enumerate(messages) if message["role"] == "user")
-    place = next(
-        (number for number, message in enumerate(messages) if isinstance(message["content"], list)), None
-    )
-    place = min(next(users, 0), len(messages) if place is None else place)
-    content = messages[place]["content"]
-    content = _text_parts(content) if isinstance(content, str) else content
-    messages[place] = {**messages[place], "content": [*({"type": each.kind} for each in media), *content]}
-    return dataclasses.replace(prompt, messages=tuple(messages), media=(*media, *prompt.media))
-
-
-def _at_marks(prompt: Prompt, media: Sequence[Media]) -> Prompt | None:
-    """Data sets write `<image>` and `<audio>` for any model. None unless there is one for each file."""
-    messages, kinds = [], []
-    for message in prompt.messages or ():
-        first, *rest = re.split(r"<(image|audio)>\n?", message["content"])
-        parts = _text_parts(first)
-        for kind, text in zip(rest[::2], rest[1::2]):
-            parts += [{"type": kind}, *_text_parts(text)]
-        messages.append({**message, "content": parts} if rest else message)
-        kinds += rest[::2]
-    if sorted(kinds) != sorted(each.kind for each in media):
-        return None
-    of_kind = {kind: iter([each for each in media if each.kind == kind]) for kind in KINDS}
-    return dataclasses.replace(
-        prompt, messages=tuple(messages), media=tuple(next(of_kind[kind]) for kind in kinds)
-    )
-
-
-def _text_parts(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}] if text else []
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if each:
+                yield FIELDS[key], each

@@ -18,6 +18,7 @@ MAX_STEPS = 100_000
 MAX_REPEAT = 1000
 MAX_CONCURRENCY = 256
 _TOLERANCES = {"atol", "rtol"}
+_RULES = {"threshold", *_TOLERANCES}
 _ONLY_FROM_THE_USER = ("trust", "json", "markdown", "html", "bundle")
 
 
@@ -47,10 +48,11 @@ def checked_options(given: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 
 def merged_options(from_files: Mapping[str, Any], from_user: Mapping[str, Any]) -> Options:
-    replaced = (
-        _TOLERANCES if "threshold" in from_user else {"threshold"} if _TOLERANCES & set(from_user) else ()
-    )
-    merged = {key: value for key, value in from_files.items() if key not in replaced} | dict(from_user)
+    merged = dict(from_files)
+    if from_user.keys() & _RULES:  # the user's rule replaces a file's other one
+        for key in _TOLERANCES if "threshold" in from_user else ["threshold"]:
+            merged.pop(key, None)
+    merged.update(from_user)
     merged.pop("chat", None)
     options = Options(**merged)
     if both := sorted(set(options.ignore) & set(options.require)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ from urllib.parse import unquote
 
 from bisect_cli.case.values import shown
 from bisect_cli.errors import CaseError
+from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import shard_names
 
 _HUB_URL = re.compile(
     r"(?:(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)(?P<repo>[^/?#]+(?:/(?!(?:tree|blob)/)[^/?#]+)?)"
@@ -87,6 +88,6 @@ def _loaded_weights(folder: Path) -> list[str]:
     if (folder / "model.safetensors").is_file():
         return ["model.safetensors"]
     try:
-        return sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return shard_names(folder / _INDEX)
+    except Refusal:
         return sorted(file.name for file in folder.glob("*.safetensors"))  # the engine names a damaged index

@@ -19,11 +19,8 @@ _HUB_FILE = re.compile(
     r"(\w[\w.-]*)/\w[\w.-]*/[^@\\]+\.(gguf|tflite|task|litertlm|onnx|xml|model)(@[\w./-]+)?", re.IGNORECASE
 )
 _NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # the other surrogates stand for a name's odd bytes
-_FILE_SUFFIXES = (
-    *SUFFIXES,
-    *(".gguf", ".tflite", ".task", ".litertlm", ".safetensors", ".model", ".trace", ".zip", ".jsonl", ".py"),
-    *(".onnx", ".xml"),
-)
+_MODEL_SUFFIXES = (".gguf", ".tflite", ".task", ".litertlm", ".onnx", ".xml", ".safetensors", ".model")
+_FILE_SUFFIXES = (*SUFFIXES, *_MODEL_SUFFIXES, ".trace", ".zip", ".jsonl", ".py")
 
 
 def absolute(text: str | os.PathLike[str], base: Path) -> Path:
@@ -69,17 +66,19 @@ def existing(what: str, text: str | os.PathLike[str], base: Path) -> Path:
 
 
 def model_or_hub_id(what: str, text: str, base: Path) -> str:
-    if text.startswith(OLLAMA_PREFIX):
-        return text
-    if "://" in text or ((file := _HUB_FILE.fullmatch(text)) and not os.path.exists(base / file[1])):
-        return text
-    if (
-        ((match := HUB_ID.fullmatch(text)) and not match["file"])
-        and not text.lower().endswith(_FILE_SUFFIXES)
-        and not os.path.exists(base / text)
-    ):
+    if text.startswith(OLLAMA_PREFIX) or "://" in text or _is_on_the_hub(text, base):
         return text
     return str(existing(what, text, base))
+
+
+def _is_on_the_hub(text: str, base: Path) -> bool:
+    """By its shape, and because nothing here has that name."""
+    if (file := _HUB_FILE.fullmatch(text)) and not os.path.exists(base / file[1]):
+        return True
+    match = HUB_ID.fullmatch(text)
+    if match is None or match["file"] or text.lower().endswith(_FILE_SUFFIXES):
+        return False
+    return not os.path.exists(base / text)
 
 
 def setting_path(key: str, text: str, base: Path) -> str:

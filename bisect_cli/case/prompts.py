@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.case.attachments import attached
 from bisect_cli.case.bodies import Reader
 from bisect_cli.case.chats import is_conversation
 from bisect_cli.case.documents import Bare, parse_json, read_document, unpasted
 from bisect_cli.case.files import MAX_PROMPT_BYTES, read_lines
 from bisect_cli.case.ids import without_arrays
-from bisect_cli.case.media import attached
 from bisect_cli.case.paths import input_path
 from bisect_cli.case.types import Prompt
 from bisect_cli.case.values import plain_key, shown
@@ -158,9 +158,8 @@ def _json_items(text: str, lines: Sequence[tuple[int, str]], path: Path) -> list
 def _is_whole_line(line: str) -> bool:
     """Whether its brackets close, so that the file has a request on each line."""
     bare = re.sub(r'"(?:[^"\\]|\\.)*+"?', "", line)
-    return not line.startswith("/*") and bare.count("{") + bare.count("[") <= bare.count("}") + bare.count(
-        "]"
-    )
+    opened, closed = bare.count("{") + bare.count("["), bare.count("}") + bare.count("]")
+    return opened <= closed and not line.startswith("/*")
 
 
 def _parse(text: str) -> Any:

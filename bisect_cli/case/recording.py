@@ -1,4 +1,4 @@
-"""A checked wish to record one side."""
+"""What `record` was asked for, checked."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_cli.case.build import Arguments, build_alone
+from bisect_cli.case.arguments import Arguments
+from bisect_cli.case.build import build_alone
 from bisect_cli.case.paths import absolute, existing
 from bisect_cli.case.sides import holds_trace
 from bisect_cli.case.types import Options, Prompt, Side
-from bisect_cli.errors import CaseError
+from bisect_cli.errors import CaseError, refusal_as_case_error
 from bisect_hooks.capture.destination import check_free
-from bisect_hooks.core.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,7 @@ def _check_traces(target: Path, leader: Path | None) -> None:
         raise CaseError(f"{leader} is no trace. --follow needs a folder that `bisect-cli record` wrote.")
     if leader and target.resolve().is_relative_to(leader.resolve()):
         raise CaseError(f"{target} would replace the trace that it follows. Choose another name.")
-    try:
+    with refusal_as_case_error():
         check_free(target)
-    except Refusal as refusal:
-        raise CaseError(str(refusal)) from None
     if not target.parent.is_dir() or not os.access(target.parent, os.W_OK):
         raise CaseError(f"{target} cannot be written: {target.parent} is no folder that you can write to.")

@@ -28,6 +28,9 @@ _ENGINE_SPELLINGS = {
     "tflite": "litert",
     "onnxruntime": "onnx",
 }
+# Keys that a case file may have among its settings by mistake.
+_UNDER_RUN = ("steps", "threshold", "atol", "rtol", "max_kl", "timeout", "chat", "referee", "image", "audio")
+_UNDER_REQUESTS = ("prompt", "prompts", "text", "token_ids")
 
 
 def all_engines() -> list[EngineInfo]:
@@ -186,20 +189,9 @@ def _check_own(entry: Entry, info: EngineInfo, others: Sequence[EngineInfo]) -> 
     hint = hint or suggestion(head, known)
     if owners := [other.name for other in all_engines() if declared(other, key)]:
         hint = f" It is a setting of {' and '.join(owners)}.{hint}"
-    elif entry.file and key in (
-        "steps",
-        "threshold",
-        "atol",
-        "rtol",
-        "max_kl",
-        "timeout",
-        "chat",
-        "referee",
-        "image",
-        "audio",
-    ):
+    elif entry.file and key in _UNDER_RUN:
         hint = " It belongs under run."
-    elif entry.file and key in ("prompt", "prompts", "text", "token_ids"):
+    elif entry.file and key in _UNDER_REQUESTS:
         hint = " Prompts belong under requests."
     raise CaseError(
         f"The {info.name} engine has no setting {shown(key)}.{hint} `bisect-cli engines {info.name}` lists them."

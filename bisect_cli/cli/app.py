@@ -64,11 +64,10 @@ def run(
     bisect-cli run MODEL -a engine=jax -b engine=torch
     bisect-cli run case.toml --json report.json
     """
-    from bisect_cli.cli.arguments import arguments_of, check_sides
+    from bisect_cli.cli.arguments import comparison_arguments
     from bisect_cli.cli.run import run_command
 
-    check_sides(where, context.args)
-    arguments = arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    arguments = comparison_arguments(context, where, input, verdict, running, dry_run)
     return run_command(context.obj, arguments, output)
 
 
@@ -94,11 +93,10 @@ def search(
     bisect-cli search MODEL -b engine=torch --range prompt_length=1..4096
     bisect-cli search MODEL -s engine=torch --versions transformers=4.42.4..4.42.0
     """
-    from bisect_cli.cli.arguments import arguments_of, check_sides
+    from bisect_cli.cli.arguments import comparison_arguments
     from bisect_cli.cli.run import search_command
 
-    check_sides(where, context.args)
-    arguments = arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    arguments = comparison_arguments(context, where, input, verdict, running, dry_run)
     return search_command(context.obj, arguments, sweeps, output)
 
 
@@ -125,11 +123,10 @@ def shrink(
     \b
     bisect-cli shrink case.toml -o small --random-weights --bundle bug.zip
     """
-    from bisect_cli.cli.arguments import arguments_of, check_sides
+    from bisect_cli.cli.arguments import comparison_arguments
     from bisect_cli.cli.run import shrink_command
 
-    check_sides(where, context.args)
-    arguments = arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
+    arguments = comparison_arguments(context, where, input, verdict, running, dry_run)
     return shrink_command(context.obj, arguments, out, random_weights, output)
 
 

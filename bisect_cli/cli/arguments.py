@@ -6,14 +6,24 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bisect_cli.case.build import Arguments
+import typer
+
+from bisect_cli.case.arguments import Arguments
 from bisect_cli.case.documents import parse_json
 from bisect_cli.case.entries import ASSIGNMENT
 from bisect_cli.case.values import shown
 from bisect_cli.cli.invocation import Invocation
-from bisect_cli.cli.options import Input, Running, Sides
+from bisect_cli.cli.options import Input, Running, Sides, Verdict
 from bisect_cli.cli.terminal import ask_trust
 from bisect_cli.errors import CaseError
+
+
+def comparison_arguments(
+    context: typer.Context, where: Sides, input: Input, verdict: Verdict, running: Running, dry_run: bool
+) -> Arguments:
+    """Of the commands that have two sides."""
+    _check_sides(where, context.args)
+    return arguments_of(context.obj, where, input, running, vars(verdict) | {"dry_run": dry_run or None})
 
 
 def arguments_of(
@@ -32,8 +42,9 @@ def arguments_of(
         "timeout": running.timeout,
         "repeat": running.repeat,
         "concurrency": running.concurrency,
+        "no_cache": running.no_cache or None,
+        **more,
     }
-    options |= {"no_cache": running.no_cache or None, **more}
     return Arguments(
         a=where.a,
         b=where.b,
@@ -52,7 +63,7 @@ def arguments_of(
     )
 
 
-def check_sides(where: Sides, extra: Sequence[str]) -> None:
+def _check_sides(where: Sides, extra: Sequence[str]) -> None:
     sides = [word for word in (where.a, where.b, *extra) if word is not None]
     for word in sides:
         if (match := ASSIGNMENT.match(word)) and "/" not in match[1] and not os.path.exists(word):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from bisect_cli.cache_root import cache_root
 from bisect_cli.report.text import plain, size
 from bisect_cli.workers import cache
 
 
 def cache_command(clear: bool) -> int:
-    place = plain(str(cache.cache_root()))
+    place = plain(str(cache_root()))
     if clear:
         print(f"Freed {size(cache.clear())} in {place}")
     else:

@@ -56,7 +56,8 @@ def _installed(info: EngineInfo) -> bool:
 
 def _usage(setting: Setting) -> str:
     key = f"{setting.key}NAME" if setting.key.endswith(".") else setting.key
-    return f"{key}={_TYPES.get(setting.type, 'PATH' if setting.path else 'TEXT')}{' *' * setting.runs_code}"
+    value = _TYPES.get(setting.type, "PATH" if setting.path else "TEXT")
+    return f"{key}={value} *" if setting.runs_code else f"{key}={value}"
 
 
 def _help(setting: Setting) -> str:

@@ -6,11 +6,13 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bisect_cli.api import as_rerun, make_recording, run_case, search_case, shrink_case
-from bisect_cli.bundle.read import SHRUNK, Bundle, holds, open_case
-from bisect_cli.case.build import Arguments
+from bisect_cli.api import as_rerun, help_with_case, make_recording, run_case, search_case, shrink_case
+from bisect_cli.bundle.contents import has_checkpoint, holds
+from bisect_cli.bundle.read import Bundle, open_case
+from bisect_cli.case.arguments import Arguments
 from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.files import collect_inputs
+from bisect_cli.case.launch import helps_rank_0
 from bisect_cli.case.recording import build_recording
 from bisect_cli.case.types import Case
 from bisect_cli.cli.invocation import Invocation
@@ -25,7 +27,13 @@ if TYPE_CHECKING:
 
 
 def run_command(invocation: Invocation, arguments: Arguments, output: Results) -> int:
-    case, bundle = _checked_case(invocation, arguments, output)
+    case, bundle = _opened_case(invocation, arguments)
+    if helps_rank_0(case):
+        invocation.json = None  # the report is rank 0's to write
+        if done := help_with_case(case):
+            _tell(done)
+        return 0
+    check_outputs(output, invocation.inputs)
     bundler = _bundler_for(output)
     with show_progress() as progress:
         report = as_rerun(run_case(case, progress, bundler.gather if bundler else None), bundle)
@@ -69,10 +77,15 @@ def _checked_case(
     invocation: Invocation, arguments: Arguments, output: Results
 ) -> tuple[Case, Bundle | None]:
     """All that can be found wrong before an engine starts."""
+    case, bundle = _opened_case(invocation, arguments)
+    check_outputs(output, invocation.inputs)
+    return case, bundle
+
+
+def _opened_case(invocation: Invocation, arguments: Arguments) -> tuple[Case, Bundle | None]:
     with collect_inputs(invocation.inputs):
         case, bundle = open_case(arguments)
     invocation.secrets.update(a=case.a.settings, b=case.b.settings)
-    check_outputs(output, invocation.inputs)
     return case, bundle
 
 
@@ -95,8 +108,11 @@ def _deliver(
     if output.bundle:
         written = Bundle(output.bundle)
         _tell(f"Wrote {output.bundle} ({size(written.path.stat().st_size)}). {holds(written.names)}")
-        if report.shrink and report.shrink.folder and f"{SHRUNK}/config.json" not in written.names:
-            _tell(f"The checkpoint is too large for a bundle. Share {report.shrink.folder} beside it.")
+        if report.shrink and report.shrink.folder:
+            if not has_checkpoint(written.names):
+                _tell(f"The checkpoint is too large for a bundle. Share {report.shrink.folder} beside it.")
+            elif not report.shrink.random_weights:
+                _tell("The shrunk checkpoint holds a part of YOUR weights.")
     return 0 if case.options.dry_run and report.error is None else report.exit_status
 
 

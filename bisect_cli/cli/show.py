@@ -6,18 +6,18 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from bisect_cli.bundle.read import Bundle, holds, is_bundle
-from bisect_cli.case.command import quote
+from bisect_cli.bundle.contents import has_checkpoint, holds
+from bisect_cli.bundle.read import Bundle, is_bundle
 from bisect_cli.case.paths import existing
+from bisect_cli.case.quoting import quote
 from bisect_cli.case.secrets import redact, redact_loaded
 from bisect_cli.case.sides import holds_trace
 from bisect_cli.cli.invocation import Invocation
 from bisect_cli.cli.options import Output
 from bisect_cli.cli.outputs import check_outputs, takes_stdout, targets, write_outputs
 from bisect_cli.cli.terminal import console
-from bisect_cli.errors import CaseError
+from bisect_cli.errors import CaseError, refusal_as_case_error
 from bisect_cli.report.text import clip, plain
-from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.trace import Trace
 
 
@@ -28,14 +28,12 @@ def show_command(
     path = existing("The report or trace", name, Path.cwd())
     if layer is not None and layer < 0:
         raise CaseError(f"Layers count from 0, so there is no layer {layer}.")
-    try:
+    with refusal_as_case_error():
         if path.is_dir():
             _show_trace(path, layer, tensor, output)
         else:
             check_outputs(output, {path})
             _show_report(invocation, path, layer, tensor, output)
-    except Refusal as refusal:
-        raise CaseError(str(refusal)) from None
     return 0
 
 
@@ -75,7 +73,9 @@ def _show_report(
             )
         if bundle:
             screen.print(plain(f"This is a bundle. {clip(holds(bundle.names), 300)}"))
-            again = f"To run it again: {quote(['bisect-cli', 'run', str(path)])} -s model=MODEL"
+            again = f"To run it again: {quote(['bisect-cli', 'run', str(path)])}"
+            if not has_checkpoint(bundle.names):
+                again += " -s model=MODEL"
             screen.print(plain(again), soft_wrap=True)
             if any(name.startswith("code/") for name in bundle.names):
                 screen.print(plain("Its code runs only with --trust, or your yes. Read it first."))

@@ -13,7 +13,7 @@ from bisect_cli.explain.served_tokens import blame_template, count_fault, ids_fa
 from bisect_cli.judge.results import Finding
 from bisect_cli.judge.served import Followed, choice_fault, stop_fault, text_fault, unsteady_fault
 from bisect_cli.judge.tokens import probe_fault
-from bisect_cli.recording import requests
+from bisect_cli.recording import requests, trace_prompts
 from bisect_cli.recording.runtime import Runtime
 from bisect_cli.recording.served import Model, Sent, logits_of, sent_to
 from bisect_cli.recording.sources import Sources
@@ -61,8 +61,8 @@ def with_model(comparison: Comparison, sources: Sources) -> ServedOutcome:
 def _tokenize(comparison: Comparison, model: Model) -> list[Tokens]:
     """The model's ids of each prompt. A trace also settles the prompts and the steps."""
     if trace := model.source.recording:
-        prompts = comparison.case.prompts or requests.prompts_of(trace)
-        requests.require_same_prompts(trace, prompts)
+        prompts = comparison.case.prompts or trace_prompts.prompts_of(trace)
+        trace_prompts.require_same_prompts(trace, prompts)
         work = requests.work_of(trace, comparison.case.options.steps)
         comparison.steps = work.requests[0].steps
         comparison.prompts = [

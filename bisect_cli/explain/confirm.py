@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,14 +34,10 @@ def trials(
     sparse = any(trace.manifest.watch.positions is not None for trace in (traces.a, traces.b))
     if first.stage in ("tokens", "sampling") or first.tensor == "logits" or first.method == "fixed":
         return []
-    if (
-        first.side == "both"
-        or (sparse and first.stage != "decode")
-        or any(
-            c.kind in ("flaky", "replicas", "compile") for c in first.causes
-        )  # the rows are not the side's
-    ):
+    if first.side == "both" or (sparse and first.stage != "decode"):
         return []
+    if any(cause.kind in ("flaky", "replicas", "compile") for cause in first.causes):
+        return []  # the recorded rows are not those that the side runs on
     bad: Letter = "a" if first.side == "a" else "b"
     good: Letter = "b" if bad == "a" else "a"
     labels, what = _culprits(first, [fault.finding for fault in faults], traces.of(bad))
@@ -88,28 +84,14 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
     alike = [f for f in findings if f.tensor in NORMS and [cause.kind for cause in f.causes] == kinds]
     group = alike if first.tensor in NORMS and kinds else [first]
     recorded = trace.names()
-    sites = set()
+    sites: set[tuple[int | None, str]] = set()
     for found in group:
-        # After a value that is not finite, the later layers could not be judged, and may do the same.
-        later = [
-            n
-            for n, _ in recorded
-            if found.error is None and found.layer is not None and (n or 0) > found.layer
-        ]
-        for layer in {found.layer, *found.layers, *later}:
-            # A cache is read, not passed on: what it does to the model is all in `attn`.
-            tensors = ["attn"] if found.tensor in CACHES else [found.tensor]
-            tensors = ["q_rope", "k_rope"] if found.tensor.endswith("_rope") else tensors
-            tensors = (
-                ["mlp_out"] if (layer, "router") in recorded and found.tensor in ("gate", "up") else tensors
-            )
-            if found.tensor in (*BY_POSITION, *STATES) and trace.manifest.description.every_module:
-                tensors = _made_by_its_keeper(trace, layer, found.tensor)
-            if (module := found.tensor.partition(":output"))[
-                1
-            ]:  # such as a router's weights, which go with its choice
-                tensors = [name for _, name in recorded if name.partition(":output")[0] == module[0]]
-            sites |= {(layer, tensor) for tensor in tensors} & recorded
+        layers = {found.layer, *found.layers}
+        if found.error is None and found.layer is not None:
+            # After a value that is not finite, the later layers could not be judged, and may do the same.
+            layers |= {layer for layer, _ in recorded if layer is not None and layer > found.layer}
+        for layer in layers:
+            sites |= {(layer, tensor) for tensor in _carriers(found, layer, trace, recorded)} & recorded
     if (None, "final_norm") in sites and len(group) < len(findings):
         return (), ""  # it alone decides the logits, and would bring the other faults' effects with it
     names = sorted({shown(tensor) for _, tensor in sites})
@@ -117,6 +99,25 @@ def _culprits(first: Finding, findings: Sequence[Finding], trace: Trace) -> tupl
     if first.module and any(":" in name for name in names):
         words = f"values in {first.module}"
     return tuple(sorted(label(*site) for site in sites)), "norms" if len(group) > 1 else words
+
+
+def _carriers(
+    found: Finding, layer: int | None, trace: Trace, recorded: Collection[tuple[int | None, str]]
+) -> list[str]:
+    """The tensors of a layer through which the fault reaches the rest of the model."""
+    tensor = found.tensor
+    if ":output" in tensor:  # such as a router's weights, which go with its choice
+        module = tensor.partition(":output")[0]
+        return [name for _, name in recorded if name.partition(":output")[0] == module]
+    if tensor in (*BY_POSITION, *STATES) and trace.manifest.description.every_module:
+        return _made_by_its_keeper(trace, layer, tensor)
+    if tensor in ("gate", "up") and (layer, "router") in recorded:
+        return ["mlp_out"]
+    if tensor.endswith("_rope"):
+        return ["q_rope", "k_rope"]
+    if tensor in CACHES:  # a cache is read, not passed on
+        return ["attn"]
+    return [tensor]
 
 
 def _made_by_its_keeper(trace: Trace, layer: int | None, kept: str) -> list[str]:
@@ -157,8 +158,11 @@ def _gap(first: Trace, second: Trace, line: Line) -> _Gap:
     steps = min(trace.request(line.request).steps for trace in (first, second))
     vocab = shared_vocabulary(first, second)
     a, b = (Recorded(trace, line, steps, vocab).choices for trace in (first, second))
-    both = [(a.logits[step], b.logits[step]) for step in a.logits if step in b.logits]
-    lost = [not np.isfinite(x).all() and not np.isfinite(y).all() for x, y in both]
-    values = [0.0 if gone else kl(x, y) for (x, y), gone in zip(both, lost) if x.shape == y.shape]
+    values = []
+    for step, x in a.logits.items():
+        y = b.logits.get(step)
+        if y is not None and x.shape == y.shape:
+            lost_on_both = not np.isfinite(x).all() and not np.isfinite(y).all()
+            values.append(0.0 if lost_on_both else kl(x, y))
     same = sum(x == y for x, y in zip(a.output.tokens, b.output.tokens))
     return _Gap(float(np.mean(values)) if values else np.inf, same, steps)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Sequence
 
 from bisect_cli.errors import NoVerdict
@@ -28,18 +27,17 @@ def with_kl(passes: Passes, pairs: Sequence[Pair], evidence: Evidence) -> list[C
     if len(tokens) > MOST_WEIGHED_TOKENS:
         return evidence.costs
     passes.progress("Weighing the quantised weights", None)
-    folder = passes.b.scratch()
-    try:
-        added = evidence.added_errors
-        positions = {name: json.dumps(error.positions.tolist()) for name, error in added.items()}
-        save_tensors(folder / "errors.safetensors", {name: e.values for name, e in added.items()}, positions)
-        weighing = Weighing(str(folder / "errors.safetensors"), tokens, side.steps)
-        least = Request(0, (tokens[:1],), 1)  # a probe goes with a run
-        trace = passes.b.record(Job((least,), UNWATCHED, probe=Probe(weigh=weighing)), fresh=True)
-    except NoVerdict:
-        return evidence.costs  # such as a model with no backward pass
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    added = evidence.added_errors
+    positions = {name: json.dumps(error.positions.tolist()) for name, error in added.items()}
+    least = Request(0, (tokens[:1],), 1)  # a probe goes with a run
+    with passes.b.temporary_folder() as folder:
+        file = folder / "errors.safetensors"
+        save_tensors(file, {name: error.values for name, error in added.items()}, positions)
+        probe = Probe(weigh=Weighing(str(file), tokens, side.steps))
+        try:
+            trace = passes.b.record(Job((least,), UNWATCHED, probe=probe), fresh=True)
+        except NoVerdict:
+            return evidence.costs  # such as a model with no backward pass
     kls = json.loads((trace.path / WEIGHED).read_bytes())
     return [
         cost.model_copy(update={"kl": kls.get(label(cost.layer, cost.tensor))}) for cost in evidence.costs

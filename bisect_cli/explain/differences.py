@@ -10,13 +10,8 @@ from bisect_cli.judge.results import Difference
 from bisect_cli.recording.sources import Source
 from bisect_hooks.core.spec import Spec
 
-_OF_NO_CONSEQUENCE = (
-    "layers",
-    "family",
-    "context",
-    "tied",
-    "unsupported",
-)  # engines read these in different ways
+# Engines read these in different ways.
+_OF_NO_CONSEQUENCE = ("layers", "family", "context", "tied", "unsupported")
 
 
 def differences(a: Source, b: Source, alone: bool) -> list[Difference]:

@@ -14,7 +14,7 @@ def with_leftovers(found: Finding, sides: Pair | None) -> Finding:
     """A wrong cache entry or state, where that layer's cache had the wrong length after the last rollback."""
     if sides is None or found.tensor not in (*CACHES, *STATES):
         return found
-    drafts = _drafts_of(sides.a if found.side == "a" else sides.b)
+    drafts = _drafts_of(sides.of(found.side))
     # A state is read once it is rolled back. Keys are read as the next pass has used them.
     step = found.step if found.tensor in STATES else found.step - 1
     for left in drafts.leftovers if drafts else ():

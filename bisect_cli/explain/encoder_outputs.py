@@ -21,6 +21,8 @@ from bisect_hooks.core.towers import OUTPUT, tower_site
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import UNWATCHED, Description, Rows
 
+SMALL_LOGITS = 0.25  # the length of a row of logits, below which its error no longer counts as relative
+
 
 def output_of(trace: Trace, line: Line) -> Rows | None:
     return trace.read(tower_site(line.request, line.sequence, OUTPUT))
@@ -82,20 +84,29 @@ def changed_by_watching(
             "on the watched run, so they may not show the deployed one's fault."
         )
         for line in lines:
-            if between := _apart(watched, unwatched, line):
+            if between := _apart(watched, unwatched, line, _least_size(watched)):
                 found = finding(between, line.number, "drift", side, None).model_copy(update={"tower": ""})
                 yield Fault(found, rank=np.inf, in_tower=True), Note(kind="watching", message=message)
 
 
-def _apart(first: Trace, second: Trace, line: Line) -> Compared | None:
+def _least_size(trace: Trace) -> float:
+    """A head's few logits may all happen to lie near zero, and their rounding is no smaller for that."""
+    return SMALL_LOGITS if trace.manifest.description.gives in ("label", "labels", "score") else 0.0
+
+
+def _apart(first: Trace, second: Trace, line: Line, least_size: float = 0.0) -> Compared | None:
     """The two outputs, if they are further apart than other kernels would take them."""
     between = side_by_side("output", output_of(first, line), output_of(second, line))
     if between is None:
         return None
+    between = between.allowing(allowed_between(first, second) * np.maximum(least_size / between.scale, 1))
+    return between if between.failing.any() else None
+
+
+def allowed_between(first: Trace, second: Trace) -> float:
+    """The relative error that other kernels may put between two runs' outputs."""
     formats = []
     for manifest in (first.manifest, second.manifest):
         formats += [manifest.description.dtype, manifest.description.matmul, manifest.description.narrowest]
         formats += [weight.input_format or "float32" for weight in manifest.weights.values()]
-    limit = max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)
-    between = between.allowing(np.full(len(between.errors), limit))
-    return between if between.failing.any() else None
+    return max(RECOMPILED * roundoff(coarsest(formats)), RECOMPILED_FLOOR)

@@ -18,7 +18,8 @@ from bisect_cli.referee.choice import choose_referee, prepared
 from bisect_cli.referee.examine import examine, plain_rule
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.match import match
-from bisect_cli.referee.towers import examine_towers
+from bisect_cli.referee.match_towers import match_towers
+from bisect_cli.referee.towers import TowerExamination
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,20 @@ def matched_referee(sources: Sources, passes: Passes, traces: Traces, options: O
     """From now on both sides go by its names."""
     require_common_weights(traces.a.manifest, traces.b.manifest)
     referee = choose_referee(sources, passes.a, passes.b, traces.a, options.referee)
-    passes.a.rename(match(traces.a, referee), traces.a)
-    passes.b.rename(match(traces.b, referee), traces.b)
+    if passes.a.description.gives == "text":
+        passes.a.rename(match(traces.a, referee), traces.a)
+        passes.b.rename(match(traces.b, referee), traces.b)
+    else:
+        if referee.name:  # else B goes by A's names
+            passes.a.rename(match_towers(traces.a, traces.b, referee), traces.a)
+        passes.b.rename(match_towers(traces.b, traces.a, referee), traces.b)
     return referee
 
 
 class Examination:
     def __init__(self, sources: Sources, passes: Passes, referee: Referee, options: Options) -> None:
         self._sources, self._passes, self._options = sources, passes, options
+        self._towers = TowerExamination(passes, options)
         self.referee = referee  # nobody, once it turns out that it cannot replay the sides
 
     def look(self, traces: Traces, passes: Passes) -> Look:
@@ -55,7 +62,7 @@ class Examination:
         with few_blas_threads():
             evidence = examine(passes.a, passes.b, pairs, self.referee, options, passes.progress)
             lines = [sides.b.line for sides in pairs]
-            evidence.towers = examine_towers(passes, traces, lines, self.referee, options)
+            evidence.towers = self._towers.look(traces, lines, self.referee)
         return Look(traces, pairs, evidence)
 
     def zoomed(self, look: Look) -> tuple[Look, set[int]]:

@@ -35,18 +35,7 @@ def conclude(
     options: Options,
     survey: Survey,
 ) -> list[Fault]:
-    faults = evidence.faults.ordered()
-    if not faults:
-        faults = evidence.unexplained_drift.ordered()[:1]
-    if faults and faults[0].finding.method == "drift":
-        faults = faults[:1]  # all after it has drifted too
-    if faults and is_dispute(faults[0]):
-        faults = [fault for fault in faults if fault.finding.method != "drift"]
-    # Zero times NaN is NaN, so one lost value spoils even the rows that attention masks it from.
-    lost = [fault for fault in faults if fault.finding.error is None and fault.finding.stage != "weights"]
-    faults = [f for f in faults if f.finding.tensor != "attn" or not any(f is later for later in lost[1:])]
-    if not faults:
-        faults = _in_outputs(pairs, evidence, survey)
+    faults = _in_layers(evidence) or _in_outputs(pairs, evidence, survey)
     if in_tokens := tokenizer_faults(passes, options):  # another tokenizer accounts for another text
         faults = in_tokens + [fault for fault in faults if fault.finding.tensor != "text"]
     faults = sorted(faults, key=lambda fault: fault.order)
@@ -54,16 +43,17 @@ def conclude(
     passes.progress("Testing causes", None)
     by_request = {sides.b.line.number: sides for sides in pairs}
     spec = passes.a.description.spec or passes.b.description.spec
-    differing = [] if passes.alone else differences(passes.a, passes.b, passes.alone)
+    differing = [] if passes.alone else differences(passes.a, passes.b, alone=False)
     concluded = []
     for index, (fault, twin) in enumerate(_with_twins(faults)):
         found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
-        if found.request in by_request and found.tensor == "logits" and fault.context:
-            found = _with_stray_logit(found, survey.stray_logit(by_request[found.request], evidence))
-        found = with_leftovers(found, by_request.get(found.request))
+        sides = by_request.get(found.request)
+        if sides and found.tensor == "logits" and fault.context:
+            found = _with_stray_logit(found, survey.stray_logit(sides, evidence))
+        found = with_leftovers(found, sides)
         found = found.model_copy(update={"group": _group(found.layers, spec, twin)})
-        if sides := by_request.get(found.request):
-            rank = rank_at_fault(fault, sides.a if found.side == "a" else sides.b)
+        if sides:
+            rank = rank_at_fault(fault, sides.of(found.side))
             found = found.model_copy(update={"rank": rank})
         concluded.append(replace(fault, finding=_named(_with_module(found, sides, referee), sides)))
     return concluded
@@ -91,6 +81,23 @@ def tokenizer_faults(passes: Passes, options: Options) -> list[Fault]:
     first, second = (side.runner.encode([PROBE])[0] for side in sides)
     found = probe_fault(first, second, passes.a.runner.pieces(first), passes.b.runner.pieces(second))
     return [Fault(found)] if found else []
+
+
+def _in_layers(evidence: Evidence) -> list[Fault]:
+    """Without those that only follow from an earlier one."""
+    faults = evidence.faults.ordered() or evidence.unexplained_drift.ordered()[:1]
+    if faults and faults[0].finding.method == "drift":
+        faults = faults[:1]  # all after it has drifted too
+    if faults and is_dispute(faults[0]):
+        faults = [fault for fault in faults if fault.finding.method != "drift"]
+    # Zero times NaN is NaN, so one lost value spoils even the rows that attention masks it from.
+    kept, lost_before = [], False
+    for fault in faults:
+        is_lost = fault.finding.error is None and fault.finding.stage != "weights"
+        if not (is_lost and lost_before and fault.finding.tensor == "attn"):
+            kept.append(fault)
+        lost_before = lost_before or is_lost
+    return kept
 
 
 def _in_outputs(pairs: Sequence[Pair], evidence: Evidence, survey: Survey) -> list[Fault]:
@@ -142,7 +149,9 @@ def _group(layers: Sequence[int], spec: Spec | None, twin: str | None) -> str | 
     words = next((name for name, members in kinds.items() if members == list(layers)), None)
     if twin is None:
         return words
-    return f"{words or 'layer' + 's' * (len(layers) > 1) + ' ' + ', '.join(map(str, layers))}, and {twin} too"
+    noun = "layers" if len(layers) > 1 else "layer"
+    words = words or f"{noun} {', '.join(map(str, layers))}"
+    return f"{words}, and {twin} too"
 
 
 def _with_module(found: Finding, sides: Pair | None, referee: Referee) -> Finding:
@@ -151,7 +160,7 @@ def _with_module(found: Finding, sides: Pair | None, referee: Referee) -> Findin
         return found
     module = found.module or referee.module_of(found.layer, found.tensor)
     if sides is not None and (module is None or found.stage != "weights"):
-        blamed = (sides.a if found.side == "a" else sides.b).description
+        blamed = sides.of(found.side).description
         origin = blamed.origins.get(label(found.layer, found.tensor))
         if origin and origin.module and (module is None or not blamed.every_module):
             module = origin.module

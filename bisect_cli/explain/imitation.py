@@ -100,7 +100,9 @@ class Imitation:
                 break
             ratio = min(ratio, 1.5) if best.kind == "mask" else ratio
             attempt(best.sized(float(f"{best.value * factor:.2g}")) for factor in (ratio, 1 / ratio))
-            tried, ratio = tried + 2, ratio if results[0][1] is not best else math.sqrt(ratio)
+            tried += 2
+            if results[0][1] is best:  # neither size came nearer, so look closer by
+                ratio = math.sqrt(ratio)
         kinds = tuple(sorted({mistake.kind for _, mistake, _ in results}))
         if not results:
             return Tested()

@@ -24,9 +24,8 @@ MOST_SETTINGS = 16  # that are tried one by one
 _FILTERS = ("nearest", "Lanczos", "bilinear", "bicubic", "box", "Hamming")  # by Pillow's numbers
 _RATES = (8_000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _NEARLY = 0.25  # of the error may remain after a change of rate, as resamplers' filters differ
-_OVER_FILTERS = (
-    2  # times the distance between two filters: one that does not align its pixels is this far off
-)
+# Times the distance between two filters: one that does not align its pixels is this far off.
+_OVER_FILTERS = 2
 # What a setting is about, by the words in its name. The first that fits counts.
 _KINDS = {
     "sample_rate": "sampling_rate",

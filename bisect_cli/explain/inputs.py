@@ -28,6 +28,7 @@ class Inputs:
     # Of the first request that has any. The models then get different inputs, and their layers cannot be compared.
     faults: list[Fault] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)  # warnings for the report
+    lone: dict[int, set[str]] = field(default_factory=dict)  # by request: the inputs that only one side makes
 
 
 def compare_inputs(passes: Passes, options: Options) -> Inputs:
@@ -42,14 +43,18 @@ def compare_inputs(passes: Passes, options: Options) -> Inputs:
     of_a = of_b if passes.alone else [processed(passes.a, line, prompt) for line, prompt in asked]
     notes: dict[str, str] = {}  # their kinds, by message
     faults: list[Fault] = []
+    lone: dict[int, set[str]] = {}
     for (line, prompt), a, b in zip(asked, of_a, of_b):
         notes |= dict.fromkeys(_unseen(a, b, _shows_only_pixels(passes)), STAGE)
         if a is None or b is None or matches(options.ignore, None, STAGE):
             continue
+        if not _shows_only_pixels(passes) and (keys := a.digests.keys() ^ b.digests.keys()):
+            lone[line.number] = keys
         if found := _finding(passes, options, line, prompt, a, b, notes):
             faults.append(Fault(found))
             break
-    return Inputs(faults, [Note(kind=kind, message=message) for message, kind in list(notes.items())[:8]])
+    warnings = [Note(kind=kind, message=message) for message, kind in list(notes.items())[:8]]
+    return Inputs(faults, warnings, lone)
 
 
 def _shows_only_pixels(passes: Passes) -> bool:
@@ -82,7 +87,8 @@ def _finding(
         return None
     makers = Maker("A", passes.a, line, prompt), Maker("B", passes.b, line, prompt)
     allowed = EXACT if a.maker and a.maker == b.maker else ANOTHER_LIBRARY
-    for key in sorted(keys, key=lambda key: -makers[0].own.arrays[key].size * _is_float(makers[0], key)):
+    float_sizes = {key: makers[0].own.arrays[key].size for key in keys if _is_float(makers[0], key)}
+    for key in sorted(keys, key=lambda key: -float_sizes.get(key, 0)):
         first, second = (maker.own.arrays[key] for maker in makers)
         if _shows_only_pixels(passes) and not same_layout(first, second):
             notes[f"The sides lay their {key} out in different ways, so they were not compared."] = STAGE
@@ -97,8 +103,11 @@ def _finding(
             continue
         causes = _causes(makers, key, prompt)
         if causes or error > limit:
-            shapes = f"{key} is {list(first.shape)} on A and {list(second.shape)} on B"
-            facts = [shapes] * (first.shape != second.shape) + [_counted(counts)] * (counts[0] != counts[1])
+            facts = []
+            if first.shape != second.shape:
+                facts.append(f"{key} is {list(first.shape)} on A and {list(second.shape)} on B")
+            if counts[0] != counts[1]:
+                facts.append(_counted(counts))
             facts += [f"only {name}'s is padded with one colour" for name in padded_alone(first, second)]
             return _found(line, prompt, key, causes, facts, error, limit)
         notes[f"The sides' {key} differ as two libraries' rounding may (error {error:.2g})."] = STAGE

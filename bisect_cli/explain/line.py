@@ -61,9 +61,8 @@ def _line(
 
     passes.progress("Looking for the line", None)
     line = next(line for line in passes.work.lines if line.number == found.request)
-    steps = tuple(
-        range(max(found.step - STEPS_BEFORE, 0), found.step + 2)
-    )  # a wrong state shows a step later
+    # A wrong state shows a step later.
+    steps = tuple(range(max(found.step - STEPS_BEFORE, 0), found.step + 2))
     asked = passes.work.around([line]).cut(line.request, steps[-1] + 1).following(traces.of(bad))
     chunk = wrong.description.borders.get("chunk")
     job = Job(

@@ -11,9 +11,9 @@ from bisect_cli.judge.faults import Fault, finding
 from bisect_cli.judge.recorded import Recorded
 from bisect_cli.judge.results import Cause, CulpritLine, Finding, Letter, Names, Note
 from bisect_cli.recording.passes import Passes
-from bisect_hooks.core.compiled import Compiled, Compiling, Miscompiled, Part, in_any_layer, is_within
+from bisect_hooks.core.compiled import Compiled, Compiling, Miscompiled, Part, in_any_layer
 from bisect_hooks.core.formats import roundoff
-from bisect_hooks.core.names import CACHES
+from bisect_hooks.core.names import CACHES, is_within
 from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace

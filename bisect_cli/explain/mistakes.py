@@ -17,9 +17,8 @@ class Mistake:
     kind: str  # of the cause
     words: str  # "the model with ..."
     spec: Spec
-    config: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # the same, for an engine; empty if no key says it
+    # The same, for an engine. Empty if no key says it.
+    config: Mapping[str, Any] = field(default_factory=dict)
     value: float | None = None  # of a mistake that has a size,
     sized: Callable[[float], Mistake] | None = None  # and the same mistake in another size
     partial: tuple[Mistake, ...] = ()  # the same mistake in some of the layers

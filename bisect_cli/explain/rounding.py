@@ -65,7 +65,8 @@ def _parts(description: Description) -> dict[str, list[str]]:
         if root:
             child = path[len(root) + 1 :].partition(".")[0]
             members = parts.setdefault(f"{root.rpartition('.')[0]}.*.{child}", [])
-            members += [] if f"{root}.{child}" in members else [f"{root}.{child}"]
+            if f"{root}.{child}" not in members:
+                members.append(f"{root}.{child}")
         elif not any(f"{root}.".startswith(f"{path}.") for root in roots):
             parts[path] = [path]
     return parts

@@ -29,12 +29,10 @@ def ids_fault(
     if finding is None:
         return None
     evidence, start = finding.causes[0].evidence, first_difference(own, served) or 0
-    if (
-        model
-        and chat
-        and (texts := [_text(model, ids[start : start + SHOWN]) for ids in (own, served)]) != ['""'] * 2
-    ):
-        evidence += f" From there the model's template gives {texts[0]}, and {noun}'s {texts[1]}."
+    if model and chat:
+        ours, theirs = (_text(model, ids[start : start + SHOWN]) for ids in (own, served))
+        if not ours == theirs == '""':
+            evidence += f" From there the model's template gives {ours}, and {noun}'s {theirs}."
     cause = Cause(kind="tokenizer", evidence=evidence, advice=_advice(noun, chat))
     return finding.model_copy(update={"causes": [cause]})
 

@@ -19,12 +19,11 @@ def with_tower_faults(faults: Sequence[Fault], towers: TowerEvidence, passes: Pa
     """`faults` are the decoder's. A module that both lists blame is named once."""
     if not towers.faults:
         return list(faults)
-    differing = [] if passes.alone else differences(passes.a, passes.b, passes.alone)
+    differing = [] if passes.alone else differences(passes.a, passes.b, alone=False)
     weights = {fault.finding.module for fault in faults if fault.finding.stage == "weights"}
+    unnamed = [fault for fault in towers.faults if fault.finding.module not in weights - {None}]
     own = []
-    for index, fault in enumerate(
-        fault for fault in towers.faults if fault.finding.module not in weights - {None}
-    ):
+    for index, fault in enumerate(unnamed):
         found = explain(fault, differing) if index < MOST_EXPLAINED else fault.finding
         causes = [
             cause.model_copy(update={"evidence": cause.evidence.replace(TOWER, "")}) for cause in found.causes

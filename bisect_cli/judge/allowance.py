@@ -80,9 +80,8 @@ class Arithmetic:
 
     description: Description
     input_formats: Mapping[str, str] = field(default_factory=dict)  # what its kernels round their inputs to
-    slack: Mapping[str, float] = field(
-        default_factory=dict
-    )  # error of weights that the referee could not get
+    # The error of weights that the referee could not get.
+    slack: Mapping[str, float] = field(default_factory=dict)
 
     def sums_in_float16(self, tensor: str) -> bool:
         description = self.description

@@ -13,6 +13,7 @@ import numpy as np
 from bisect_cli.judge.rows import Compared
 from bisect_hooks.core.distance import FLOOR, median
 from bisect_hooks.core.formats import roundoff
+from bisect_hooks.core.row_blocks import block_by_block
 
 # Drift has no tight rule. A healthy operation can multiply the error that it is given several times over.
 JUMP = 10.0
@@ -35,12 +36,17 @@ class PlainRule:
     def apply(self, compared: Compared) -> Compared:
         if self.threshold is not None:
             return replace(compared, allowances=np.full(len(compared.errors), self.threshold))
+        gaps, limits = block_by_block(self._worst_values)(compared.expected, compared.actual).T
+        errors = np.where(np.isfinite(compared.errors), gaps, compared.errors)
+        return replace(compared, errors=errors, allowances=np.nan_to_num(limits))
+
+    def _worst_values(self, expected: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        """[row, 2]: the gap and the limit of the value that is furthest over its limit."""
         with np.errstate(all="ignore"):
-            limits = (self.atol or 0.0) + (self.rtol or 0.0) * np.abs(compared.expected, dtype=np.float64)
-            gaps = np.abs(compared.actual - compared.expected)
+            limits = (self.atol or 0.0) + (self.rtol or 0.0) * np.abs(expected, dtype=np.float64)
+            gaps = np.abs(actual - expected)
             worst = np.arange(len(gaps)), np.argmax(np.nan_to_num(gaps / limits), axis=1)
-        errors = np.where(np.isfinite(compared.errors), gaps[worst], compared.errors)
-        return replace(compared, errors=errors, allowances=np.nan_to_num(limits[worst]))
+        return np.column_stack([gaps[worst], limits[worst]])
 
 
 @dataclass

@@ -1,13 +1,16 @@
-"""The outputs of a model with no decoder, in its own terms: cosine, label, and the order of results."""
+"""The outputs of a model with no decoder, in its own terms: cosine, label, order, and the verdict."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.outputs import kl
+from bisect_cli.judge.towers import TowerEvidence, is_named
+from bisect_cli.judge.verdict import Decision, Demands, Gap
 
 # With no faulty operation, embeddings further apart than this diverge. Healthy int8 graphs stay above 0.95.
 LEAST_COSINE = 0.9
@@ -49,6 +52,46 @@ def same_order(gives: str, results: Sequence[Result]) -> bool | None:
         return None
     first, second = (np.argsort(each, kind="stable") for each in keys)
     return bool(np.array_equal(first, second))
+
+
+def decide_for_encoders(
+    faults: Sequence[Fault],
+    evidence: TowerEvidence,
+    results: Collection[Result],
+    unlike_inputs: Collection[str],
+    demands: Demands,
+) -> Decision:
+    divergences = [result.kl for result in results if result.kl is not None]
+    mean_kl = float(np.mean(divergences)) if divergences else None
+    if faults:
+        return Decision("diverge", mean_kl, demands.max_kl)
+    gap, ignored = next(_gaps(evidence, len(results), unlike_inputs, demands), None), bool(evidence.ignored)
+    cosines = [result.cosine for result in results if result.cosine is not None]
+    if (mean_kl or 0) > demands.max_kl or min(cosines, default=1) < LEAST_COSINE:
+        is_rounding = not gap and not ignored
+        return Decision(
+            "diverge", mean_kl, demands.max_kl, gap, ignored, "precision" if is_rounding else None
+        )
+    return Decision("inconclusive" if gap else "agree", mean_kl, demands.max_kl, gap, ignored)
+
+
+def _gaps(
+    evidence: TowerEvidence, requests: int, unlike_inputs: Collection[str], demands: Demands
+) -> Iterator[Gap]:
+    if requests < demands.requests:
+        yield Gap("prompts")
+    if unlike_inputs:
+        yield Gap("inputs", tensor=min(unlike_inputs))
+    if evidence.unjudged or all(point.layer is None for point in evidence.compared.values()):
+        yield Gap("towers")
+    if evidence.suspect_tiles:
+        yield Gap("tiles", rows=evidence.suspect_tiles)
+    judged = [point for point in evidence.compared.values() if not is_named(demands.ignore, point)]
+    if not judged:
+        yield Gap("all ignored")
+    for pattern in demands.require:
+        if not any(is_named([pattern], point) for point in judged):
+            yield Gap("required", tensor=pattern)
 
 
 def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:

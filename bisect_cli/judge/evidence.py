@@ -54,12 +54,10 @@ class AddedError:
 @dataclass
 class Evidence:
     faults: Faults = field(default_factory=lambda: Faults(kind_of))
-    shared: Faults = field(
-        default_factory=Faults
-    )  # off from the referee, but no difference between the sides
-    unexplained_drift: Faults = field(
-        default_factory=Faults
-    )  # drift that the local errors cannot account for
+    # Off from the referee, but no difference between the sides.
+    shared: Faults = field(default_factory=Faults)
+    # Drift that the local errors cannot account for.
+    unexplained_drift: Faults = field(default_factory=Faults)
     row_errors: dict[int, list[RowErrors]] = field(default_factory=dict)  # by request
     drift: dict[tuple[int, int | None], float] = field(default_factory=dict)  # by request and layer
     # By request, then layer and tensor: the steps at which B's was held to an allowance.

@@ -52,7 +52,7 @@ class EvidenceLog:
         found = finding(rows, self.request, method, side, self._head_dim).model_copy(update=known)
         rank = last_known + len(before) / (len(self.order) + 1)
         if rows.layer is None:
-            rank += 0 if self.before_layers else 2  # see `Fault.order`
+            rank += 0 if self.before_layers else 2  # see `Fault._place`
         faults.add(Fault(found, context and context.about(rows), rank))
 
     @property

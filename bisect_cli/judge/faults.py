@@ -64,26 +64,27 @@ class Fault:
     def order(self) -> tuple[float, ...]:
         """The earliest request, then step, then tensor in execution order, then position."""
         found = self.finding
-        tensor = found.tensor.split(".")[0] if found.stage == "weights" else found.tensor
+        position = -1 if found.position is None else found.position
+        return found.request, found.step, *self._place(), position, found.side == "a"
+
+    def _place(self) -> tuple[float, float]:
+        """The layer, which is negative before the first and infinite after the last, and the place within it."""
+        found = self.finding
+        if found.stage == "tokens":
+            return -2.0, 0.0
+        if found.stage == "sampling":
+            return np.inf, 2.0
         if self.in_tower:
-            place = (-1.5, self.rank or 0.0)
-        elif found.layer is None and tensor not in OUTSIDE and self.rank is not None:
-            place = (
-                -1.0 if self.rank < 0 else np.inf,
-                self.rank % 1 - 1,
-            )  # a negative rank is before the layers
-        elif found.layer is None:
-            place = (-1.0, 0.0) if tensor == "embed" else (np.inf, float(tensor == "logits"))
-        else:
-            place = (found.layer, IN_LAYER.index(tensor) if tensor in IN_LAYER else self.rank or 0.0)
-        place = {"tokens": (-2.0, 0.0), "sampling": (np.inf, 2.0)}.get(found.stage, place)
-        return (
-            found.request,
-            found.step,
-            *place,
-            -1 if found.position is None else found.position,
-            found.side == "a",
-        )
+            return -1.5, self.rank or 0.0
+        tensor = found.tensor.split(".")[0] if found.stage == "weights" else found.tensor
+        if found.layer is not None:
+            return found.layer, IN_LAYER.index(tensor) if tensor in IN_LAYER else self.rank or 0.0
+        if tensor not in OUTSIDE and self.rank is not None:
+            is_before_layers = self.rank < 0
+            return -1.0 if is_before_layers else np.inf, self.rank % 1 - 1
+        if tensor == "embed":
+            return -1.0, 0.0
+        return np.inf, 1.0 if tensor == "logits" else 0.0
 
 
 def finding(

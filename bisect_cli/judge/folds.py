@@ -64,9 +64,11 @@ def refolded(
         now = {**true, **changed}
         members = [name for name in (fold.maker, f"{fold.maker}.bias", *fold.readers) if name in both]
         fewest = sum(fails(name, now[name]) for name in members)
+        if not fewest:
+            continue
         chosen = None
         # Of two that explain as much, the nearer to no fold: a weight that is doubled is not blamed on its reader.
-        for scales in sorted(_estimates(fold, now, actual), key=_strength) if fewest else ():
+        for scales in sorted(_estimates(fold, now, actual), key=_strength):
             folded = fold.applied(now, scales)
             if (failing := sum(fails(name, folded[name]) for name in members)) < fewest:
                 fewest, chosen = failing, scales
@@ -136,5 +138,6 @@ def _other_readers(
     for name, weight in true.items():
         if weight.values.ndim > 1 and weight.values.shape[-1] == len(scales) and fails(name, weight):
             folded = fold.of_reader(weight, scales)
-            found |= {} if fails(name, folded) else {name: folded}
+            if not fails(name, folded):
+                found[name] = folded
     return found

@@ -59,9 +59,8 @@ class Groups:
             steps = FLOAT8_STEP * np.sqrt(xx / counts)
         else:
             shared = format.endswith("tensor") or ("x" in format and not format.endswith("x1"))
-            steps = np.broadcast_to(peaks.max() if shared else peaks, peaks.shape) / max(
-                2 ** (bits - 1) - 1, 1
-            )
+            levels = max(2 ** (bits - 1) - 1, 1)
+            steps = np.broadcast_to(peaks.max() if shared else peaks, peaks.shape) / levels
         # Scales may be quantised in turn, which is coarse for the small ones.
         steps = np.fmax(steps, median(steps.ravel()[:: steps.size // 4096 + 1]))
         most = SYSTEMATIC_STEPS["int" if "int" in format or format.startswith("fp8") else "float"]

@@ -11,6 +11,7 @@ from bisect_cli.judge.allowance import operands
 from bisect_cli.judge.results import Headroom
 from bisect_hooks.core.formats import FLOAT16_MAX
 from bisect_hooks.core.names import NORMS
+from bisect_hooks.core.row_blocks import block_by_block
 
 
 def headroom(
@@ -31,4 +32,9 @@ def headroom(
 
 
 def _peak(values: np.ndarray) -> float:
-    return float(np.max(np.abs(values), where=np.isfinite(values), initial=0))
+    return float(_row_peaks(values).max(initial=0))
+
+
+@block_by_block
+def _row_peaks(values: np.ndarray) -> np.ndarray:
+    return np.max(np.abs(values), axis=1, where=np.isfinite(values), initial=0)

@@ -48,7 +48,9 @@ def padded_alone(a: np.ndarray, b: np.ndarray) -> list[str]:
         return {axis for axis, edge in edges.items() if not np.ptp(edge, axis=(-2, -1)).any()}
 
     first, second = flat_edges(a), flat_edges(b)
-    return ["A"] * (first > second) + ["B"] * (second > first)
+    if first > second:
+        return ["A"]
+    return ["B"] if second > first else []
 
 
 def causes_in_arrays(key: str, a: np.ndarray, b: np.ndarray, of_images: bool) -> list[Cause]:

@@ -49,7 +49,7 @@ def _paired(first: Choice, second: Choice, without: Collection[Token] = ()) -> n
 
 
 def distance(first: Choice, second: Choice, without: Collection[Token] = ()) -> float | None:
-    """None if the lists have nothing to compare. Infinite if only one of them is finite."""
+    """None if the lists have nothing to compare. Infinite if either has a value that is not a number."""
     broken = [any(math.isnan(value) for value in side.top.values()) for side in (first, second)]
     if any(broken):
         return math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,7 @@ class Choices:
     """One side on the shared tokens."""
 
     output: Output
-    logits: dict[int, np.ndarray]  # by step
+    logits: Mapping[int, np.ndarray]  # by step
     stop_ids: Tokens | None
     fed: Tokens = ()  # by step: the token whose log-probability `output` has
 

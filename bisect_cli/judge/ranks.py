@@ -41,9 +41,8 @@ class Replicas:
         reviewed = {}
         for tensor in in_order([*present, *contexts]):
             context = contexts.get(tensor)
-            if (
-                tensor not in CACHES
-            ):  # each rank records only the entries that changed, and all of those are judged
+            # Of a cache, each rank records only the entries that changed, and all of those are judged.
+            if tensor not in CACHES:
                 self._check(layer, tensor, context, tensor in explained)
             if context:
                 reviewed[tensor] = context.about(self._before_parting(context.compared))
@@ -83,11 +82,12 @@ class Replicas:
 def holdings(side: Recorded, layer: int | None, tensor: str) -> list[Held]:
     groups: dict[tuple[int, int, int, int], list[Rows]] = {}
     for step in side.trace.steps(side.line.request, side.line.sequence, layer, tensor):
-        for piece in side.trace.pieces(side.site(step, layer, tensor)) if step < side.steps else ():
+        if step >= side.steps:
+            break
+        for piece in side.trace.pieces(side.site(step, layer, tensor)):
             if shard := piece.shard:
-                groups.setdefault((shard.rank, shard.start, shard.width, piece.values.shape[1]), []).append(
-                    piece
-                )
+                key = shard.rank, shard.start, shard.width, piece.values.shape[1]
+                groups.setdefault(key, []).append(piece)
     return [Held(*key[:3], _table(groups[key])) for key in sorted(groups)]
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_cli.judge.outputs import Choices
+from bisect_cli.judge.results import Blame
 from bisect_cli.judge.rows import Table, align
+from bisect_cli.judge.tables import read_table, table_in_blocks
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.history import History
 from bisect_hooks.core.names import BY_POSITION, CACHE_OF
+from bisect_hooks.core.row_blocks import take_rows
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Site, Tokens
 from bisect_hooks.decoder.referee import Given, Grid
@@ -54,17 +57,9 @@ class Recorded:
     def table(self, layer: int | None, tensor: str) -> Table | None:
         if tensor in BY_POSITION and layer is not None:
             return self._cache_table(layer, tensor)
-        found = self.trace.read_steps(self.site(0, layer, tensor), self.steps)
-        parts = [rows for _, rows in found if len(rows.positions)]
-        if len({rows.values.shape[1] for rows in parts}) != 1:
-            return None
-        width = self.vocab if (layer, tensor) == (None, "logits") else None
-        return Table(
-            np.concatenate([steps for steps, _ in found]),
-            np.concatenate([rows.positions for rows in parts]),
-            np.concatenate([rows.values[:, :width] for rows in parts]),
-            coarsest(rows.format for rows in parts),
-        )
+        if (layer, tensor) == (None, "logits"):
+            return table_in_blocks(self.trace, self.site(0, layer, tensor), self.steps, self.vocab)
+        return read_table(self.trace, self.site(0, layer, tensor), self.steps)
 
     def history(self, layer: int, cache: str) -> History:
         written = next((name for name in self.trace.manifest.watch.whole if CACHE_OF.get(name) == cache), "")
@@ -89,12 +84,12 @@ class Recorded:
         if table is None:
             return None
         rows = align(grid.steps, grid.positions, table.steps, table.positions, exact=True)
-        return Given(table.values[rows], rows >= 0, table.format) if (rows >= 0).any() else None
+        return Given(take_rows(table.values, rows), rows >= 0, table.format) if (rows >= 0).any() else None
 
     @functools.cached_property
     def choices(self) -> Choices:
         table = self.table(None, "logits")
-        logits = dict(zip(table.steps.tolist(), table.values)) if table else {}
+        logits = _RowsByStep(table) if table else {}
         place = self.line.request, self.line.sequence
         return Choices(self.trace.output(*place), logits, self.description.stop_ids, self.trace.fed(*place))
 
@@ -116,12 +111,33 @@ class Recorded:
         return Table(steps, positions, values, coarsest(rows.format for rows in history.cached))
 
 
+class _RowsByStep(Mapping[int, np.ndarray]):
+    """Each step's last row, taken from the table only when it is asked for."""
+
+    def __init__(self, table: Table) -> None:
+        self._values = table.values
+        self._rows = {step: row for row, step in enumerate(table.steps.tolist())}
+
+    def __getitem__(self, step: int) -> np.ndarray:
+        return self._values[self._rows[step]]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
 @dataclass(frozen=True)
 class Pair:
     """One request on both sides."""
 
     a: Recorded
     b: Recorded
+
+    def of(self, side: Blame | None) -> Recorded:
+        """B stands for both sides, and for neither."""
+        return self.a if side == "a" else self.b
 
 
 def stage_of(tensor: str, in_order: Sequence[str]) -> str:

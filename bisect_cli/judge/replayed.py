@@ -47,9 +47,8 @@ class Replayed:
 
     contexts: Mapping[str, FaultContext] = field(default_factory=dict)
     folded: frozenset[str] = frozenset()  # judged only at the end of their block
-    made: Mapping[str, Compared] = field(
-        default_factory=dict
-    )  # by cache: what it should hold, if not recorded
+    # By cache: what it should hold, if the side did not record what it wrote.
+    made: Mapping[str, Compared] = field(default_factory=dict)
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
     again: Callable[[Mapping[str, Weight]], Replay] | None = None  # with other weights
     modules: Mapping[str, str] = field(default_factory=dict)  # by tensor, where the referee has every module

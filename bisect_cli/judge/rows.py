@@ -9,6 +9,7 @@ import numpy as np
 from bisect_cli.judge.results import Detail, Value
 from bisect_hooks.core.distance import distance, norms, scales
 from bisect_hooks.core.names import BY_HEAD
+from bisect_hooks.core.row_blocks import take_rows
 
 _VALUES_SHOWN = 4
 
@@ -62,6 +63,18 @@ class Compared:
         rows = np.flatnonzero(self.failing)
         return int(rows[np.lexsort((self.positions[rows], self.steps[rows]))[0]])
 
+    def only(self, rows: np.ndarray) -> Compared:
+        return replace(
+            self,
+            steps=self.steps[rows],
+            positions=self.positions[rows],
+            expected=self.expected[rows],
+            actual=self.actual[rows],
+            scale=self.scale[rows],
+            errors=self.errors[rows],
+            allowances=self.allowances[rows],
+        )
+
     def allowing(self, allowances: np.ndarray) -> Compared:
         return replace(self, allowances=allowances)
 
@@ -103,7 +116,7 @@ def pair(layer: int | None, tensor: str, a: Table, b: Table) -> Compared | None:
     rows = np.flatnonzero(partners >= 0)
     if not len(rows) or a.values.shape[1] != b.values.shape[1]:
         return None
-    expected, actual = a.values[partners[rows]], b.values[rows]
+    expected, actual = take_rows(a.values, partners[rows]), take_rows(b.values, rows)
     scale = scales(norms(expected))
     errors = distance(expected, actual, scale)
     # Here neither side is the referee, so a row that only A lost is a difference too.

@@ -85,10 +85,6 @@ def has_unjudged_choice(sides: Pair) -> bool:
     return all(_passed_over(sides, side, _generation(sides, side)) for side in ("a", "b"))
 
 
-def _of(sides: Pair, side: Letter) -> Recorded:
-    return sides.a if side == "a" else sides.b
-
-
 def _choice_fault(sides: Pair) -> Finding | None:
     a, b = sides.a.choices, sides.b.choices
     steps = [step for step in _common_steps(sides) if a.output.tokens[step] != b.output.tokens[step]]
@@ -111,7 +107,7 @@ def _choice_fault(sides: Pair) -> Finding | None:
         elif step in gaps[side := secretive[0]]:
             if said[side].keys() & set(RARE) and said["a"] != said["b"]:
                 return _other_settings(sides, step, said)
-            own = _of(sides, side)
+            own = sides.of(side)
             evidence = (
                 f"{side.upper()} chose token {own.choices.output.tokens[step]}, though its own logits put token "
                 f"{int(_scores(own, step, said[side]).argmax())} ahead by {gaps[side][step]:.3g}."
@@ -133,17 +129,17 @@ def _scores(side: Recorded, step: int, generation: Generation) -> np.ndarray:
 
 def _generation(sides: Pair, side: Letter) -> Generation:
     """What the side says that it does. If it does not say, the first known settings that give all its choices."""
-    said = _of(sides, side).description.generation
+    said = sides.of(side).description.generation
     if said is not None:
         return acting(said)
-    files = [recorded.description.files for recorded in (_of(sides, side), sides.a, sides.b)]
+    files = [recorded.description.files for recorded in (sides.of(side), sides.a, sides.b)]
     guesses = (acting(found.generation) for found in files if found)
     return next((guess for guess in guesses if not _passed_over(sides, side, guess)), {})
 
 
 def _passed_over(sides: Pair, side: Letter, generation: Generation) -> dict[int, float]:
     """By step: how far below its own best score the side chose, where that is more than a tie."""
-    own, gaps = _of(sides, side), {}
+    own, gaps = sides.of(side), {}
     for step in _common_steps(sides):
         scores, token = _scores(own, step, generation), own.choices.output.tokens[step]
         gap = float(scores.max()) - float(scores[token]) if token < len(scores) else 0.0

@@ -21,9 +21,8 @@ def drift_by_layer(sketches: Sequence[tuple[Rows, Rows]], length: int) -> np.nda
         positions, in_a, in_b = np.intersect1d(a.positions, b.positions, return_indices=True)
         if a.values.shape[1] == b.values.shape[1]:
             errors = distance(a.values[in_a], b.values[in_b], scales(norms(a.values[in_a])))
-            drift[layer, positions[positions < length]] = np.nan_to_num(errors, posinf=1e6)[
-                positions < length
-            ]
+            in_prompt = positions < length
+            drift[layer, positions[in_prompt]] = np.nan_to_num(errors, posinf=1e6)[in_prompt]
     return drift
 
 

@@ -62,10 +62,9 @@ class SequenceJudge:
             if k in self._replayers:
                 replayed[k] = self._replayers[k].stage(layer, last, weights[k], caches[k])
             own = replayed.get(k, Replayed())
-            contexts[k] = {
-                **own.contexts,
-                **({} if layer is None else self._check_caches(k, layer, caches[k], own)),
-            }
+            contexts[k] = dict(own.contexts)
+            if layer is not None:
+                contexts[k] |= self._check_caches(k, layer, caches[k], own)
         modules = {name: module for own in replayed.values() for name, module in own.modules.items()}
         self._log.order = in_order(
             [*contexts["b"], *contexts["a"]] if modules else present["b"] + present["a"]
@@ -128,8 +127,9 @@ class SequenceJudge:
 
     def _check_inherited(self, layer: int, caches: Mapping[Letter, Sequence[History]]) -> None:
         log = self._log
-        # After a fault the sides' entries differ anyway.
-        for k in () if log.evidence.faults or log.evidence.shared else caches:
+        if log.evidence.faults or log.evidence.shared:
+            return  # after a fault the sides' entries differ anyway
+        for k in caches:
             for name, own, other in zip(CACHES, caches[k], caches[_OTHER[k]]):
                 rows = check_inherited(layer, name, own, other)
                 if rows and rows.failing.any() and not log.ignores(rows):
@@ -146,9 +146,8 @@ class SequenceJudge:
         explained: Collection[str],
         modules: Mapping[str, str],
     ) -> None:
-        cache_fails_at = dict.fromkeys(
-            contexts, np.inf
-        )  # a wrong cache accounts for `attn` from that step on
+        # A wrong cache accounts for `attn` from that step on.
+        cache_fails_at = dict.fromkeys(contexts, np.inf)
         faulty: dict[Letter, dict[str, Compared]] = {k: {} for k in contexts}
         for tensor in in_order([*contexts["b"], *contexts["a"]]):
             both = {k: contexts[k][tensor].compared for k in contexts if tensor in contexts[k]}
@@ -173,9 +172,10 @@ class SequenceJudge:
         side = self._sides[letter]
         in_full = side.trace.manifest.watch.keeps_in_full(rows.positions, len(side.line.prompt))
         suspects = self._log.evidence.suspects.setdefault(letter, {})
-        for row in np.flatnonzero(rows.failing & ~in_full) if not self._log.ignores(rows) else ():
-            position, excess = int(rows.positions[row]), float(rows.errors[row] / rows.allowances[row])
-            suspects[position] = max(suspects.get(position, 0.0), excess)
+        if not self._log.ignores(rows):
+            for row in np.flatnonzero(rows.failing & ~in_full):
+                position, excess = int(rows.positions[row]), float(rows.errors[row] / rows.allowances[row])
+                suspects[position] = max(suspects.get(position, 0.0), excess)
         return rows.excusing(~in_full)
 
     def _own_fault(self, side: Letter, rows: Compared, other: Compared | None, explained: bool) -> Compared:

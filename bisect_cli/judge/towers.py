@@ -46,6 +46,18 @@ class TowerEvidence:
     unjudged: bool = False  # a side ran towers of which nothing could be compared
     ignored: set[str] = field(default_factory=set)  # the patterns of --ignore that fit something in them
 
+    def add(self, other: TowerEvidence) -> None:
+        """What was found in further requests."""
+        self.faults, self.shared = merged(self.faults + other.faults), merged(self.shared + other.shared)
+        self.compared |= other.compared
+        self.weights = max(self.weights, other.weights)
+        self.sampled |= other.sampled
+        self.other_tiles |= other.other_tiles
+        self.suspect_tiles |= other.suspect_tiles
+        self.spans |= other.spans
+        self.unjudged |= other.unjudged
+        self.ignored |= other.ignored
+
 
 def side_by_side(name: str, a: Rows | None, b: Rows | None) -> Compared | None:
     if a is None or b is None:
@@ -73,9 +85,11 @@ def own_failures(
             return  # what is not finite spreads to every row
 
 
-def _reads_wrong_weight(point: TowerPoint, all: Sequence[Measurement], owners: Collection[str]) -> bool:
+def _reads_wrong_weight(
+    point: TowerPoint, measurements: Sequence[Measurement], owners: Collection[str]
+) -> bool:
     """A module that shows no point of its own is judged within the next one round it."""
-    unseen = set(owners) - {measured.point.module for measured in all}
+    unseen = set(owners) - {measured.point.module for measured in measurements}
     return any(f"{owner}.".startswith(f"{point.module}." if point.module else "") for owner in unseen)
 
 
@@ -140,7 +154,8 @@ def merged(faults: Sequence[Fault]) -> list[Fault]:
         groups.setdefault((found.stage, found.tower, found.tensor, found.side == "a"), []).append(fault)
     kept = []
     for first, *others in groups.values():
-        layers = {fault.finding.layer for fault in (first, *others)}
+        findings = [fault.finding for fault in (first, *others)]
+        layers = {layer for found in findings for layer in (found.layer, *found.layers)}
         update = {"layers": sorted(layer for layer in layers if layer is not None)}
         kept.append(replace(first, finding=first.finding.model_copy(update=update)))
     return kept

@@ -81,8 +81,9 @@ def share_of(update: np.ndarray, due: np.ndarray, actual: np.ndarray, format: st
     parts = [_project(actual[run] - due[run], update[run], direction[run]) for run in runs]
     uneven = any(abs(own - factor) > SIGMAS * own_noise + margin for own, own_noise in parts)
     given = factor
-    for _ in range(8 if abs(kept - 1) > 0.01 and not quantised else 0):
-        given += factor - seen_for(given)
+    if abs(kept - 1) > 0.01 and not quantised:
+        for _ in range(8):  # towards the factor that, once rounded, is seen as this one
+            given += factor - seen_for(given)
     return Share(given, noise, margin, True, tuple(own for own, _ in parts) if uneven else (), kept)
 
 

@@ -30,9 +30,8 @@ class Distance:
     error: float  # over the whole tensor
     worst: Compared | None = None  # the row that is furthest over its allowance; its position is its index
     allowance: float = FLOOR  # for the whole tensor, where only fingerprints were compared
-    scattered: np.ndarray | None = (
-        None  # the rows that fail, if all do so only as calibration might make them
-    )
+    # The rows that fail, if all do so only as calibration might make them.
+    scattered: np.ndarray | None = None
 
     @property
     def failing(self) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bisect_cli.case.types import Side
-from bisect_cli.errors import CaseError
+from bisect_cli.case.variables import gigabytes
 from bisect_hooks.core.devices import variable
 from bisect_hooks.core.settings import Gpus
 from bisect_hooks.engines import engine_info
@@ -85,8 +84,5 @@ def _visible(gpus: list[Gpu], side: Side) -> list[Gpu]:
 
 
 def _with_given_room(gpu: Gpu) -> Gpu:
-    given = os.environ.get("BISECT_CLI_GPU_MEMORY_GB")
-    try:
-        return replace(gpu, free=float(given) * 2**30) if given else gpu
-    except ValueError:
-        raise CaseError("BISECT_CLI_GPU_MEMORY_GB must be a number of gigabytes, such as 24.") from None
+    given = gigabytes("BISECT_CLI_GPU_MEMORY_GB")
+    return gpu if given is None else replace(gpu, free=given * 2**30)

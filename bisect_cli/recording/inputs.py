@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bisect_cli.case.types import Prompt
-from bisect_cli.errors import CaseError
+from bisect_cli.errors import refusal_as_case_error
 from bisect_cli.judge.recorded import Line
 from bisect_cli.recording.requests import composite_for
 from bisect_cli.recording.sources import Source
-from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.processed import Processed, digests_of, recorded_inputs
 from bisect_hooks.core.trace import Trace
 
@@ -25,10 +24,8 @@ def processed(
 
 
 def _recorded(trace: Trace, line: Line, whole: bool) -> Processed | None:
-    try:
+    with refusal_as_case_error():
         arrays = recorded_inputs(trace, line.request, line.sequence)
-    except Refusal as refusal:
-        raise CaseError(str(refusal)) from None
     request = trace.request(line.request)
     ran = request.prompts[line.sequence]
     if not arrays:

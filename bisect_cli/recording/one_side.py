@@ -13,7 +13,7 @@ from pathlib import Path
 from bisect_cli.case.types import Options, Prompt, Side
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.progress import Progress, silent
-from bisect_cli.recording import requests, watch
+from bisect_cli.recording import requests, trace_prompts, watch
 from bisect_cli.recording.passes import unforced
 from bisect_cli.recording.sources import Source, Sources, for_prompts
 from bisect_cli.workers.launch import digest
@@ -23,7 +23,7 @@ from bisect_hooks.capture.destination import check_free, put_in_place
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import UNWATCHED, Request
+from bisect_hooks.core.types import UNWATCHED, Request, Watch
 from bisect_hooks.core.wire import to_json
 
 
@@ -38,8 +38,8 @@ def record_side(
     check_free(out)
     leader = Trace(follow) if follow else None
     if leader:
-        prompts = requests.prompts_beside(leader, prompts)
-        requests.require_same_prompts(leader, prompts)
+        prompts = trace_prompts.prompts_beside(leader, prompts)
+        trace_prompts.require_same_prompts(leader, prompts)
     with Pool(options.cache, options.timeout, progress) as pool:
         source = Sources(pool).add(for_prompts(side, prompts, [leader] if leader else []))
         progress("Loading the model", None)
@@ -49,10 +49,7 @@ def record_side(
             prompts = prompts or (requests.DEFAULT_PROMPT,)
             work = requests.work_for(prompts, requests.tokenize(source, prompts), options.steps)
             asked = work.fitted_to(source.description).requests
-        also = leader.manifest.watch.positions if leader else ()
-        chosen = watch.choose(source.description, asked, "all" if also is None else options.rows, also or ())
-        if leader and options.rows != "all":
-            chosen = replace(chosen, tiles=leader.manifest.watch.tiles)
+        chosen = _watch(source, asked, options, leader)
         progress("Running the model", None)
         try:
             with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as beside:
@@ -73,12 +70,24 @@ def record_side(
             ) from None
 
 
+def _watch(source: Source, asked: Sequence[Request], options: Options, leader: Trace | None) -> Watch:
+    """A follower records all that its leader did, so that each row has a partner."""
+    if leader is None:
+        return watch.choose(source.description, asked, options.rows)
+    theirs = leader.manifest.watch
+    rows = "all" if theirs.positions is None else options.rows
+    chosen = watch.choose(source.description, asked, rows, also=theirs.positions or ())
+    return chosen if options.rows == "all" else replace(chosen, tiles=theirs.tiles)
+
+
 def _following(
     source: Source, leader: Trace, prompts: Sequence[Prompt], steps: int | None
 ) -> tuple[Request, ...]:
     """The leader's requests and tokens, with the ids that this side would have made of the same texts."""
     work = requests.work_of(leader, steps).with_files(prompts)
-    prompts = [replace(own, media=given.media) for own, given in zip(requests.prompts_of(leader), prompts)]
+    prompts = [
+        replace(own, media=given.media) for own, given in zip(trace_prompts.prompts_of(leader), prompts)
+    ]
     own = unforced(work, requests.try_tokenize(source, prompts) or [()] * len(prompts))
     return tuple(replace(r, own=o.prompts) for r, o in zip(work.following(leader), own))
 

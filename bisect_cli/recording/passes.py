@@ -16,7 +16,7 @@ from bisect_cli.judge.results import Letter
 from bisect_cli.judge.tokens import first_difference
 from bisect_cli.judge.vocabulary import shared_vocabulary
 from bisect_cli.progress import Progress, silent
-from bisect_cli.recording import requests, watch
+from bisect_cli.recording import requests, trace_prompts, watch
 from bisect_cli.recording.related import require_same_size
 from bisect_cli.recording.requests import Work
 from bisect_cli.recording.sources import Source
@@ -46,7 +46,7 @@ class Passes:
         recording = self.source(self.leader).recording
         self.prompts = case.prompts or (requests.DEFAULT_PROMPT,)
         if recording:
-            self.prompts = requests.prompts_beside(recording, case.prompts, need_files=a.live or b.live)
+            self.prompts = trace_prompts.prompts_beside(recording, case.prompts, need_files=a.live or b.live)
         self.all = Work((), ())
         self.work = self.all  # the part of it whose layers are examined
         self._own_ids: dict[Letter, Sequence[Tokens] | None] = {}
@@ -82,7 +82,7 @@ class Passes:
     def _tokenize(self, side: Letter) -> Sequence[Tokens] | None:
         source = self.source(side)
         if source.recording:
-            return requests.own_ids_of(source.recording)
+            return trace_prompts.own_ids_of(source.recording)
         if not requests.has_text(self.prompts):
             return None
         ids = requests.try_tokenize(source, self.prompts)
@@ -142,11 +142,11 @@ class Passes:
             ids = ids or requests.try_tokenize(self.source(self.follower), self.prompts)
             work = requests.work_for(self.prompts, ids or requests.tokenize(leader, self.prompts), steps)
             return work.fitted_to(leader.description)
-        requests.require_same_prompts(leader.recording, self.prompts)
+        trace_prompts.require_same_prompts(leader.recording, self.prompts)
         steps = steps if leader.description.gives == "text" else None
         work, other = requests.work_of(leader.recording, steps), self.source(self.follower).recording
         if other:
-            requests.require_same_prompts(other, requests.prompts_of(leader.recording))
+            trace_prompts.require_same_prompts(other, trace_prompts.prompts_of(leader.recording))
             places = [
                 [(line.request, line.sequence) for line in w.lines]
                 for w in (work, requests.work_of(other, steps))
@@ -172,9 +172,8 @@ def _cache_free_steps(asked: Sequence[Request]) -> tuple[int, ...]:
     steps = min(request.steps for request in asked)
     longest = max(len(prompt) for request in asked for prompt in request.sequences) + steps
     count = min(max(CACHE_FREE_TOKENS // longest, 3), steps)
-    return tuple(
-        sorted({0, *np.linspace(min(1, steps - 1), steps - 1, max(count - 1, 1), dtype=int).tolist()})
-    )
+    decode_steps = np.linspace(min(1, steps - 1), steps - 1, max(count - 1, 1), dtype=int)
+    return tuple(sorted({0, *decode_steps.tolist()}))
 
 
 def unforced(work: Work, ids: Sequence[Tokens] | None) -> tuple[Request, ...]:

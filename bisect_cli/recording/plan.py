@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 
 from bisect_cli.case.types import DEFAULT_STEPS, Case, Prompt, Side
-from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.case.variables import gigabytes
+from bisect_cli.errors import NoVerdict
 from bisect_cli.recording.gpus import Load, loads
 from bisect_cli.recording.requests import DEFAULT_PROMPT
-from bisect_cli.recording.sources import Sources
+from bisect_cli.recording.sources import Source, Sources, for_prompts
 from bisect_cli.recording.watch import default_rows, values_per_row
 from bisect_cli.workers.models import resolve
 from bisect_cli.workers.pool import Pool
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.settings import family
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Description
-from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import override, read_spec
 from bisect_hooks.engines import engine_info
 
@@ -36,20 +36,19 @@ class Need:
     found: bool = True  # the model is on this machine
 
 
-def planned_sources(pool: Pool, case: Case) -> Sources:
+def planned_sources(pool: Pool, case: Case, rerun_b: bool = False) -> tuple[Sources, Source, Source]:
+    """The comparison's sources, and those of A and B among them. No engine has started yet."""
+    sources = Sources(pool)
+    recorded = {side.name: sources.add(side) for side in (case.a, case.b) if side.trace}
+    traces = [source.recording for source in recorded.values() if source.recording]
+    side_a, side_b = (for_prompts(side, case.prompts, traces) for side in (case.a, case.b))
+    case = replace(case, a=side_a, b=side_b)
     if gpu_loads(case):  # the plan counts these two sides, and not what an earlier trial left there
-        pool.keep_only([case.a, case.b])
-    return Sources(pool, must_take_turns(case))
-
-
-def require_one_process(case: Case) -> None:
-    """Each rank would do all of the work, and write the same report."""
-    is_rank = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    if is_rank and case.a.is_reference:
-        raise CaseError(
-            "The layers cannot be judged on several ranks. Run this command once, without torchrun, on any "
-            "host that has the checkpoint: it is never loaded whole."
-        )
+        pool.keep_only([side_a, side_b])
+    sources.in_turn = must_take_turns(case)
+    a = recorded.get(side_a.name) or sources.add(side_a)
+    b = recorded.get(side_b.name) or sources.add(side_b, fresh=rerun_b)
+    return sources, a, b
 
 
 def must_take_turns(case: Case) -> bool:
@@ -77,11 +76,8 @@ def _live(case: Case) -> list[Side]:
 
 def _room() -> float:
     """The system reports the host's memory, so under a container's or a scheduler's limit the user has to say."""
-    given = os.environ.get("BISECT_CLI_MEMORY_GB")
-    try:
-        return float(given) * 2**30 if given else 0.8 * psutil.virtual_memory().available
-    except ValueError:
-        raise CaseError("BISECT_CLI_MEMORY_GB must be a number of gigabytes, such as 16.") from None
+    given = gigabytes("BISECT_CLI_MEMORY_GB")
+    return 0.8 * psutil.virtual_memory().available if given is None else given * 2**30
 
 
 def need_of(side: Side, case: Case) -> Need:

@@ -53,13 +53,11 @@ class Probing:
                     self._server.complete(given, min(self._steps, HIT_STEPS), cache=True)
                 )
             for number, given in enumerate(self._inputs):
-                rows = (
-                    min(len(given) - 1, SCORED)
-                    if scored and is_ids(given) and len(given) <= LONGEST_SCORED
-                    else 0
-                )
+                can_score = scored and is_ids(given) and len(given) <= LONGEST_SCORED
+                rows = min(len(given) - 1, SCORED) if can_score else 0
                 self._alone[number].append(self._server.complete(given, self._steps, False, rows))
-            for number in self.probed if any(one.top for one in self._alone[0][0].choices) else ():
+            gives_logprobs = any(one.top for one in self._alone[0][0].choices)
+            for number in self.probed if gives_logprobs else ():
                 self._others += [*self._prefills(number), *self._cache_probes(number)]
             if self._concurrency > 1:
                 self._ask_together()

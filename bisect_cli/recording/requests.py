@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from bisect_cli.case.chats import template_args
-from bisect_cli.case.media import is_here
 from bisect_cli.case.types import DEFAULT_STEPS, Prompt
 from bisect_cli.errors import CaseError, NoVerdict
 from bisect_cli.judge.recorded import Line
@@ -27,15 +25,11 @@ class Work:
 
     def following(self, leader: Trace) -> tuple[Request, ...]:
         """The requests, with the leader's tokens forced."""
-        return tuple(
-            replace(
-                r,
-                forced=tuple(
-                    leader.fed(r.index, sequence)[: r.steps] for sequence in range(len(r.sequences))
-                ),
-            )
-            for r in self.requests
-        )
+        requests = []
+        for r in self.requests:
+            fed = tuple(leader.fed(r.index, sequence)[: r.steps] for sequence in range(len(r.sequences)))
+            requests.append(replace(r, forced=fed))
+        return tuple(requests)
 
     def fitted_to(self, model: Description) -> Work:
         """A model with no decoder has one step. An encoder-decoder's text goes to its encoder."""
@@ -106,14 +100,18 @@ def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None
     requests, lines = [], []
     for index, numbers in enumerate(batches.values()):
         first = prompts[numbers[0]]
-        sequences, texts = (
-            tuple(ids[n] for n in numbers),
-            tuple(to_json(_without_media(prompts[n])) for n in numbers),
-        )
-        unapplied = tuple(dict.fromkeys(name for n in numbers for name in prompts[n].unapplied))
-        request = Request(index, sequences, steps or DEFAULT_STEPS, None, first.series, tuple(numbers), texts)
         media = tuple(prompts[n].media for n in numbers)
-        requests.append(replace(request, unapplied=unapplied, media=media if any(media) else ()))
+        request = Request(
+            index=index,
+            sequences=tuple(ids[n] for n in numbers),
+            steps=steps or DEFAULT_STEPS,
+            series=first.series,
+            numbers=tuple(numbers),
+            texts=tuple(to_json(without_media(prompts[n])) for n in numbers),
+            unapplied=tuple(dict.fromkeys(name for n in numbers for name in prompts[n].unapplied)),
+            media=media if any(media) else (),
+        )
+        requests.append(request)
         lines += [
             Line(n, index, sequence, ids[n], first.batch, first.series) for sequence, n in enumerate(numbers)
         ]
@@ -126,100 +124,27 @@ def work_of(trace: Trace, steps: int | None) -> Work:
         raise CaseError(
             f"The trace {trace.path} has fewer than {steps} steps. Leave --steps out, or record it again."
         )
-    lines = tuple(
-        Line(
-            number,
-            r.index,
-            sequence,
-            r.sequences[sequence],
-            str(r.index) if r.sequences[1:] else None,
-            r.series,
+    lines = []
+    for number, (request, sequence) in enumerate(trace.manifest.places()):
+        batch = str(request.index) if len(request.sequences) > 1 else None
+        lines.append(
+            Line(number, request.index, sequence, request.sequences[sequence], batch, request.series)
         )
-        for number, (r, sequence) in enumerate(trace.manifest.places())
-    )
-    return Work(tuple(replace(r, forced=None, own=(), steps=steps or r.steps) for r in recorded), lines)
-
-
-def prompts_of(trace: Trace) -> tuple[Prompt, ...]:
-    """As the user wrote them, where the trace tells: so the other side's tokenizer is compared too."""
-    prompts = []
-    for line in work_of(trace, None).lines:
-        request = trace.request(line.request)
-        prompt = _recorded_prompt(dict(enumerate(request.texts)).get(line.sequence))
-        prompt = prompt or Prompt(token_ids=request.prompts[line.sequence])
-        media = request.media[line.sequence] if request.media else ()
-        prompts.append(replace(prompt, unapplied=request.unapplied, media=media))
-    return tuple(prompts)
-
-
-def prompts_beside(trace: Trace, given: Sequence[Prompt], need_files: bool = True) -> tuple[Prompt, ...]:
-    """The user's prompts, else the trace's. --image and --audio alone say where the trace's files now are."""
-    own = prompts_of(trace)
-    only_files = len(given) == 1 and given[0].text == "" and any(prompt.media for prompt in own)
-    if given and not only_files:
-        return tuple(given)
-    offered = {each.digest: each for prompt in given for each in prompt.media}
-    if strange := offered.keys() - {each.digest for prompt in own for each in prompt.media}:
-        raise CaseError(
-            f"The trace {trace.path} was recorded with another file than {offered[strange.pop()].path}."
-        )
-    for each in (each for prompt in own for each in prompt.media):
-        if each.digest not in offered:
-            if need_files and not is_here(each):
-                raise CaseError(
-                    f"The trace {trace.path} was recorded with {each.path[:200]!r}, which is not on this machine as it "
-                    f"was. Give that file with --{each.kind}."
-                )
-            offered[each.digest] = each
-    return tuple(replace(p, media=tuple(offered[each.digest] for each in p.media)) for p in own)
-
-
-def _recorded_prompt(text: object) -> Prompt | None:
-    if isinstance(text, str):
-        return Prompt(text=text)
-    if isinstance(text, dict) and isinstance(text.get("text"), str) and isinstance(text.get("pair"), str):
-        return Prompt(text=text["text"], pair=text["pair"])
-    messages, args = (
-        (text.get("messages"), text.get("template_args")) if isinstance(text, dict) else (text, {})
-    )
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-        return None
-    # A trace may be a stranger's, so what it hands to a template is checked as a request's is.
-    return Prompt(messages=tuple(messages), template_args=template_args({"chat_template_kwargs": args}))
-
-
-def own_ids_of(trace: Trace) -> list[Tokens] | None:
-    """The prompts as a recorded side tokenizes them. None if it could not, and took another's ids."""
-    found = [r.own[n] if n < len(r.own) else r.prompts[n] for r, n in trace.manifest.places()]
-    return found if all(found) else None
-
-
-def require_same_prompts(trace: Trace, prompts: Sequence[Prompt]) -> None:
-    """Only different ids for one text are a finding. Another text, or other ids, are a mistake in the command."""
-    advice = "Leave the prompts out, or record with --follow, and the first trace's own are used."
-    lines = work_of(trace, None).lines
-    if len(prompts) != len(lines):
-        raise CaseError(f"The trace {trace.path} has {len(lines)} requests, not {len(prompts)}. {advice}")
-    for prompt, own, line in zip(prompts, prompts_of(trace), lines):
-        texts = [to_json(text) for text in map(_without_media, (prompt, own)) if text is not None]
-        files = [[each.digest for each in one.media] for one in (prompt, own)]
-        ids = trace.request(line.request).prompts[line.sequence]
-        same_ids = prompt.token_ids in (None, ids) and prompt.length in (None, len(ids))
-        if not same_ids or texts[:1] != texts[-1:] or files[0] != files[1]:
-            raise CaseError(f"The trace {trace.path} has another prompt as request {line.number}. {advice}")
+    requests = tuple(replace(r, forced=None, own=(), steps=steps or r.steps) for r in recorded)
+    return Work(requests, tuple(lines))
 
 
 def text_of(prompt: Prompt) -> Written | None:
     """What an engine is asked to encode."""
-    written = _without_media(prompt)
+    written = without_media(prompt)
     return composite(written, prompt.media) if prompt.media and written is not None else written
 
 
 def composite_for(prompt: Prompt) -> Composite:
-    return composite(_without_media(prompt), prompt.media)
+    return composite(without_media(prompt), prompt.media)
 
 
-def _without_media(prompt: Prompt) -> Written | None:
+def without_media(prompt: Prompt) -> Written | None:
     if prompt.pair is not None:
         return composite({"text": prompt.text, "pair": prompt.pair}, ())
     if prompt.messages and prompt.template_args:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from bisect_cli.cache_root import RESULTS, cache_root
@@ -19,19 +20,26 @@ SHARE_OF_CACHE = 0.5  # the rest is for A's trace, which must not push the journ
 
 
 @contextmanager
-def resumable(sources: Sources, case: Case, progress: Progress) -> Iterator[None]:
-    """The journal is deleted once the block has run to its end."""
+def resumable(
+    sources: Sources, case: Case, progress: Progress, other_copies: Sequence[str]
+) -> Iterator[None]:
+    """The journal is deleted once the block has run to its end.
+
+    It notices by itself when this host's checkpoint changes. `other_copies` are the stamps of other ranks' copies.
+    """
     if not (case.a.is_reference and sources.pool.keeps_results):
         yield
         return
-    run = digest(__version__, case.a.settings, case.b.settings, case.b.trace, case.prompts)
+    run = digest(__version__, case.a.settings, case.b.settings, case.b.trace, case.prompts, other_copies)
     folder = cache_root() / RESULTS / f"journal-{run}"
     if folder.is_dir():
         progress("Going on from an interrupted run", None)
     with needing_space():
         folder.parent.mkdir(exist_ok=True, mode=0o700)
         folder.mkdir(exist_ok=True)
-    sources.journal = Journal(str(folder / "journal.sqlite"), int(SHARE_OF_CACHE * size_limit()))
+    sources.journal = Journal(
+        str(folder / "journal.sqlite"), int(min(SHARE_OF_CACHE * size_limit(), sys.maxsize))
+    )
     with keeping(sources.journal):
         yield
     discard(folder)

@@ -37,6 +37,7 @@ class Runtime(Server):
         return self._source.runner.encode([prompt])[0]
 
     def complete(self, prompt: Input, steps: int, cache: bool, scored: int = 0) -> Reply:
+        """A runtime has no connection to guard, and gives all its steps at once."""
         return self._complete(prompt, steps, cache, scored)
 
     def _complete(self, prompt: Input, steps: int, cache: bool, scored: int) -> Reply:
@@ -69,9 +70,8 @@ class Runtime(Server):
         choices = list(reply.choices)
         for step in np.linspace(0, count - 1, affordable, dtype=int).tolist():
             chosen, before = choices[step], shell.tokens[len(ids) : len(ids) + step]
-            rivals = [int(id) for id in np.argsort(-logits[step])[: RIVALS + 1] if id != chosen.token][
-                :RIVALS
-            ]
+            likeliest = np.argsort(-logits[step])[: RIVALS + 1].tolist()
+            rivals = [token for token in likeliest if token != chosen.token][:RIVALS]
             top = dict(chosen.top)
             for rival, score in zip(rivals, self._scores([(ids + before, (rival,)) for rival in rivals])):
                 if score and chosen.token in chosen.top and score[0] > chosen.top[chosen.token] + TIE:

@@ -19,11 +19,11 @@ from bisect_cli.recording.sources import Source
 from bisect_cli.recording.texts import natural_text
 from bisect_hooks.core.engine import Tokenizer
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.replies import Choice, Reply, Token
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import UNWATCHED, Output, Request, Site, Tokens
-from bisect_hooks.decoder.checkpoint import read_json
+from bisect_hooks.core.types import UNWATCHED, Description, Note, Output, Request, Site, Tokens
 from bisect_hooks.engines.server.base import Input, Server
 from bisect_hooks.text import load_tokenizer
 
@@ -44,10 +44,8 @@ def sent_to(server: Server, prompt: Prompt, ids: Tokens | None = None, text: str
         if ids is None:
             assert prompt.length is not None
             own = server.tokenize(natural_text(prompt.length)) if takes_ids else None
-            ids, text = (
-                own and own[: prompt.length],
-                " ".join(natural_text(prompt.length).split()[: prompt.length]),
-            )
+            ids = own and own[: prompt.length]
+            text = " ".join(natural_text(prompt.length).split()[: prompt.length])
         if ids and (takes_ids or text is None):
             return Sent(ids, ids)
         written = text or ""
@@ -65,6 +63,12 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self._after_running: Description | None = None
+
+    @property
+    def notes(self) -> Sequence[Note]:
+        """Some are known only after a run, such as that a setting was never read."""
+        return (self._after_running or self.source.description).notes
 
     def pieces(self, ids: Sequence[int]) -> list[str]:
         if self.source.live:
@@ -94,15 +98,11 @@ class Model:
         """A text that the model's tokenizer turns into these very ids."""
         if not (self.source.live and (pieces := self.pieces(ids))):
             return None
-        texts = [
-            text
-            for start in (0, 1)
-            for whole in ["".join(pieces[start:])]
-            for text in (whole, whole.removeprefix(" "))
-        ]
-        return next(
-            (text for text, again in zip(texts, self.source.runner.encode(texts)) if again == ids), None
-        )
+        texts = []
+        for whole in ("".join(pieces), "".join(pieces[1:])):  # the tokenizer may add the first token itself
+            texts += [whole, whole.removeprefix(" ")]
+        again = self.source.runner.encode(texts)
+        return next((text for text, encoded in zip(texts, again) if encoded == ids), None)
 
     def in_ids(self, reply: Reply) -> Reply:
         """Up to the first token that the model does not have. Of two with one text, the first is a lone byte."""
@@ -118,11 +118,8 @@ class Model:
                 id: value for name, value in choice.top.items() if (id := id_of(name)) is not None
             }
             # A token that was not recognised may be one that the model expects.
-            rest = (
-                choice.rest
-                if all(isinstance(name, int) or name in self._ids for name in choice.top)
-                else None
-            )
+            all_known = all(isinstance(name, int) or name in self._ids for name in choice.top)
+            rest = choice.rest if all_known else None
             choices.append(replace(choice, token=id_of(choice.token), top=top, rest=rest))
             if choices[-1].token is None:
                 break
@@ -136,15 +133,17 @@ class Model:
         """For each request's number, the ids that the server ran on, and its reply in ids."""
         if self.source.recording:
             return [self._follow_trace(self.source.recording, *one) for one in asked]
+        if not asked:
+            return []
         shells = [
             Followed(number, ids, reply.prompt_choices + reply.choices, (), len(reply.prompt_choices))
             for number, ids, reply in asked
         ]
-        trace = force(self.source, shells) if shells else None
+        trace = force(self.source, shells)
+        self._after_running = trace.manifest.description
         return [
             _filled(shell, logits_of(trace, index, 0), trace.output(index, 0).tokens)
             for index, shell in enumerate(shells)
-            if trace
         ]
 
     def _follow_trace(self, trace: Trace, number: int, ids: Tokens, reply: Reply) -> Followed:
@@ -158,6 +157,7 @@ class Model:
     def generate(self, prompts: Sequence[Tokens], steps: int) -> tuple[list[Output], Trace]:
         asked = tuple(Request(index, (ids,), steps) for index, ids in enumerate(prompts))
         trace = self.source.record(Job(asked, UNWATCHED))
+        self._after_running = trace.manifest.description
         return [trace.output(index, 0) for index in range(len(asked))], trace
 
 

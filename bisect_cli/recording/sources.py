@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -162,6 +163,15 @@ class Source:
 
     def scratch(self) -> Path:
         return self._sources.pool.scratch()
+
+    @contextmanager
+    def temporary_folder(self) -> Iterator[Path]:
+        """For files too large to leave until the pool ends."""
+        folder = self.scratch()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def weights(self, layer: int | None, names: Sequence[str]) -> dict[str, Weight]:
         own = {self.renaming.own_weight(layer, name): name for name in names}

@@ -133,13 +133,11 @@ class DecoderReplayer:
         grid, rows = self._grid, self._grid.positions == self._grid.lengths - 1
         x, self._grid = self._x[rows], Grid(grid.steps[rows], grid.positions[rows], grid.prompt_length)
         self._x, self._layer_input = x, Operand(self._layer_input.format, self._layer_input.carried[rows])
-        return self._judge(
-            None,
-            ["logits"],
-            "logits",
-            weights,
-            lambda given, spec, used: DecoderLayer(spec, used, self._grid).logits(x, given),
-        )
+
+        def run(given: Mapping[str, Given], spec: Spec, used: Mapping[str, Weight]) -> Replay:
+            return DecoderLayer(spec, used, self._grid).logits(x, given)
+
+        return self._judge(None, ["logits"], "logits", weights, run)
 
     def _judge(
         self,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_cli.recording.sources import Source
-from bisect_cli.referee.weights import fingerprints_by_layer
 from bisect_cli.workers.tensors import save_tensors
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.trace import Trace
@@ -24,14 +22,13 @@ def dequantised(source: Source, trace: Trace) -> Iterator[str | None]:
     """The folder for `Replaying.weights`. None if the side has no such weights, or is a recording."""
     quantised = {
         layer: names
-        for layer, prints in fingerprints_by_layer(trace).items()
+        for layer, prints in trace.manifest.weights_by_layer().items()
         if (names := _handed_over(prints))
     }
     if not quantised or not source.live:
         yield None
         return
-    folder = source.scratch()
-    try:
+    with source.temporary_folder() as folder:
         for layer, names in quantised.items():
             weights = source.weights(layer, names)
             save_tensors(
@@ -40,8 +37,6 @@ def dequantised(source: Source, trace: Trace) -> Iterator[str | None]:
                 {name: json.dumps(to_json(replace(w, values=np.empty(0)))) for name, w in weights.items()},
             )
         yield str(folder)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _handed_over(prints: Mapping[str, Fingerprint]) -> list[str]:

@@ -25,7 +25,7 @@ from bisect_cli.recording.sources import Source
 from bisect_cli.referee.costs import add_costs, input_of
 from bisect_cli.referee.interface import Fingerprints, Referee
 from bisect_cli.referee.updates import UpdateReview
-from bisect_cli.referee.weights import TrueWeights, fingerprints_by_layer, stage_of_weight
+from bisect_cli.referee.weights import TrueWeights, stage_of_weight
 from bisect_hooks.core.names import matches
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.trace import Trace
@@ -55,7 +55,10 @@ def examine(
         for p, log in zip(pairs, logs)
     ]
     traces = pairs[0].a.trace, pairs[0].b.trace
-    prints: dict[Letter, Any] = {"a": fingerprints_by_layer(traces[0]), "b": fingerprints_by_layer(traces[1])}
+    prints: dict[Letter, Any] = {
+        "a": traces[0].manifest.weights_by_layer(),
+        "b": traces[1].manifest.weights_by_layer(),
+    }
     aliases = {k: trace.manifest.description.aliases for k, trace in zip("ab", traces)}
     count = layer_count(referee.spec, *traces)
     stages = [

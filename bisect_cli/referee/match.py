@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from bisect_cli.referee.interface import Referee
-from bisect_cli.referee.weights import fingerprints_by_layer
+from bisect_hooks.core.distance import rms
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.names import label
 from bisect_hooks.core.renaming import Renaming
@@ -37,7 +37,7 @@ def match(trace: Trace, referee: Referee) -> Renaming:
     by_layer: dict[int | None, list[Operation]] = {}
     for operation in trace.manifest.description.operations:
         by_layer.setdefault(operation.layer, []).append(operation)
-    prints, recorded = fingerprints_by_layer(trace), trace.names()
+    prints, recorded = trace.manifest.weights_by_layer(), trace.names()
     renaming, regrouped = Renaming(), set[str]()
     learned: dict[str, str] = {}  # what a weight was in earlier layers, which spares fetching the later ones
     for layer, own in by_layer.items():
@@ -114,9 +114,9 @@ def _gap(held: Sequence[float], due: Sequence[float], formats: Sequence[str]) ->
     if len(held) != len(due) or not any(due[1:]):
         return math.inf
     mean, first, second = max(abs(held[0]), abs(due[0])), np.array(held[1:]), np.array(due[1:])
-    size = float(np.sqrt(np.mean(second**2)))
+    size = rms(second)
     honest = max(2 * roundoff(coarsest(formats)) * (size + mean), NEAR * size)
-    return float(np.sqrt(np.mean((first - second) ** 2))) / honest
+    return rms(first - second) / honest
 
 
 def _regrouped(

@@ -19,9 +19,9 @@ from bisect_cli.judge.weights import SAME_SKETCH, compare_fingerprints
 from bisect_cli.recording.adapted import with_updates
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.sources import Source
+from bisect_cli.referee.adapted import adapted, adapted_names
 from bisect_cli.referee.dequantised import dequantised
 from bisect_cli.referee.interface import Fingerprints, Referee
-from bisect_cli.referee.updates import adapted, adapted_names
 from bisect_cli.referee.weights import TrueWeights
 from bisect_hooks.core.distance import distance
 from bisect_hooks.core.engine import Replaying
@@ -114,9 +114,10 @@ class ReferenceReferee(Referee):
         for side, own in prints.items():
             for name, held in own.items():
                 if due := self._replays[side].manifest.weights.get(label(layer, name)):
-                    (same[side] if compare_fingerprints(due, held).error <= SAME_SKETCH else differing).add(
-                        name
-                    )
+                    if compare_fingerprints(due, held).error <= SAME_SKETCH:
+                        same[side].add(name)
+                    else:
+                        differing.add(name)
         for name in self._adapted.get(layer, set()) & {*prints["a"], *prints["b"]}:
             differing.add(name)
             same = {side: names - {name} for side, names in same.items()}

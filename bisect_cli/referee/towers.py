@@ -10,7 +10,6 @@ import numpy as np
 from bisect_cli.case.types import Options
 from bisect_cli.judge import towers
 from bisect_cli.judge.drift import Jumps
-from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.faults import Fault
 from bisect_cli.judge.patches import patches_of
 from bisect_cli.judge.recorded import Line
@@ -18,8 +17,9 @@ from bisect_cli.judge.results import SIDES, Finding, Letter, Names
 from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.towers import Measurement, TowerEvidence
 from bisect_cli.recording.passes import Passes, Traces
-from bisect_cli.referee.examine import add_weight_fault, plain_rule, wrong_weights
-from bisect_cli.referee.interface import Fingerprints, Referee
+from bisect_cli.referee.examine import plain_rule
+from bisect_cli.referee.interface import Referee
+from bisect_cli.referee.tower_weights import TowerWeights, check_tower_weights, tower_fingerprints
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.names import TOWER, matches
 from bisect_hooks.core.tap import read_through_alias
@@ -28,34 +28,46 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Site
 
 
-def examine_towers(
-    passes: Passes, traces: Traces, lines: Sequence[Line], referee: Referee, options: Options
-) -> TowerEvidence:
-    evidence = TowerEvidence()
-    ran = [line for line in lines if any(_ran_towers(traces.of(side), line) for side in SIDES)]
-    if not ran:
-        return evidence
-    plain = plain_rule(options)
-    weights = _weight_faults(passes, traces, referee, options, evidence)
-    for line in ran:
-        measured = {side: [] if plain else referee.tower_measurements(side, line) for side in SIDES}
-        if measured["b"]:
-            faults = _replayed(traces, line, measured, weights, evidence)
-        else:
-            faults = _side_by_side(traces, line, options, evidence)
-        for fault in (*faults, *_cross_caches(traces, line)):
-            found = fault.finding
-            if patterns := _fitting(options.ignore, found):
-                evidence.ignored |= patterns
-            elif found.side is None and found.method == "replay":
-                evidence.shared.append(fault)
+class TowerExamination:
+    """For all the passes of one comparison, so that the weights are checked only once."""
+
+    def __init__(self, passes: Passes, options: Options) -> None:
+        self._passes, self._options = passes, options
+        self._weights: TowerWeights | None = None
+
+    def look(self, traces: Traces, lines: Sequence[Line], referee: Referee) -> TowerEvidence:
+        ran = [line for line in lines if any(_ran_towers(traces.of(side), line) for side in SIDES)]
+        if not ran:
+            return TowerEvidence()
+        options, weights = self._options, self._checked_weights(traces, referee)
+        evidence = TowerEvidence()
+        evidence.add(weights.evidence)
+        plain = plain_rule(options)
+        for line in ran:
+            measured = {side: [] if plain else referee.tower_measurements(side, line) for side in SIDES}
+            if measured["b"]:
+                faults = _replayed(traces, line, measured, weights.owners, evidence)
             else:
-                evidence.faults.append(fault)
-    for pattern in options.ignore:
-        if any(towers.is_named([pattern], point) for point in evidence.compared.values()):
-            evidence.ignored.add(pattern)
-    evidence.faults, evidence.shared = towers.merged(evidence.faults), towers.merged(evidence.shared)
-    return evidence
+                faults = _side_by_side(traces, line, options, evidence)
+            for fault in (*faults, *_cross_caches(traces, line)):
+                found = fault.finding
+                if patterns := _fitting(options.ignore, found):
+                    evidence.ignored |= patterns
+                elif found.side is None and found.method == "replay":
+                    evidence.shared.append(fault)
+                else:
+                    evidence.faults.append(fault)
+        for pattern in options.ignore:
+            if any(towers.is_named([pattern], point) for point in evidence.compared.values()):
+                evidence.ignored.add(pattern)
+        evidence.faults, evidence.shared = towers.merged(evidence.faults), towers.merged(evidence.shared)
+        return evidence
+
+    def _checked_weights(self, traces: Traces, referee: Referee) -> TowerWeights:
+        prints, known = tower_fingerprints(traces), self._weights
+        if known is None or known.referee is not referee or known.fingerprints != prints:
+            known = self._weights = check_tower_weights(self._passes, prints, referee, self._options)
+        return known
 
 
 def _fitting(patterns: Sequence[str], found: Finding) -> set[str]:
@@ -82,10 +94,10 @@ def _replayed(
     traces: Traces,
     line: Line,
     measured: dict[Letter, list[Measurement]],
-    weights: dict[Letter, set[str]],
+    wrong_weights: dict[Letter, set[str]],
     evidence: TowerEvidence,
 ) -> list[Fault]:
-    failures = {side: list(towers.own_failures(measured[side], weights[side])) for side in SIDES}
+    failures = {side: list(towers.own_failures(measured[side], wrong_weights[side])) for side in SIDES}
     names = [each.point.name for each in (*measured["b"], *measured["a"])]
     alike = {each.point.name for each in failures["a"] if _are_level(traces, line, each, measured["b"])}
     evidence.spans |= {k: each.point.span for k in SIDES for each in measured[k] if each.point.span}
@@ -131,7 +143,8 @@ def _look_at_other_tiles(
         if unknown.any() and not unknown.all() and (drift := _between(traces, line, each.point.name)):
             evidence.other_tiles = True
             tile = towers.suspect_tile(drift, each.positions[~unknown], drift.format)
-            evidence.suspect_tiles |= set() if tile is None else {tile}
+            if tile is not None:
+                evidence.suspect_tiles.add(tile)
             return
 
 
@@ -177,44 +190,7 @@ def _cross_caches(traces: Traces, line: Line) -> Iterator[Fault]:
             found = rows and towers.changed_cross_cache(
                 module, rows.values[0], line.number, side, len(line.prompt)
             )
-            rounds = "cache" in trace.manifest.settings and "quant" in str(trace.manifest.settings["cache"])
-            if (
-                found
-                and not rounds
-                and (found.error or np.inf) > 2 * roundoff(trace.manifest.description.dtype)
-            ):
+            if not found or "quant" in str(trace.manifest.settings.get("cache")):
+                continue
+            if not found.error or found.error > 2 * roundoff(trace.manifest.description.dtype):
                 yield Fault(found)
-
-
-def _weight_faults(
-    passes: Passes, traces: Traces, referee: Referee, options: Options, evidence: TowerEvidence
-) -> dict[Letter, set[str]]:
-    """Adds them to the evidence. Returns, by side, the modules that own a wrong weight."""
-    prints: Fingerprints = {
-        side: {
-            name: held for name, held in traces.of(side).manifest.weights.items() if name.startswith(TOWER)
-        }
-        for side in SIDES
-    }
-    plain = plain_rule(options)
-    truth = referee.true_weights(None, TOWER, prints, plain is None)
-    weights = {side: truth.examine(side, passes.source(side), prints[side], None) for side in SIDES}
-    evidence.weights = len(weights["b"].distances)
-    owners: dict[Letter, set[str]] = {"a": set(), "b": set()}
-    for name, side in wrong_weights(weights, plain, options.ignore, None).items():
-        found = Evidence()
-        add_weight_fault(found, referee, truth, weights, name, side)
-        [fault] = (found.shared if side is None else found.faults).ordered()
-        path = name.removeprefix(TOWER)
-        point = towers.point_by_its_name(name.removesuffix(".weight"), path.rpartition(".")[0])
-        tower, tensor = towers.place_of_point(point)
-        update = {"layer": point.layer, "tensor": tensor, "module": point.module or None, "tower": tower}
-        rank = list(prints["a" if side == "a" else "b"]).index(name) - len(prints["a"]) - len(prints["b"])
-        fault = Fault(fault.finding.model_copy(update=update), fault.context, rank, in_tower=True)
-        if patterns := {pattern for pattern in options.ignore if towers.is_named([pattern], point)}:
-            evidence.ignored |= patterns
-        else:
-            (evidence.shared if side is None else evidence.faults).append(fault)
-        for letter in SIDES if side in (None, "both") else ("a" if side == "a" else "b",):
-            owners[letter].add(point.module)
-    return owners

@@ -1,10 +1,8 @@
-"""The weights that either side's adapter changes: judged by their update, and handed to the reference."""
+"""Judges the weights that either side's adapter changes, by how much of the update they hold."""
 
 from __future__ import annotations
 
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,53 +13,12 @@ from bisect_cli.judge.replayed import SideWeights
 from bisect_cli.judge.results import Cause, Letter
 from bisect_cli.judge.updates import Share, is_of_rank, share_of, stored_format
 from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_weight
-from bisect_cli.recording.passes import Traces
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.interface import Referee
 from bisect_cli.referee.weights import TrueWeights
-from bisect_cli.workers.tensors import save_tensors
 from bisect_hooks.core.formats import FLOATS, coarsest, integer_format, widen
-from bisect_hooks.core.names import label, unlabel
+from bisect_hooks.core.names import label
 from bisect_hooks.core.types import CALIBRATED, Update, Weight
-
-_NEAR = 0.02  # of a weight's size: more than any float format's rounding
-
-
-def adapted_names(traces: Traces) -> dict[int | None, set[str]]:
-    """By layer, the weights that an adapter changes on either side."""
-    names: dict[int | None, set[str]] = {}
-    for manifest in (traces.a.manifest, traces.b.manifest):
-        for text, held in manifest.weights.items():
-            if held.name in manifest.description.updates:
-                layer, name = unlabel(text)
-                names.setdefault(layer, set()).add(name)
-    return names
-
-
-@contextmanager
-def adapted(source: Source, names: Mapping[int | None, set[str]], referee: Referee) -> Iterator[str | None]:
-    """The folder for `Replaying.adapted`: a side's own values where only rounding can have moved them."""
-    if not names:
-        yield None
-        return
-    folder = source.scratch()
-    try:
-        for layer, wanted in names.items():
-            due, own = referee.weights(layer, sorted(wanted)), source.weights(layer, sorted(wanted))
-            values = {
-                name: (own[name] if _is_near(own.get(name), w) else w).values for name, w in due.items()
-            }
-            save_tensors(folder / f"{layer}.safetensors", values)
-        yield str(folder)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_near(own: Weight | None, due: Weight) -> bool:
-    if own is None or own.format not in FLOATS or own.values.shape != due.values.shape:
-        return False
-    values = widen(due.values)
-    return bool(np.linalg.norm(widen(own.values) - values) <= _NEAR * np.linalg.norm(values))
 
 
 def _lies_along(gap: np.ndarray, update: np.ndarray) -> bool:
@@ -99,19 +56,22 @@ class UpdateReview:
             if name in self._kinds[holder]:
                 self._allow_for_merging(name)
                 share, cause = self._judge(name, holder)
-                is_same = self._weights["b"].distances[name].error <= SAME_SKETCH and name in self._kinds["b"]
-                faint = share.faint if share else not (is_same or self._kinds[holder][name].replaces)
-                may_pass = (
-                    not self._is_failing(name)
-                    or self._weights["b"].fingerprints[name].quantizer == CALIBRATED
-                )
-                if faint and may_pass and cause is None:
+                if cause is None and self._could_lack_update_unseen(name, holder, share):
                     evidence.faint_updates.add(label(layer, name))
             else:
                 cause = self._left_alone(name)
             if cause is not None:
                 found[name] = cause
         return found
+
+    def _could_lack_update_unseen(self, name: str, holder: Letter, share: Share | None) -> bool:
+        b = self._weights["b"]
+        if self._is_failing(name) and b.fingerprints[name].quantizer != CALIBRATED:
+            return False
+        if share:
+            return share.faint
+        is_same = b.distances[name].error <= SAME_SKETCH and name in self._kinds["b"]
+        return not is_same and not self._kinds[holder][name].replaces
 
     def _is_failing(self, name: str) -> bool:
         return self._weights["b"].distances[name].failing
@@ -120,18 +80,13 @@ class UpdateReview:
         """A merge is rounded to the format that it is saved in, whatever format it is run in."""
         due = self._truth.values.get(name)
         for side in self._weights.values():
-            own = side.actual.get(name)
-            if (
-                due
-                and own
-                and name in side.distances
-                and side.distances[name].failing
-                and own.format in FLOATS
-            ):
-                formats = [stored_format(own), stored_format(due)]
-                side.distances[name] = self._compare(name, due, replace(own, format=coarsest(formats)))
-                if not side.distances[name].failing:
-                    side.used[name] = own
+            own, found = side.actual.get(name), side.distances.get(name)
+            if not (due and own and found and found.failing and own.format in FLOATS):
+                continue
+            formats = [stored_format(own), stored_format(due)]
+            side.distances[name] = self._compare(name, due, replace(own, format=coarsest(formats)))
+            if not side.distances[name].failing:
+                side.used[name] = own
 
     def _judge(self, name: str, holder: Letter) -> tuple[Share | None, Cause | None]:
         kind, b = self._kinds[holder][name], self._weights["b"]
@@ -139,12 +94,9 @@ class UpdateReview:
         if holder == "a" and (cause := self._dropped_rows(name, kind)):
             return None, cause
         update = self._update(name, holder, kind)
-        if (
-            due is None
-            or own is None
-            or update is None
-            or not own.values.shape == due.values.shape == update.shape
-        ):
+        if due is None or own is None or update is None:
+            return None, None
+        if not own.values.shape == due.values.shape == update.shape:
             return None, None
         if not update.any():
             return Share(1.0, 0.0, 0.0, False), None
@@ -218,35 +170,23 @@ class UpdateReview:
         due, own = self._truth.values.get(name), b.actual.get(name)
         if due is None or own is None or not self._is_failing(name):
             return None
-        old = (
-            replace(weight, values=weight.values[:first])
-            for weight in (due, replace(own, format=stored_format(own)))
-        )
-        return (
-            None
-            if self._compare(name, *old).failing
-            else adapter.dropped_rows(name, range(first, count), False)
-        )
+        old_due = replace(due, values=due.values[:first])
+        old_own = replace(own, values=own.values[:first], format=stored_format(own))
+        if self._compare(name, old_due, old_own).failing:
+            return None  # the base model's rows are wrong too
+        return adapter.dropped_rows(name, range(first, count), absent=False)
 
     def _left_alone(self, name: str) -> Cause | None:
         """B has an adapter and A none, so A may be the merge of one that reaches further."""
         a, b = (source.description.updates for source in self._sources.values())
         due, own = self._truth.values.get(name), self._weights["b"].actual.get(name)
         rank = max((kind.rank for kind in b.values()), default=0)
-        if (
-            a
-            or not rank
-            or not due
-            or not own
-            or not self._is_failing(name)
-            or own.values.shape != due.values.shape
-        ):
+        if a or not rank or not self._is_failing(name):
             return None
-        return (
-            adapter.not_adapted(name, rank)
-            if is_of_rank(widen(due.values) - widen(own.values), rank)
-            else None
-        )
+        if not due or not own or own.values.shape != due.values.shape:
+            return None
+        gap = widen(due.values) - widen(own.values)
+        return adapter.not_adapted(name, rank) if is_of_rank(gap, rank) else None
 
     def _compare(self, name: str, due: Weight, own: Weight) -> Distance:
         spec = self._referee.spec

@@ -20,22 +20,13 @@ from bisect_cli.judge.weights import (
 )
 from bisect_cli.recording.sources import Source
 from bisect_hooks.core.formats import FLOATS, integer_format, round_to, widen
-from bisect_hooks.core.names import TOWER, unlabel
+from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.sketch import fingerprint, sketch_weight
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import CALIBRATED, Fingerprint, Weight
 
 WIDENED = 1 << 25  # values
 WIDENED_ON_DISK = 1 << 16  # where the weights are to stay in their files
-
-
-def fingerprints_by_layer(trace: Trace) -> dict[int | None, dict[str, Fingerprint]]:
-    found: dict[int | None, dict[str, Fingerprint]] = {}
-    for text, print_ in trace.manifest.weights.items():
-        layer, name = unlabel(text)
-        found.setdefault(layer, {})[name] = print_
-    return found
 
 
 def stage_of_weight(layer: int | None, weight: str) -> str:

@@ -90,6 +90,10 @@ def joined(pieces: Iterable[str]) -> str:
     return data.decode(errors="backslashreplace")
 
 
+def place(layer: int | None, tensor: str) -> str:
+    return tensor if layer is None else f"layer {layer} {tensor}"
+
+
 def place_of(finding: Finding) -> str:
     tensor = shown(finding.tensor)
     if finding.tower and finding.layer is not None:
@@ -97,15 +101,19 @@ def place_of(finding: Finding) -> str:
     return tensor if finding.layer is None else f"layer {finding.layer}, {tensor}"
 
 
+def tensor_or_weight(finding: Finding) -> str:
+    return f"the weight of {place_of(finding)}" if finding.stage == "weights" else place_of(finding)
+
+
 def at_tensor(finding: Finding, several_requests: bool) -> str:
     """The part of a summary that gives a tensor's place and error. Views show these below the headline."""
-    place = place_of(finding)
+    where = tensor_or_weight(finding)
     error = "another shape, or not finite" if finding.stage == "weights" else "not finite"
     if finding.error is not None:
         error = f"error {finding.error:.2g}, allowed {finding.threshold or 0:.2g}"
     if finding.stage == "weights":
-        return f"at the weight of {place}: {error}"
+        return f"at {where}: {error}"
     request = f"request {finding.request}, " if several_requests else ""
     token = "" if finding.token is None else f" {json.dumps(finding.token, ensure_ascii=False)}"
     stage = f"decode step {finding.step}" if finding.stage == "decode" else finding.stage
-    return f"at {request}{place}, position {finding.position}{token} ({stage}): {error}"
+    return f"at {request}{where}, position {finding.position}{token} ({stage}): {error}"

@@ -10,7 +10,7 @@ from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
 from bisect_cli.judge.results import Note
 from bisect_cli.report.model import Boundary, Report, Search
-from bisect_cli.report.text import counted, listed
+from bisect_cli.report.text import listed
 from bisect_cli.searching import lines, modules, moves, precision, sentences
 from bisect_cli.searching.axes import LENGTH, STEPS, Axis
 from bisect_cli.searching.least_input import least_input
@@ -96,8 +96,8 @@ class Course:
                 if key in trigger.edges:
                     self._add_edge(key, trigger.edges[key], _varying(case, trigger.changes, key))
                 elif key in trigger.blamed:
-                    ends = (redact({key: end})[key] for end in (good[key], value))
-                    self._settings[key] = Boundary(good=next(ends), bad=next(ends))
+                    was, now = (redact({key: end})[key] for end in (good[key], value))
+                    self._settings[key] = Boundary(good=was, bad=now)
                     if is_number(value) and good[key] is None:
                         message = f"A leaves {key} unset, so its boundary was not looked for."
                         self._notes.append(
@@ -131,8 +131,10 @@ class Course:
             line = Line(lines.numbers(axis.start, axis.end), ask)
         if edge := line.sweep():
             self._add_edge(axis.key, edge, at, axis.package)
-            said = f"Wrong as soon as {sentences.passes(axis.key, edge)}." if not axis.package else ""
-            self._summary.append(said or sentences.release(axis.key, edge))
+            if axis.package:
+                self._summary.append(sentences.release(axis.key, edge))
+            else:
+                self._summary.append(f"Wrong as soon as {sentences.passes(axis.key, edge)}.")
             self.case = at(edge.bad)
             return
         self._summary.append(sentences.no_edge(axis.key, line))
@@ -197,11 +199,8 @@ class Course:
         self._kept = [*before, *precision.patterns(kept.operations, layers)]
         healed = ask(kept.operations)
         self._kl_kept = healed.impact.kl if healed else None
-        self._summary.append(
-            f"The sides agree with {counted(len(kept.operations), 'operation')} in float32"
-            f"{', and none can be spared' if kept.fewest and not skipped else ' (not each was shown to be needed)'}: "
-            f"keep_float32={','.join(self._kept)}"
-        )
+        fewest = kept.fewest and not skipped
+        self._summary.append(sentences.kept_operations(len(kept.operations), fewest, self._kept))
 
     def _doubt_edges(self) -> None:
         spare = USUAL_RUNS - 1 - len(self._trials.log)

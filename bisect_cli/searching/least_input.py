@@ -13,8 +13,11 @@ from bisect_cli.searching.results import Result
 from bisect_cli.searching.trials import Trials
 
 
-def least_input(case: Case, trials: Trials) -> tuple[Case, list[str]]:
-    """`trials` has run the case. Also gives the sentences that say what became of it."""
+def least_input(case: Case, trials: Trials, quoting: bool = True) -> tuple[Case, list[str]]:
+    """`trials` has run the case. Also gives the sentences that say what became of it.
+
+    With `quoting`, they quote what the sides said at first.
+    """
     report = trials.report(case)
     whole = Input(case.prompts or (DEFAULT_PROMPT,), case.options.steps or DEFAULT_STEPS)
     ids = [request.token_ids for request in report.requests]
@@ -41,4 +44,5 @@ def least_input(case: Case, trials: Trials) -> tuple[Case, list[str]]:
     if least == whole:
         return case, []
     said = f"The input shrinks to {amount(least)}, from {amount(whole)}."
-    return given(least), [said, *sentences.symptom(trials.sought or report)]
+    symptom = sentences.symptom(trials.sought or report) if quoting else []
+    return given(least), [said, *symptom]

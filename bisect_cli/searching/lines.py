@@ -59,12 +59,15 @@ class Line:
     def narrow(self, good: int, bad: int, near_first: bool = False) -> Edge:
         """`near_first` begins beside the good value: one that users know to work often sits right on a limit."""
         skips = 0
-        place = good + (1 if bad > good else -1) if near_first else self._between(good, bad)
+        place = good + (1 if bad > good else -1) if near_first else self.between(good, bad)
         while place is not None and place != bad and skips < self.scale.most_skips:
             result = self.at(place)
             skips = skips + 1 if result == SKIPPED else 0
-            good, bad = place if result in GOOD else good, place if result == SAME else bad
-            place = self._between(good, bad)
+            if result in GOOD:
+                good = place
+            elif result == SAME:
+                bad = place
+            place = self.between(good, bad)
         return Edge(self, good, bad)
 
     def sweep(self) -> Edge | None:
@@ -78,7 +81,7 @@ class Line:
                 if (self.seen[pair[0]] == SAME) != (self.seen[pair[1]] == SAME):
                     good, bad = sorted(pair, key=lambda p: self.seen[p] == SAME)
                     return self.narrow(good, bad)
-            place = self._between(start, end) if start in self.seen else start
+            place = self.between(start, end) if start in self.seen else start
         return None
 
     def approach(self) -> int | None:
@@ -90,11 +93,14 @@ class Line:
                 break
             if self.at(place) == SAME:
                 return place
-            good, refused = (place, refused) if self.at(place) in GOOD else (good, place)
+            if self.at(place) in GOOD:
+                good = place
+            else:
+                refused = place
             place = (good + refused) // 2
         return None
 
-    def _between(self, one: int, other: int) -> int | None:
+    def between(self, one: int, other: int) -> int | None:
         """A place in the widest gap that is untried. A gap beside a value that ran is likelier to run too."""
         low, high = sorted((one, other))
         marks = sorted({low, high, *(place for place in self.seen if low < place < high)})
@@ -137,10 +143,11 @@ class Edge:
 
     def doubts(self) -> Iterator[int]:
         """Untried places that would show up a second boundary, which a binary search never sees by itself."""
-        scale, step = self.line.scale, 1 if self.bad_at > self.good_at else -1
-        good_end, bad_end = (scale.start, scale.end)[:: step * scale.step]
+        scale = self.line.scale
+        step = 1 if self.bad_at > self.good_at else -1
+        good_end, bad_end = (scale.start, scale.end) if step == scale.step else (scale.end, scale.start)
         for near, far, away in ((self.bad_at, bad_end, step), (self.good_at, good_end, -step)):
-            for place in (self.line._between(near, far), near + away):
+            for place in (self.line.between(near, far), near + away):
                 if place is not None and place not in self.line.seen and near != far:
                     yield place
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from bisect_cli.case.types import Case, Side
 from bisect_cli.compare import compare_in
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refusal_as_no_verdict
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.progress import Progress
 from bisect_cli.recording import requests
@@ -16,7 +16,6 @@ from bisect_cli.searching.axes import LENGTH, Axis
 from bisect_cli.searching.course import Course
 from bisect_cli.searching.trials import Tell, Trials
 from bisect_cli.workers.pool import Pool
-from bisect_hooks.core.errors import Refusal
 
 
 def search_live(
@@ -28,20 +27,19 @@ def search_live(
 ) -> tuple[Case, Report]:
     """The smallest case, and its report. `inspect` sees each repeated trial, of which that case's is the last."""
     with Pool(case.options.cache, case.options.timeout, progress) as pool:
-        last: list[Side] = []
+        last_b: Side | None = None
 
         def compare(trial: Case, anew: bool) -> Report:
+            nonlocal last_b
             # Stopped here, an earlier B never makes the pool push A out.
-            if last and (side := last.pop()).settings not in (trial.a.settings, trial.b.settings):
-                pool.runner(side).stop()
-            last.append(trial.b)
+            if last_b and last_b.settings not in (trial.a.settings, trial.b.settings):
+                pool.runner(last_b).stop()
+            last_b = trial.b
             pool.drop_traces()
-            try:
+            with refusal_as_no_verdict():
                 return compare_in(
                     pool, trial, progress, rerun_b=anew, confirming=anew, inspect=inspect if anew else None
                 )
-            except Refusal as refusal:
-                raise NoVerdict(str(refusal), refused=True) from None
 
         ids: Sequence[int] = ()
         if case.prompts and not case.prompts[-1].length and any(axis.key == LENGTH for axis in axes):

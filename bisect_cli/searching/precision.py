@@ -71,7 +71,8 @@ def _follow_findings(report: Report | None, layers: int, ask: Ask) -> list[Opera
         if report.first is None or found <= kept or len(rounds) == MOST_ROUNDS:
             return None
         rounds.append(report.first.tensor)
-        if rounds[-3:] == rounds[-1:] * 3 and report.first.layer is not None:  # it moves on a layer at a time
+        moves_on_a_layer_at_a_time = rounds[-3:] == [report.first.tensor] * 3
+        if moves_on_a_layer_at_a_time and report.first.layer is not None:
             found |= {(layer, report.first.tensor) for layer in range(report.first.layer, layers)}
         kept |= found
         report = ask(sorted(kept, key=_order))

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import uv
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from bisect_cli.case.requirements import parse_requirements
 from bisect_cli.case.secrets import scrub
 from bisect_cli.errors import NoVerdict
-from bisect_cli.workers.indexes import uv_environment, uv_options
+from bisect_cli.workers.indexes import uv_pip
 from bisect_hooks.core.settings import family
 
 MOST_RELEASES = 500
@@ -51,24 +49,8 @@ def _newest(requirement: str, settings: Mapping[str, Any]) -> str | None:
     python = settings.get("python", sys.executable)
     prefix = Path(python).parent.parent
     environment = {**os.environ, **{name: str(value) for name, value in family(settings, "env.").items()}}
-    options = ["--no-deps", "--prerelease", "disallow", "--no-header", "--no-annotate", "--color", "never"]
-    result = subprocess.run(
-        [
-            uv.find_uv_bin(),
-            "pip",
-            "compile",
-            "-",
-            "--python",
-            python,
-            *options,
-            *uv_options(environment, prefix),
-        ],
-        input=requirement,
-        env=uv_environment(environment, prefix),
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
+    arguments = ["compile", "-", "--no-deps", "--prerelease", "disallow", "--no-header", "--no-annotate"]
+    result = uv_pip(arguments, python, environment, prefix, input=requirement)
     if result.returncode == 0:
         return next(line.partition("==")[2].split()[0] for line in result.stdout.splitlines() if "==" in line)
     if "No solution found" in result.stderr:

@@ -14,7 +14,7 @@ from bisect_cli.report.text import clip, counted, listed, setting
 from bisect_cli.report.views.findings import where
 from bisect_cli.searching.lines import Edge, Line
 from bisect_cli.searching.modules import KeptModules
-from bisect_cli.searching.results import OTHER, SAME, SKIPPED
+from bisect_cli.searching.results import GOOD, OTHER, SAME, SKIPPED
 from bisect_cli.searching.settings import Trigger
 
 NOT_REPEATABLE = Note(
@@ -86,7 +86,7 @@ def no_edge(key: str, line: Line) -> str:
     rest = f" It could not run at {values(SKIPPED)}." if values(SKIPPED) else ""
     if SAME in line.seen.values():
         return f"No boundary in {key}: the fault is there at {values(SAME)}.{rest}"
-    return f"No boundary in {key}: the fault is not there at {values('agree', OTHER) or 'any value that ran'}.{rest}"
+    return f"No boundary in {key}: the fault is not there at {values(*GOOD) or 'any value that ran'}.{rest}"
 
 
 def edge_notes(key: str, edge: Edge) -> list[Note]:
@@ -123,13 +123,21 @@ def symptom(report: Report) -> list[str]:
     return [f'Before shrinking, A said "{a}" and B said "{b}".']
 
 
-def _figure(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else setting(value)
-
-
 def kept_modules(kept: KeptModules, patterns: Sequence[str]) -> str:
     result = "agree" if kept.report.verdict == "agree" else "come closer, but still diverge,"
-    needed = ", and none can be spared" if kept.fewest else " (not each was shown to be needed)"
     kl = kept.report.impact.kl
     remains = "" if kl is None else f" A KL of {kl:.2g} remains."
-    return f"The sides {result} with keep_float32={','.join(patterns)}{needed}.{remains}"
+    return f"The sides {result} with keep_float32={','.join(patterns)}{_need(kept.fewest)}.{remains}"
+
+
+def kept_operations(count: int, fewest: bool, patterns: Sequence[str]) -> str:
+    kept = f"{counted(count, 'operation')} in float32{_need(fewest)}"
+    return f"The sides agree with {kept}: keep_float32={','.join(patterns)}"
+
+
+def _need(fewest: bool) -> str:
+    return ", and none can be spared" if fewest else " (not each was shown to be needed)"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else setting(value)

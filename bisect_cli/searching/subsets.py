@@ -33,12 +33,13 @@ def prune(items: Sequence[T], holds: Callable[[list[T]], bool], most: int) -> tu
 
     Also says whether it got as far as trying without each single item that is left.
     """
-    kept, size = list(items), len(items)
+    kept, size, questions = list(items), len(items), 0
     while size:
         start = 0
         while start < len(kept):
-            if (most := most - 1) < 0:
+            if questions >= most:
                 return kept, False
+            questions += 1
             if holds(without := kept[:start] + kept[start + size :]):
                 kept = without
             else:

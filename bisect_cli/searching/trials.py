@@ -70,12 +70,16 @@ class Trials:
             if self.sought is None and answer.verdict == "diverge":
                 self.sought = answer
             self.unsteady |= any(cause.kind == "flaky" for found in answer.findings for cause in found.causes)
-            found = self.fault_in(answer) or answer.first
-            message = where(found) if found else "" if answer.verdict == "agree" else answer.summary
+            message = self._in_words(answer)
         message = clip(f"repeated; {message}".rstrip("; ") if anew else message, MESSAGE_CHARACTERS)
         self.log.append(SearchTrial(changed=redact(changed), result=self._result(answer), message=message))
         self._tell(len(self.log), self.log[-1])
         return answer
+
+    def _in_words(self, report: Report) -> str:
+        if found := self.fault_in(report) or report.first:
+            return where(found)
+        return "" if report.verdict == "agree" else report.summary
 
     def _result(self, answer: Answer) -> Result:
         if not isinstance(answer, Report) or answer.verdict == "inconclusive":

@@ -15,8 +15,9 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.tensorfile import TensorFile
-from bisect_hooks.decoder.checkpoint import read_json, required_weight_files
+from bisect_hooks.decoder.checkpoint import required_weight_files
 
 Table = Mapping[str, Any]  # a config, or a table inside one
 

@@ -80,7 +80,8 @@ class Course:
             return
         if random_weights:
             self._randomise()
-        self.case, said = least_input(self.case, self._trials)
+        # Who keeps the weights private may not want the model's words shared either.
+        self.case, said = least_input(self.case, self._trials, quoting=not random_weights)
         self._report = self._trials.report(self.case)
         self._cut_vocabulary()  # a shorter prompt needs fewer tokens
         if (left := vocabulary.size(self.checkpoints[0])) < tokens:
@@ -123,15 +124,15 @@ class Course:
 
     def _cut_stack(self, depth: int, failing: Sequence[int]) -> None:
         whole, best = self.checkpoints, list(range(depth))
-        tried: dict[tuple[tuple[int, ...], bool], bool] = {}
+        tried: dict[tuple[tuple[int, ...], bool], Result] = {}
 
         def holds(kept: Sequence[int], one_period: bool = False) -> bool:
             nonlocal best
             if 0 < len(kept) < len(best) and (key := (tuple(kept), one_period)) not in tried:
                 how = spans(runs(kept)) + (" as one period" if one_period else "")
                 cut = partial(layers.with_layers, depth=depth, kept=kept, one_period=one_period)
-                tried[key] = self._try(cut, "layers", how, whole) == SAME
-                best = list(kept) if tried[key] else best
+                tried[key] = self._try(cut, "layers", how, whole)
+                best = list(kept) if tried[key] == SAME else best
             return list(kept) == best
 
         kinds = layers.kinds(whole[0], depth)
@@ -148,6 +149,13 @@ class Course:
             self.summary.append(f"Of {counted(depth, 'layer')}, it keeps {len(best)}: {spans(runs(best))}.")
         else:
             self.summary.append(f"No fewer than the {depth} layers were found to show the fault.")
+        is_patched = any("patch" in side.settings for side in (self.case.a, self.case.b))
+        if is_patched and len(best) > 2 and SKIPPED in tried.values():
+            message = (
+                "Some models with fewer layers did not run. If your patch names a layer by its number, "
+                "let it change every layer, and shrink again."
+            )
+            self.notes.append(Note(kind="layers", message=message))
 
     def _cut_experts(self) -> None:
         whole, kept = experts.count(self.checkpoints[0]), 2

@@ -13,15 +13,16 @@ from typing import Any
 
 import tomlkit
 
+from bisect_cli.bundle.contents import code_name
 from bisect_cli.bundle.privacy import shareable
-from bisect_cli.bundle.read import code_name
 from bisect_cli.bundle.write import case_document
 from bisect_cli.case.paths import FUNCTION
 from bisect_cli.case.types import Case, Side
 from bisect_cli.errors import NoVerdict
 from bisect_cli.report.model import Report
 from bisect_cli.shrinking.course import Checkpoints, on_folder
-from bisect_cli.shrinking.script import SCRIPT, script_for
+from bisect_cli.shrinking.script import SCRIPT
+from bisect_cli.shrinking.script.write import obstacle, script_for
 
 CASE_FILE = "case.toml"
 
@@ -40,7 +41,8 @@ def write_folder(folder: Path, source: Path, checkpoints: Checkpoints, case: Cas
         )
         case = replace(case, a=a, b=b)
         (draft / CASE_FILE).write_text(_as_toml(case, report), encoding="utf-8")
-        if script := script_for(case, report):
+        if not obstacle(case, report):
+            script = script_for(case, report, draft)
             (draft / SCRIPT).parent.mkdir(exist_ok=True)
             (draft / SCRIPT).write_text(shareable(script, case), encoding="utf-8")
         if folder.is_dir():

@@ -5,10 +5,11 @@ from __future__ import annotations
 import shutil
 from pathlib import Path
 
-from bisect_cli.case.build import Arguments, build_case
+from bisect_cli.case.arguments import Arguments
+from bisect_cli.case.build import build_case
 from bisect_cli.case.types import Case
 from bisect_cli.compare import Inspect, compare_in
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refusal_as_no_verdict
 from bisect_cli.judge.results import Note
 from bisect_cli.progress import Progress, silent
 from bisect_cli.report.likeness import first_of_its_kind
@@ -16,11 +17,12 @@ from bisect_cli.report.model import Report, Shrink
 from bisect_cli.report.text import size
 from bisect_cli.searching.results import SAME
 from bisect_cli.searching.trials import Compare, Tell, Trials
-from bisect_cli.shrinking import script
 from bisect_cli.shrinking.course import Checkpoints, Course
 from bisect_cli.shrinking.folder import write_folder
+from bisect_cli.shrinking.script import SCRIPT
+from bisect_cli.shrinking.script.trial import shortfall
+from bisect_cli.shrinking.script.write import obstacle
 from bisect_cli.workers.pool import Pool
-from bisect_hooks.core.errors import Refusal
 
 _NOT_REPEATED = Note(
     kind="not_repeatable",
@@ -65,16 +67,23 @@ def shrink_in(
         pool.keep_only([])
         written = build_case(Arguments(str(file), trust=True))
         repeated = trials.ask(written, {"case": file.name}) == SAME and trials.again(written)
+        about_script = _about_script(pool, written, report, folder, progress)
     except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
+        # The folder is whole, and stays. But with no report to say so, real weights must not pass for random.
+        if random_weights and not course.is_random:
+            shutil.rmtree(folder, ignore_errors=True)
         raise
-    notes += [] if repeated else [_NOT_REPEATED]
-    if why := script.obstacle(written, report):
-        notes.append(Note(kind="script", message=f"There is no {script.SCRIPT}, since {why}."))
+    if not repeated:
+        notes.append(_NOT_REPEATED)
+    if about_script:
+        notes.append(Note(kind="script", message=about_script))
     before, after = (sum(each.size for each in both) for both in (checkpoints, course.checkpoints))
     weights = "random weights" if course.is_random else "your weights"
+    fault = original.first
+    if fault and course.is_random:  # its detail quotes values of the user's model, which may be weights
+        fault = fault.model_copy(update={"detail": None})
     shrink = Shrink(
-        fault=original.first,
+        fault=fault,
         folder=str(folder),
         layers=report.coverage.layers,
         bytes=after,
@@ -83,11 +92,21 @@ def shrink_in(
         summary=[
             f"{folder} has the same fault in {_size(after)} of {weights}, from {_size(before)}.",
             *course.summary,
+            *([] if about_script else [f"{SCRIPT} was run, and shows the difference without bisect-cli."]),
         ],
         trials=trials.log,
         notes=notes,
     )
     return written, (repeated or report).model_copy(update={"shrink": shrink})
+
+
+def _about_script(pool: Pool, case: Case, report: Report, folder: Path, progress: Progress) -> str | None:
+    """None if there is a script, and its two sides differ."""
+    if why := obstacle(case, report):
+        return f"There is no {SCRIPT}, since {why}."
+    pool.keep_only([])  # the script needs the sides' devices
+    progress(f"Running {SCRIPT}", None)
+    return shortfall(pool, case, folder)
 
 
 def _size(count: int) -> str:
@@ -121,11 +140,9 @@ def _comparing(pool: Pool, progress: Progress, inspect: Inspect | None) -> Compa
             )
         last[:] = [trial]
         pool.drop_traces()
-        try:
+        with refusal_as_no_verdict():
             return compare_in(
                 pool, trial, progress, rerun_b=anew, confirming=anew, inspect=inspect if anew else None
             )
-        except Refusal as refusal:
-            raise NoVerdict(str(refusal), refused=True) from None
 
     return compare

@@ -1,4 +1,4 @@
-"""The tool's folder on disk: where it is, what each run borrows of it, and how it is emptied."""
+"""The tool's folder on disk: what each run borrows of it, and how it is emptied."""
 
 from __future__ import annotations
 
@@ -93,11 +93,12 @@ def size_of(path: Path) -> int:
 def discard(path: Path) -> None:
     """Out of sight at once, and only then piece by piece: nobody finds half of a folder."""
     with suppress(OSError):
-        if not path.is_dir():
-            return path.unlink()
-        (runs := cache_root() / RUNS).mkdir(exist_ok=True)
-        shutil.rmtree(path.rename(runs / uuid.uuid4().hex), ignore_errors=True)
-    return None
+        if path.is_dir():
+            runs = cache_root() / RUNS
+            runs.mkdir(exist_ok=True)
+            shutil.rmtree(path.rename(runs / uuid.uuid4().hex), ignore_errors=True)
+        else:
+            path.unlink()
 
 
 def usage(*parts: str) -> int:

@@ -5,14 +5,20 @@ command starts this script beside it, with the worker's id and start time and th
 never writes to its standard input, and kills it when the worker has stopped.
 """
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psutil
 
 
 def end_worker(pid: int, started: float, seconds: float) -> None:
-    from contextlib import suppress
-
     import psutil  # only now: in most runs this script just waits
 
     family: list[psutil.Process] = []
@@ -22,6 +28,12 @@ def end_worker(pid: int, started: float, seconds: float) -> None:
             return
         family = [worker, *worker.children(recursive=True)]
         worker.wait(seconds)  # time for `Engine.close`
+    kill_group(pid, family)
+
+
+def kill_group(pid: int, family: Sequence[psutil.Process]) -> None:
+    import psutil
+
     if sys.platform != "win32":
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)

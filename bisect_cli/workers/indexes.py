@@ -1,14 +1,32 @@
-"""Lets uv use the package index that the user has set up for pip, whose settings uv does not read."""
+"""Runs uv, on the package index that the user has set up for pip, whose settings uv does not read."""
 
 from __future__ import annotations
 
 import configparser
 import os
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+
+def uv_pip(
+    arguments: Sequence[str], python: str, environment: Mapping[str, str], prefix: Path, input: str = ""
+) -> subprocess.CompletedProcess[str]:
+    """`uv pip ARGUMENTS` for a side's interpreter, whose own environment is `prefix`."""
+    import uv
+
+    options = ["--python", python, "--color", "never", *_uv_options(environment, prefix)]
+    return subprocess.run(
+        [uv.find_uv_bin(), "pip", *arguments, *options],
+        env=uv_environment(environment, prefix),
+        input=input,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
 
 
 def uv_environment(environment: Mapping[str, str], prefix: Path) -> dict[str, str]:
@@ -28,7 +46,7 @@ def uv_environment(environment: Mapping[str, str], prefix: Path) -> dict[str, st
     return {name: value for name, value in carried.items() if value} | dict(environment)
 
 
-def uv_options(environment: Mapping[str, str], prefix: Path) -> list[str]:
+def _uv_options(environment: Mapping[str, str], prefix: Path) -> list[str]:
     no_index = _pip_settings(environment, prefix).get("no-index", "").lower() in ("1", "true", "yes", "on")
     return ["--no-index"] if no_index and not _uv_has_index(environment) else []
 

@@ -14,17 +14,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.cache_root import COMPILED, cache_root
 from bisect_cli.case.secrets import REDACTED
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
 from bisect_cli.version import __version__
 from bisect_cli.workers.adapters import with_base
-from bisect_cli.workers.cache import COMPILED, cache_root
 from bisect_cli.workers.models import resolve, resolve_tokenizer
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.settings import CHECKPOINT, DTYPES, Settings, family
 from bisect_hooks.core.stamps import stamp
-from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import override
 from bisect_hooks.engines import engine_info
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -10,37 +9,39 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from bisect_cli.case.paths import HUB_ID
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import NoVerdict, refusal_as_no_verdict, refused
 from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.cache import is_full
-from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import shard_names
 from bisect_hooks.engines.llamacpp import ollama
 from bisect_hooks.engines.llamacpp.splits import split_parts
 
 _VOCABULARIES = ("tokenizer.json", "*.model", "vocab.json", "tekken.json")
 _SMALL_FILES = (
     *_VOCABULARIES,
-    *("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"),
-    *(
-        "added_tokens.json",
-        "merges.txt",
-        "vocab.txt",
-        "*.tiktoken",
-        "chat_template.*",
-        "*processor_config.json",
-        "hf_quant_config.json",
-        "params.json",
-        "adapter_config.json",
-        "modules.json",
-        "sentence_bert_config.json",
-        "config_sentence_transformers.json",
-    ),
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "vocab.txt",
+    "*.tiktoken",
+    "chat_template.*",
+    "*processor_config.json",
+    "hf_quant_config.json",
+    "params.json",
+    "adapter_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     "*.py",  # run only by an engine that the user has told to trust remote code
 )
 # More chat templates, and the steps that sentence-transformers takes after the model.
 _IN_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json", "[0-9]_*/model.safetensors")
 _GRAPHS = (".onnx", ".xml")
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_CONVERT = "Load it in transformers, call save_pretrained(FOLDER), and give that folder."
 
 
 def resolve(reference: str, download: bool = True, progress: Progress = silent) -> Path:
@@ -49,10 +50,8 @@ def resolve(reference: str, download: bool = True, progress: Progress = silent) 
     `ollama:NAME` gives that model's manifest.
     """
     if reference.startswith(ollama.PREFIX):
-        try:
+        with refusal_as_no_verdict():
             return ollama.find_manifest(reference)
-        except Refusal as refusal:
-            raise _refuse(str(refusal)) from None
     return _resolve(reference, True, download, progress)
 
 
@@ -63,12 +62,11 @@ def resolve_tokenizer(reference: str, download: bool = True, progress: Progress 
 def _resolve(reference: str, weights: bool, download: bool, progress: Progress) -> Path:
     path = os.path.expanduser(reference)
     if os.path.exists(path):
-        return Path(
-            path
-        ).absolute()  # not resolved: a hub file's link has the suffix, and its target has none
+        # Not resolved: a hub file's link has the suffix, and its target has none.
+        return Path(path).absolute()
     match = HUB_ID.fullmatch(reference)
     if match is None or ".." in reference:
-        raise _refuse(
+        raise refused(
             f"There is no file or folder {reference}. Check the path, or give a hub id such as org/model."
         )
     repo = _Repo(match["repo"], match["revision"])
@@ -78,7 +76,7 @@ def _resolve(reference: str, weights: bool, download: bool, progress: Progress) 
         if found[0] and all(found):
             return found[0]
         if not download:
-            raise _refuse(f"{reference} is not on this machine yet. A real run downloads it.")
+            raise refused(f"{reference} is not on this machine yet. A real run downloads it.")
         progress(f"Downloading {reference}", None)
         if files and files[0].endswith(_GRAPHS):
             repo.fetch_companions(files[0])
@@ -122,37 +120,29 @@ class _Repo:
 
     def fetch_companions(self, graph: str) -> None:
         """An exported graph's weights, which lie beside it, and the repository's config and tokenizer."""
-        from huggingface_hub import HfApi
-
-        info = HfApi().model_info(self.name, revision=self.revision, timeout=30)
-        listed = [sibling.rfilename for sibling in info.siblings or ()]
+        listed = self._listed()
         folder, stem = PurePosixPath(graph).parent, graph.rpartition(".")[0]
         for name in listed if graph in listed else ():
             path = PurePosixPath(name)
             is_data = name != graph and (name.startswith(graph) or name == f"{stem}.bin")
-            is_small = path.parent in (folder, PurePosixPath()) and _matching([path.name], _SMALL_FILES)
-            if is_data or is_small or any(fnmatchcase(name, each) for each in _IN_FOLDERS):
+            is_small = path.parent in (folder, PurePosixPath()) and _matches(path.name, _SMALL_FILES)
+            if is_data or is_small or _matches(name, _IN_FOLDERS):
                 self.fetch(name)
 
     def fetch_folder(self, weights: bool, progress: Progress) -> Path:
-        from huggingface_hub import HfApi
-
-        info = HfApi().model_info(self.name, revision=self.revision, timeout=30)
-        listed = [sibling.rfilename for sibling in info.siblings or ()]
+        listed = self._listed()
         shards = _weight_files(listed, self.fetch) if weights else []
         if weights and not shards:
             others = _matching(listed, ("*.gguf", "*.tflite", "*.task", "*.litertlm"))
             others += [name for name in listed if name.endswith(_GRAPHS)]
             way_out = f"Name one of its files, such as {self.name}/{others[0]}." if others else _CONVERT
-            raise _refuse(f"{self.name} has no safetensors weights. {way_out}")
+            raise refused(f"{self.name} has no safetensors weights. {way_out}")
         has_tokenizer = bool(_matching(listed, _VOCABULARIES))
         if not weights and not has_tokenizer:
-            raise _refuse(f"{self.name} has no tokenizer. Name a repository or a file that has one.")
+            raise refused(f"{self.name} has no tokenizer. Name a repository or a file that has one.")
         # What marks a snapshot as complete comes last, so that an interrupted download is taken up again.
-        names = sorted(
-            _matching(listed, _SMALL_FILES), key=lambda name: bool(_matching([name], _VOCABULARIES))
-        )
-        names = [name for name in listed if any(fnmatchcase(name, each) for each in _IN_FOLDERS)] + names
+        small = sorted(_matching(listed, _SMALL_FILES), key=lambda name: _matches(name, _VOCABULARIES))
+        names = [name for name in listed if _matches(name, _IN_FOLDERS)] + small
         for done, name in enumerate([*names, *shards]):
             progress(f"Downloading {self.name}: {name}", done / (len(names) + len(shards)))
             folder = self.fetch(name).parents[name.count("/")]
@@ -161,17 +151,25 @@ class _Repo:
             self._has_no_tokenizer(folder).touch()
         return folder
 
+    def _listed(self) -> list[str]:
+        from huggingface_hub import HfApi
+
+        info = HfApi().model_info(self.name, revision=self.revision, timeout=30)
+        return [sibling.rfilename for sibling in info.siblings or ()]
+
     @staticmethod
     def _has_no_tokenizer(snapshot: Path) -> Path:
         """The hub cache's own mark for a file that a revision is known to lack."""
         return snapshot.parents[1] / ".no_exist" / snapshot.name / "tokenizer.json"
 
 
-_CONVERT = "Load it in transformers, call save_pretrained(FOLDER), and give that folder."
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
-    return [name for name in names if "/" not in name and any(fnmatchcase(name, each) for each in patterns)]
+    """Among those at the top of a repository."""
+    return [name for name in names if "/" not in name and _matches(name, patterns)]
 
 
 def _weight_files(names: Collection[str], get: Callable[[str], Path]) -> list[str]:
@@ -181,17 +179,11 @@ def _weight_files(names: Collection[str], get: Callable[[str], Path]) -> list[st
     if _INDEX not in names:
         return [name for name in _matching(names, ["*.safetensors"]) if "-of-" not in name]
     index = get(_INDEX)
-    try:
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        if any(".." in shard or os.path.isabs(shard) for shard in shards):
-            raise ValueError
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise _refuse(f"{index} is damaged. Delete it, and run again to download it anew.") from None
+    with refusal_as_no_verdict():
+        shards = shard_names(index)
+    if any(".." in shard or os.path.isabs(shard) for shard in shards):
+        raise refused(f"{index} is damaged. Delete it, and run again to download it anew.")
     return shards
-
-
-def _refuse(message: str) -> NoVerdict:
-    return NoVerdict(message, refused=True)
 
 
 def _status(error: BaseException | None) -> int | None:
@@ -207,13 +199,13 @@ def _hub_errors(reference: str) -> Iterator[None]:
     except NoVerdict:
         raise
     except errors.GatedRepoError:
-        raise _refuse(
+        raise refused(
             f"{reference} is gated. Accept its terms on its hub page, then run `hf auth login` or set HF_TOKEN."
         ) from None
     except errors.RevisionNotFoundError:
-        raise _refuse(f"The hub has no such revision as {reference}. Check what follows the @.") from None
+        raise refused(f"The hub has no such revision as {reference}. Check what follows the @.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise _refuse(
+        raise refused(
             f"{reference} is neither a path here nor a model on the hub. Check its spelling; if it is private, "
             "run `hf auth login`."
         ) from None
@@ -236,4 +228,4 @@ def _hub_errors(reference: str) -> Iterator[None]:
                 f"{reference} is not on this machine, and the hub cannot be reached ({why}). Check the network "
                 "and HF_HUB_OFFLINE, or give a local folder."
             )
-        raise _refuse(message) from None
+        raise refused(message) from None

@@ -15,14 +15,16 @@ from bisect_cli.progress import Progress, silent
 from bisect_cli.workers.cache import RunFolder
 from bisect_cli.workers.launch import digest
 from bisect_cli.workers.runner import Runner
-from bisect_cli.workers.store import Store
+from bisect_cli.workers.store import Store, size_limit
 from bisect_cli.workers.worker import Shared, Worker
+from bisect_hooks.core.settings import Settings
 
 MAX_ALIVE = 3  # A, B and a referee; a search's earlier trials make way
 
 
 class Pool:
     def __init__(self, cache: bool = True, timeout: float | None = None, progress: Progress = silent) -> None:
+        size_limit()  # a wrong limit is refused now, and not after the work is done
         self._folder = RunFolder()
         self._store = Store(self._folder) if cache and self._folder.in_cache else None
         self._shared = Shared(
@@ -57,6 +59,11 @@ class Pool:
         worker = self._workers.setdefault(key, Worker(settings, self._shared))
         return self._runners.setdefault((side.name, digest(key, dict(side.settings))), Runner(side, worker))
 
+    def interpreter_for(self, settings: Settings) -> tuple[str, dict[str, str]]:
+        """The interpreter and the variables that a side with these settings would run under."""
+        worker = Worker(settings, self._shared)
+        return worker.launch.python, worker.environment()
+
     def keep_only(self, sides: Sequence[Side]) -> None:
         """Ends every other process, those of earlier comparisons too, so that their devices are free."""
         kept = {digest(dict(side.host or side.settings)) for side in sides}
@@ -68,15 +75,17 @@ class Pool:
     def change_models(self, changes: Mapping[str, str]) -> None:
         """From old to new. Each process goes on with the new model, which saves importing its libraries again."""
         for key, worker in list(self._workers.items()):
-            old = worker.settings.get("model")
-            if (new := changes.get(str(old), old)) != old:
-                with worker.lock:
-                    worker.change_model(str(new))
-                del self._workers[key]
-                if replaced := self._workers.get(key := digest(dict(worker.settings))):
-                    replaced.stop()
-                self._workers[key] = worker
-                self._runners.clear()
+            old = str(worker.settings.get("model"))
+            if changes.get(old, old) == old:
+                continue
+            with worker.lock:
+                worker.change_model(changes[old])
+            del self._workers[key]
+            new_key = digest(dict(worker.settings))
+            if replaced := self._workers.get(new_key):
+                replaced.stop()
+            self._workers[new_key] = worker
+            self._runners.clear()
 
     def scratch(self) -> Path:
         """A new empty folder, removed with the pool."""

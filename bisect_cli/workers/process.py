@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 
 import bisect_hooks
+from bisect_cli.workers.guard import kill_group
 from bisect_hooks.core.worker import CLOSE_SECONDS
 
 BOOT = Path(bisect_hooks.__file__).parent / "core" / "boot.py"
@@ -121,12 +122,7 @@ class Process:
                 self._stopped = True
 
     def _kill(self, family: Sequence[psutil.Process]) -> None:
-        if sys.platform != "win32":
-            with suppress(OSError):
-                os.killpg(self._child.pid, signal.SIGKILL)
-        for member in family:  # those that left the group, and all of them on Windows
-            with suppress(psutil.Error):
-                member.kill()
+        kill_group(self._child.pid, family)
         self._child.kill()
         self._child.wait()
         with self._guard:  # which closes its pipe, and waits for it

@@ -18,11 +18,12 @@ from filelock import FileLock
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from bisect_cli.cache_root import RELEASES, cache_root
 from bisect_cli.case.requirements import parse_requirements
 from bisect_cli.errors import NoVerdict
 from bisect_cli.progress import Progress
-from bisect_cli.workers.cache import RELEASES, RunFolder, cache_root, full_disk, needing_space
-from bisect_cli.workers.indexes import uv_environment, uv_options
+from bisect_cli.workers.cache import RunFolder, full_disk, needing_space
+from bisect_cli.workers.indexes import uv_pip
 from bisect_cli.workers.launch import digest
 
 # Large, and built for the machine's accelerator: replaced only when the user names one of the group.
@@ -66,7 +67,9 @@ def overlay(
 
 def _probe(python: str, environment: Mapping[str, str], folder: Path) -> _Base:
     try:
-        result = _run([python, "-c", _PROBE], environment, folder)
+        result = subprocess.run(
+            [python, "-c", _PROBE], env=environment, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True
+        )
         prefix, version, found = json.loads(result.stdout.splitlines()[-1])
     except (OSError, ValueError, IndexError):
         raise NoVerdict(f"{python} cannot list its packages. Check python=.", refused=True) from None
@@ -97,8 +100,7 @@ class _Builder:
         self, python: str, base: _Base, environment: Mapping[str, str], run: RunFolder, requires: str
     ) -> None:
         self._base, self._run, self._requires = base, run, requires
-        self._environment = uv_environment(environment, Path(base.prefix))
-        self._options = ["--python", python, "--color", "never", *uv_options(environment, Path(base.prefix))]
+        self._python, self._environment = python, environment
 
     def build(self, wanted: Sequence[Requirement]) -> Path:
         work = self._run.new()
@@ -117,10 +119,8 @@ class _Builder:
         }
         if not changed:
             return []
-        kept = {name for group in _FRAMEWORKS if not group & changed for name in group} | set(
-            base.unpublished
-        )
-        kept = (kept & set(base.releases)) - changed
+        frameworks = {name for group in _FRAMEWORKS if not group & changed for name in group}
+        kept = (frameworks.union(base.unpublished) & set(base.releases)) - changed
         asked = [str(each) for each in wanted if canonicalize_name(each.name) not in kept]
         # An override whose marker is never true takes a package, and all that it needs, out of the resolution.
         overrides = _write(work / "overrides.txt", [f"{name}; sys_platform == 'never'" for name in kept])
@@ -134,10 +134,8 @@ class _Builder:
         lines = Path(output).read_text(encoding="utf-8").splitlines()
         return [line for line in lines if line[:1].isalnum() and not _satisfied(Requirement(line), base)]
 
-    def _uv(self, command: str, *arguments: str) -> None:
-        import uv
-
-        result = _run([uv.find_uv_bin(), "pip", command, *arguments, *self._options], self._environment, None)
+    def _uv(self, *arguments: str) -> None:
+        result = uv_pip(arguments, self._python, self._environment, Path(self._base.prefix))
         if result.returncode == 0:
             return
         said = " ".join(re.sub(r"[×╰─▶│├]", " ", result.stderr).split())
@@ -159,17 +157,3 @@ class _Builder:
 def _write(path: Path, lines: Sequence[str]) -> str:
     path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return str(path)
-
-
-def _run(
-    command: Sequence[str], environment: Mapping[str, str], folder: Path | None
-) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command,
-        env=environment,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )

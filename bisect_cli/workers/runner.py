@@ -18,7 +18,7 @@ from bisect_cli.errors import NoVerdict
 from bisect_cli.workers.cache import is_full, needing_space
 from bisect_cli.workers.launch import digest
 from bisect_cli.workers.process import Failure
-from bisect_cli.workers.store import Entry
+from bisect_cli.workers.store import Stored
 from bisect_cli.workers.worker import Worker
 from bisect_hooks.core.engine import Composite, Written
 from bisect_hooks.core.errors import Refusal
@@ -73,7 +73,7 @@ class Runner:
             return self._call("exchange", "waiting for the other ranks", {"word": word})
 
     def question(self, name: str, doing: str, **arguments: object) -> Any:
-        """Calls a method of an engine that shows no tensors. It is the suspect, so the store is not asked."""
+        """Calls a method that only some engines have, such as one that shows no tensors. The store is not asked."""
         with self._turn():
             return self._call("question", doing, {"name": name, "arguments": to_json(arguments)})
 
@@ -88,10 +88,8 @@ class Runner:
 
     def process(self, prompt: Composite, changes: Mapping[str, Any], whole: bool) -> Processed | None:
         """The arrays themselves come only with `whole`."""
-        arguments, doing = (
-            {"prompt": to_json(prompt), "changes": dict(changes), "file": None},
-            "processing the input",
-        )
+        arguments = {"prompt": to_json(prompt), "changes": dict(changes), "file": None}
+        doing = "processing the input"
         with self._turn():
             if not whole:
                 found = self._ask("process", doing, arguments, date.today())
@@ -156,9 +154,10 @@ class Runner:
     def _describe(self) -> dict[str, Any]:
         if self._described is None:
             key = self._key("describe")
-            entry = self._stored(key)
-            self._described = entry.value if entry else self._call("describe", "describing the model", {})
-            if entry is None:
+            if stored := self._stored(key):
+                self._described = stored.value
+            else:
+                self._described = self._call("describe", "describing the model", {})
                 description = self._described["description"]
                 description["settings"] = redact_loaded(description["settings"], self.side.settings)
                 self._keep(key, self._described)
@@ -166,18 +165,16 @@ class Runner:
 
     def _ask(self, call: str, doing: str, arguments: Mapping[str, Any], *also: object) -> Any:
         key = self._key(call, arguments, *also)
-        if entry := self._stored(key):
-            return entry.value
+        if stored := self._stored(key):
+            return stored.value
         value = self._call(call, doing, arguments)
         self._keep(key, value)
         return value
 
     def _call(self, call: str, doing: str, arguments: Mapping[str, Any]) -> Any:
         if self.side.host:
-            call, arguments = (
-                "as_guest",
-                {"settings": dict(self.side.settings), "call": call, "arguments": arguments},
-            )
+            arguments = {"settings": dict(self.side.settings), "call": call, "arguments": arguments}
+            call = "as_guest"
         return self._worker.call(
             call, doing, arguments, lambda what: self._shared.progress(f"{self._name}: {what}", None)
         )
@@ -186,7 +183,7 @@ class Runner:
         identity = self._worker.launch.identity
         return digest(identity, redact(self.side.settings), *question) if identity else None
 
-    def _stored(self, key: str | None, into: Path | None = None) -> Entry | None:
+    def _stored(self, key: str | None, into: Path | None = None) -> Stored | None:
         return self._shared.store.get(key, into) if key and self._shared.store else None
 
     def _keep(self, key: str | None, value: object, folder: Path | None = None) -> None:

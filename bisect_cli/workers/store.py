@@ -1,12 +1,12 @@
 """Answers that sides have given before, kept for as long as everything that made them is unchanged.
 
-An entry is a folder, put in place by one rename. Runs never read a trace where it is stored: they link its
-files into a folder of their own, so eviction and `clear` take nothing from a run that is still going.
-
 That means the settings and requests; the model's files and any path that a setting names; the machine, the
 working folder, the interpreter and its packages; the environment, but for what only describes a terminal or a
 CI job; and every file that the side imported, opened from Python or, on Linux, mapped. Nothing is kept for a
 side with a URL among its settings, or for one of several ranks.
+
+An entry is a folder, put in place by one rename. Runs never read a trace where it is stored: they link its
+files into a folder of their own, so eviction and `clear` take nothing from a run that is still going.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bisect_cli.workers.cache import COMPILED, RESULTS, RunFolder, cache_root, discard, size_of
+from bisect_cli.cache_root import COMPILED, RESULTS, cache_root
+from bisect_cli.case.variables import gigabytes
+from bisect_cli.workers.cache import RunFolder, discard, size_of
 from bisect_hooks.core.stamps import UNKNOWN, stamp
 
 DEFAULT_GB = 10.0
@@ -29,7 +31,9 @@ _INDEX = "entry.z"
 
 
 @dataclass(frozen=True)
-class Entry:
+class Stored:
+    """Wrapped, since None is an answer too."""
+
     value: Any
 
 
@@ -39,7 +43,7 @@ class Store:
         self._root = cache_root()
         self._grown = False
 
-    def get(self, key: str, into: Path | None = None) -> Entry | None:
+    def get(self, key: str, into: Path | None = None) -> Stored | None:
         """The entry, with its files linked `into` a folder. None if it is missing, stale or damaged."""
         place = self._root / RESULTS / key
         try:
@@ -47,14 +51,12 @@ class Store:
             if any(stamp(path) != then for path, then in index["stamps"].items()):
                 return None
             for name, checksum in index["files"].items():
-                if (
-                    into is None
-                    or Path(name).name != name
-                    or _checksum(_link(place / name, into)) != checksum
-                ):
+                if into is None or Path(name).name != name:
+                    return None
+                if _checksum(_link(place / name, into)) != checksum:
                     return None
             os.utime(place)
-            return Entry(index["value"])
+            return Stored(index["value"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError, zlib.error):
             return None
 
@@ -94,10 +96,8 @@ class Store:
 
 
 def size_limit() -> float:
-    try:
-        return float(os.environ.get("BISECT_CLI_CACHE_GB", DEFAULT_GB)) * 1e9
-    except ValueError:
-        return DEFAULT_GB * 1e9
+    given = gigabytes("BISECT_CLI_CACHE_GB")
+    return (DEFAULT_GB if given is None else given) * 1e9
 
 
 def _link(file: Path, folder: Path) -> Path:

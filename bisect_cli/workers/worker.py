@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bisect_cli.cache_root import COMPILED, cache_root
 from bisect_cli.progress import Progress
-from bisect_cli.workers.cache import COMPILED, RunFolder, cache_root, needing_space
+from bisect_cli.workers.cache import RunFolder, needing_space
 from bisect_cli.workers.launch import Launch, prepare
 from bisect_cli.workers.process import Failure, Process
 from bisect_cli.workers.releases import overlay
@@ -62,10 +63,8 @@ class Worker:
     def stamps(self) -> Mapping[str, str]:
         return self._running().stamps
 
-    def start(self) -> None:
-        self.last_used = time.monotonic()
-        if self.alive:
-            return
+    def environment(self) -> dict[str, str]:
+        """The variables that the process starts with. This installs what `requires` names."""
         launch, environment = self.launch, dict(self.launch.environment)
         if not self.shared.folder.in_cache and environment["JAX_COMPILATION_CACHE_DIR"].endswith(COMPILED):
             del environment["JAX_COMPILATION_CACHE_DIR"]
@@ -74,6 +73,13 @@ class Worker:
             environment["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [str(folder), environment.get("PYTHONPATH")])
             )
+        return environment
+
+    def start(self) -> None:
+        self.last_used = time.monotonic()
+        if self.alive:
+            return
+        launch, environment = self.launch, self.environment()
         if self.shared.closing():
             raise Failure("was interrupted.")
         self.shared.make_room()

@@ -20,7 +20,10 @@ __all__ = ["Description", "Engine", "Refusal", "Site", "Weight", "record", "tap"
 
 # Imported on first use: a worker loads this file before its settings may have numpy imported.
 _HOMES = {
-    **{"tap": "capture.taps", "record": "capture.script", "Engine": "core.engine", "Refusal": "core.errors"},
+    "tap": "capture.taps",
+    "record": "capture.script",
+    "Engine": "core.engine",
+    "Refusal": "core.errors",
     **dict.fromkeys(("Description", "Site", "Weight"), "core.types"),
 }
 

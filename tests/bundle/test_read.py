@@ -5,7 +5,8 @@ import zipfile
 
 import pytest
 
-from bisect_cli.bundle.read import MAX_BYTES, Bundle, open_case
+from bisect_cli.bundle.contents import MAX_BYTES
+from bisect_cli.bundle.read import Bundle, open_case
 from bisect_cli.case.build import Arguments
 from bisect_cli.errors import CaseError
 from bisect_cli.report.model import Report

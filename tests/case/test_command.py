@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from bisect_cli.case.build import Arguments, build_case
-from bisect_cli.case.command import command_line, quote
+from bisect_cli.case.command import command_line
+from bisect_cli.case.quoting import quote
 from bisect_cli.cli import run
 from bisect_cli.cli.main import invoke
 

@@ -56,6 +56,12 @@ def test_each_line_of_a_prompts_file_is_a_request(write):
     )
 
 
+def test_a_caller_can_switch_off_the_chat_that_a_case_file_asks_for(write):
+    path = write("case.toml", 'model = "m"\n[run]\nchat = true\nprompt = "Hello"')
+    assert build_case(Arguments(path)).prompts == (Prompt(messages=HELLO),)
+    assert build_case(Arguments(path, options={"chat": False})).prompts == (Prompt(text="Hello"),)
+
+
 def test_a_json_list_serves_as_a_prompts_file_and_chat_wraps_only_texts(write):
     path = write("p.json", '[\n {"text": "Hello"},\n {"token_ids": [1]}\n]')
     assert prompts_of(path, chat=True) == (Prompt(messages=HELLO), Prompt(token_ids=(1,)))

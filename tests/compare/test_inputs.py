@@ -123,8 +123,10 @@ def test_another_processor_is_found_with_its_cause(lab, model, prompt, tmp_path,
 
 
 def test_the_report_has_both_answers_and_says_that_no_layer_was_compared(lab, model, prompt, tmp_path):
+    prompt = replace(prompt, unapplied=("temperature",))
     report = run(lab, model, with_processor(model, tmp_path / "b", do_normalize=False), prompt)
     assert (report.verdict, report.first.stage) == ("diverge", "inputs")
+    assert "applied on neither side: temperature" in report.not_checked[1].message
     assert "before the model" in headline(report) and "not compared" in report.not_checked[0].message
     assert outputs.prompt(report.requests[0]) == "[cat.png] <s><boi><soft> x4 <eoi>whatisthis"
     assert report.requests[0].a.tokens and report.requests[0].b.tokens and report.impact.kl > 0
@@ -247,3 +249,20 @@ def test_a_classifier_s_labels_are_shown_and_it_takes_one_image_and_no_text(lab,
     ):
         with pytest.raises(NoVerdict, match=message):
             run(lab, tmp_path / "a", tmp_path / "b", asked)
+
+
+def test_sides_do_not_agree_if_an_input_that_one_lacks_changes_the_output(
+    lab, model, prompt, tmp_path, monkeypatch
+):
+    other, make = with_processor(model, tmp_path / "b"), Processor._with_media
+
+    def without_token_types(self, *arguments):  # as another release of the processor may
+        made = make(self, *arguments)
+        if self._path != other:
+            return made
+        return replace(made, arrays={"pixel_values": made.arrays["pixel_values"]}, by_token=())
+
+    monkeypatch.setattr(Processor, "_with_media", without_token_types)
+    report = run(lab, model, other, prompt)
+    assert report.verdict == "inconclusive" and "not given the same token_type_ids" in report.summary
+    assert run(lab, model, other, prompt, ignore=("inputs",)).verdict == "agree"

@@ -14,18 +14,10 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Shard, Site
 from tests.environments import environment
+from tests.torchrun import ON_LOOPBACK, TORCHRUN
 
 pytestmark = pytest.mark.environment
 
-# torchrun would listen on every interface. It takes over a store that its process already has on that port.
-TORCHRUN = """
-import socket, sys
-from torch.distributed import TCPStore, run
-listener = socket.create_server(("127.0.0.1", 0))
-port = listener.getsockname()[1]
-store = TCPStore("127.0.0.1", port, None, True, multi_tenant=True, master_listen_fd=listener.detach())
-run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
-"""
 TORCH_FAULTS = """
 import torch
 rank, layers = torch.distributed.get_rank(), model.model.layers
@@ -72,8 +64,8 @@ def launch(*commands, **variables):
     assert not any(child.returncode for child in children), "\n".join(errors)
 
 
-def judge(lab, model, trace):
-    return lab.run({"model": model}, trace, prompts=(), steps=2)
+def judge(lab, model, trace, **settings):
+    return lab.run({"model": model, **settings}, trace, prompts=(), steps=2)
 
 
 def named(report):
@@ -94,14 +86,13 @@ def test_under_torchrun_a_healthy_model_agrees_and_each_fault_is_put_on_its_rank
 ):
     out = tmp_path / "b.trace"
     command = ["-c", TORCHRUN, *record, "-s", "engine=torch", "-s", "dtype=float32", "-o", out]
-    variables = {
-        "PYTHONPATH": str(environment("accelerate") / "packages"),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
+    variables = {"PYTHONPATH": str(environment("accelerate") / "packages"), **ON_LOOPBACK}
     launch(command, **variables)
     check_healthy(lab, model, out)
+    assert judge(lab, model, out, engine="reference").verdict == "agree"
     launch([*command, "-s", f"patch={lab.patch(TORCH_FAULTS)}"], **variables)
     assert named(judge(lab, model, out)) == NAMED
+    assert named(judge(lab, model, out, engine="reference")) == NAMED
     assert sorted(path.name for path in tmp_path.iterdir()) == ["b.trace", "prompts.jsonl"]
 
 

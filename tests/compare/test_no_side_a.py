@@ -1,5 +1,11 @@
 """The reference as side A. The checkpoints are just wide enough for their weights to stay on disk."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -9,12 +15,13 @@ from bisect_cli.cache_root import RESULTS, cache_root
 from bisect_cli.case.types import Side
 from bisect_cli.errors import CaseError
 from bisect_cli.recording.sources import Sources
-from bisect_hooks.core import journal, mapping
+from bisect_hooks.core import journal, mapping, products
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.stacked import Stacked
 from bisect_hooks.core.types import UNWATCHED, Request
 from bisect_hooks.decoder import referee
 from bisect_hooks.engines.reference import deferred
+from tests.torchrun import ON_LOOPBACK, TORCHRUN
 
 SIZES = {
     "num_hidden_layers": 3,
@@ -78,6 +85,7 @@ def test_a_healthy_recording_agrees_and_no_layers_experts_are_ever_joined(lab, m
     report = lab.run(model | REFERENCE, trace, prompts=(), steps=None)
     assert report.verdict == "agree"
     assert "replay" not in [note.kind for note in report.not_checked]
+    assert not report.coverage.unpaired
 
 
 def test_the_reference_follows_a_live_side_and_finds_its_fault(lab, model):
@@ -115,8 +123,7 @@ def test_an_interrupted_run_reads_no_weight_again_that_it_had_finished_with(lab,
         return journal.remembered(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        for module in (referee, deferred):
-            patch.setattr(module, "remembered", interrupt)
+        patch.setattr(products, "remembered", interrupt)
         run()
     resumed = run()
     assert 0 < len(reads) < count / 2
@@ -140,8 +147,30 @@ def test_float32_weights_under_old_names_among_bfloat16_ones_stay_exact(lab):
     np.testing.assert_array_equal(outside["final_norm"].values, weights["norm.weight"].numpy())
 
 
-def test_judging_under_torchrun_is_refused(lab, monkeypatch):
+def test_a_live_side_under_torchrun_is_refused(lab, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(CaseError, match="without torchrun"):
         lab.run(REFERENCE, TORCH)
+
+
+# With the built-in decoder, both the command's process and the reference's have products to divide.
+@pytest.mark.parametrize("model", ["qwen3_moe"], indirect=True)
+def test_two_ranks_divide_the_work_and_write_the_report_of_one_process_once(lab, model):
+    trace = recorded(lab, model | TORCH | wrong_mlp(lab))
+    alone = lab.run(model | REFERENCE, trace, prompts=(), steps=None)
+    command = ["-m", "bisect_cli", "run", model["model"], trace, "-a", "engine=reference", "--json", "-"]
+    launch = subprocess.run(
+        [sys.executable, "-c", TORCHRUN, *command, "--timeout", "240"],
+        env=os.environ | ON_LOOPBACK,
+        capture_output=True,
+        text=True,
+    )
+    assert launch.stderr.count("DIVERGES") == 1, launch.stderr
+    assert re.search(r"Rank 1 did its share of \d{3} products", launch.stderr)
+    report = json.loads(launch.stdout)
+    [found] = report["findings"]
+    assert (found["layer"], found["tensor"], found["side"]) == (1, "mlp_out", "b")
+    assert found["error"] == pytest.approx(alone.first.error, rel=1e-4)
+    assert report["impact"]["kl"] == pytest.approx(alone.impact.kl, rel=1e-2)
+    assert report["coverage"] == alone.coverage.model_dump(mode="json")

@@ -4,14 +4,17 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from benchmarks.accuracy.context import Context
 from benchmarks.accuracy.tower_models import prompt_for, tower_model
 from bisect_cli.case.types import Prompt
+from bisect_cli.compare_encoders import AT_ONCE
 from bisect_cli.errors import NoVerdict
 from bisect_cli.recording.requests import work_for
+from bisect_cli.referee import towers
 from bisect_cli.report.views import answer
 from bisect_hooks.core.manifest import UNWATCHED_FOLDER
 from bisect_hooks.core.recording import Job
@@ -181,6 +184,19 @@ def test_a_fault_in_a_tile_that_was_left_out_brings_a_closer_look(run, lab, cont
     assert (report.first.module, report.first.position) == ("model.vision_tower.encoder.layers.1.mlp.fc1", 32)
 
 
+def test_of_many_requests_the_weights_are_checked_once_and_a_fault_keeps_its_layers(run, lab, monkeypatch):
+    check = Mock(wraps=towers.check_tower_weights)
+    monkeypatch.setattr(towers, "check_tower_weights", check)
+    body = """
+        for layer in model.bert.encoder.layer:
+            layer.output.dense.register_forward_hook(lambda _, args, out: out * 1.1)
+    """
+    prompts = [Prompt(token_ids=(5, 9, 10 + number)) for number in range(AT_ONCE + 1)]
+    report = run("bert", {"patch": lab.patch(body)}, prompts=prompts)
+    assert report.first.layers == list(range(report.coverage.towers["bert.encoder.layer"])) != [0]
+    assert check.call_count == 1
+
+
 def test_a_recording_of_a_tower_is_judged_without_its_image(lab, context, tmp_path):
     image = prompt_for(context, "vit").media[0]
     prompts = [Prompt(text="", media=(replace(image, path=shutil.copy(image.path, tmp_path)),))]
@@ -282,12 +298,16 @@ def test_an_encoder_decoder_that_speculates_is_refused(run):
 def test_a_quantised_tower_is_held_to_its_own_weights(run, context, tmp_path, model_type, path):
     import transformers
 
-    source, folder = tower_model(context, model_type), tmp_path / "nf4"
+    # On some CPUs bitsandbytes takes only matrices of whole blocks, which a head of two classes is not.
+    source, folder = tower_model(context, model_type, mlp_width=128), tmp_path / "nf4"
+    a = {**FLOAT32, "model": source}
     shutil.copytree(source, folder)
     kind = getattr(transformers, json.loads((folder / "config.json").read_text())["architectures"][0])
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["classifier", "lm_head"]
+    )
     kind.from_pretrained(source, quantization_config=nf4, device_map="cpu").save_pretrained(folder)
-    report = run(model_type, {"model": str(folder)}, max_kl=10)
+    report = run(model_type, {"model": str(folder)}, a, max_kl=10)
     assert report.summary.startswith("AGREES: "), report.summary
-    report = run(model_type, {"model": str(folder), **spoilt(context, path, size=0.1)}, max_kl=10)
+    report = run(model_type, {"model": str(folder), **spoilt(context, path, size=0.1)}, a, max_kl=10)
     assert [found.module for found in report.findings] == [path]

@@ -9,7 +9,8 @@ from bisect_cli.case.bodies import Reader
 from bisect_cli.case.entries import Entry
 from bisect_cli.case.names import names_table
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.decoder.checkpoint import Checkpoint, require_no_bom
+from bisect_hooks.core.files import require_no_bom
+from bisect_hooks.decoder.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,5 +1,6 @@
 """What commit 2116de3 wrote still opens, whole, and gives the verdict that it gave. Never regenerate `files/`."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import bisect_cli
+import bisect_hooks
 
 FILES = Path(__file__).parent / "files"
 MODEL = Path(__file__).parents[2] / "examples" / "tiny-model"
@@ -75,3 +77,39 @@ def test_a_script_against_the_python_api_prints_the_same(tmp_path):
     )
     expected = ["diverge 1 2 attn_norm b overflow", "True 1", "agree", "CaseError", "NoVerdict True"]
     assert ran.stdout.splitlines() == expected, ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        (
+            "Description",
+            [
+                "engine",
+                "spec",
+                "dtype",
+                "matmul",
+                "accumulate",
+                "angles",
+                "device",
+                "versions",
+                "settings",
+                "origins",
+                "stop_ids",
+                "max_length",
+                "borders",
+                "notes",
+                "patchable",
+                "exact_scores",
+                "disturbed",
+                "attention_accumulate",
+                "narrowest",
+            ],
+        ),
+        ("Site", ["request", "sequence", "step", "layer", "tensor"]),
+        ("Weight", ["values", "format", "name", "input_format", "slab"]),
+    ],
+)
+def test_a_public_class_takes_its_released_fields_in_their_order(name, released):
+    parameters = list(inspect.signature(getattr(bisect_hooks, name)).parameters)
+    assert parameters[: len(released)] == released

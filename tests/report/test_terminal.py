@@ -196,3 +196,11 @@ def test_a_drill_shows_a_layer_a_tensor_or_both():
 def test_a_drill_into_nothing_says_what_there_is(layer, tensor, said):
     with pytest.raises(CaseError, match=said):
         drawn(print_drill, overflow(), layer, tensor)
+
+
+def test_the_line_names_its_file_and_the_evidence_has_the_whole_path():
+    line = {"file": "/a/long/way/down/modeling_llama.py", "number": 66, "code": "y = x.pow(2)"}
+    report = overflow(first=finding(line=line))
+    short = drawn(print_report, report)
+    assert " modeling_llama.py:66   y = x.pow(2)" in short and "/a/long" not in short
+    assert line["file"] in drawn(print_report, report, verbose=True)

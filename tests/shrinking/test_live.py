@@ -21,6 +21,7 @@ from bisect_cli.report.model import Report
 from bisect_cli.shrinking.checkpoint import read_checkpoint
 from bisect_cli.shrinking.live import shrink_in
 from bisect_cli.shrinking.request import checkpoints_of
+from bisect_cli.shrinking.script.trial import shortfall
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.process import Process
 from tests.checkpoints import make_checkpoint
@@ -57,16 +58,31 @@ def test_a_fault_of_every_layer_needs_one_narrow_layer_two_experts_and_two_token
     assert (report.first.module, report.first.side) == ("model.layers.0.self_attn", "b")
     assert [cause.kind for cause in report.causes] == ["scale"]
     assert report.shrink.random_weights and not report.shrink.notes
+    assert report.first.detail and report.shrink.fault.detail is None  # no value of the real model
 
 
 def test_the_script_shows_the_fault_without_bisect_cli(mixture):
     script = mixture[0] / "code" / "reproduce.py"
     assert "bisect" not in script.read_text()
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The sides differ by more than 0.0001.")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "The sides differ by more than 2e-05.")
+    assert "was run, and shows the difference" in mixture[2].shrink.summary[-1]
 
 
-def test_a_setting_of_null_survives_the_case_file(lab, tmp_path):
+@pytest.mark.parametrize(
+    "code, said",
+    [
+        ("print('The sides differ by no more than 1.')", "runs, but does not show this fault"),
+        ("import a_missing_library", "side A failed here, with ModuleNotFoundError"),
+    ],
+)
+def test_a_script_that_shows_nothing_or_fails_is_reported(lab, mixture, tmp_path, code, said):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "reproduce.py").write_text(code)
+    assert said in shortfall(lab.pool, mixture[1], tmp_path)
+
+
+def test_a_setting_of_null_survives_the_case_file_and_the_script(lab, tmp_path):
     model = lab.model("mistral", sliding_window=2)
     _, report = shrink(lab, tmp_path / "small", model, {"config.sliding_window": None}, random_weights=False)
     case = build_case(Arguments(str(tmp_path / "small" / "case.toml")))
@@ -79,6 +95,24 @@ def test_a_fault_that_needs_the_real_width_keeps_it_and_says_so(lab, tmp_path):
     _, report = shrink(lab, tmp_path / "small", lab.model(), {"patch": patch})
     assert read_checkpoint(tmp_path / "small").config["hidden_size"] == 64
     assert [note.kind for note in report.shrink.notes] == ["real_width"]
+
+
+def test_an_interrupted_last_check_keeps_the_finished_folder(lab, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("bisect_cli.shrinking.live.build_case", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        shrink(lab, tmp_path / "small", lab.model("llama"), {"patch": lab.patch(WRONG_SCALE)}, False)
+    assert {"case.toml", "model.safetensors"} <= {file.name for file in (tmp_path / "small").iterdir()}
+
+
+def test_a_patch_that_needs_its_layer_is_pointed_out(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(lab.pool, "no_verdict", Exception)  # the patch fails on fewer layers
+    patch = lab.patch("model.model.layers[2].self_attn.scaling *= 2")
+    _, report = shrink(lab, tmp_path / "small", lab.model("llama"), {"patch": patch})
+    assert report.shrink.layers == 3
+    assert any("names a layer by its number" in note.message for note in report.shrink.notes)
 
 
 def test_sides_that_agree_write_nothing(lab, tmp_path):
@@ -115,7 +149,9 @@ def test_one_process_loads_one_model_after_another(tmp_path, monkeypatch):
     assert (depths, len(started)) == ([3, 1], 1)
 
 
-def test_a_fault_that_needs_the_real_weights_says_so_and_its_bundle_runs_alone(lab, tmp_path, monkeypatch):
+def test_a_fault_that_needs_the_real_weights_says_so_and_its_bundle_runs_alone(
+    lab, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("bisect_cli.workers.pool.Pool", lambda *_: nullcontext(lab.pool))
     lab.pool.begin(None)
@@ -124,13 +160,14 @@ def test_a_fault_that_needs_the_real_weights_says_so_and_its_bundle_runs_alone(l
     words = ["-s", "engine=torch", "-s", "dtype=float32", "-b", f"patch={patch}", "--token-ids", "5,117"]
     words += ["--steps", "1", "-o", "small", "--random-weights", "--json", "out.json", "--bundle", "bug.zip"]
     assert invoke(["shrink", lab.model(), *words]) == 1
+    assert "The shrunk checkpoint holds a part of YOUR weights." in capsys.readouterr().err
     found = json.loads(Path("out.json").read_text())["shrink"]
     assert (found["layers"], found["random_weights"]) == (1, False)
     assert "real_weights" in [note["kind"] for note in found["notes"]]
     assert "shrunk/case.toml" in zipfile.ZipFile("bug.zip").namelist()
     weights = Path("small/model.safetensors").read_bytes()
-    Path("small").rename("gone")
     case, _ = open_case(Arguments("bug.zip", trust=True))
+    assert not any(case.b.settings[key].startswith(str(tmp_path / "small")) for key in ("model", "patch"))
     assert Path(case.b.settings["model"], "model.safetensors").read_bytes() == weights
 
 

@@ -81,6 +81,14 @@ def test_an_exception_gives_the_end_of_the_log_without_secrets():
     assert "very-private-value" not in str(error) + error.log
 
 
+@pytest.mark.parametrize("body", ["return {}['weight']", "return ("])
+def test_an_error_in_the_users_code_shows_none_of_our_frames(tmp_path, body):
+    (path := tmp_path / "change.py").write_text(f"def apply():\n    {body}\n")
+    code = f"from bisect_hooks.core.user_code import load_function; load_function({f'{path}:apply'!r})()"
+    log = failure(toy(on_run=code)).log
+    assert 'change.py", line 2' in log and body in log and "bisect_hooks" not in log
+
+
 @posix
 @pytest.mark.parametrize(
     "code, expected",

@@ -4,6 +4,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from bisect_cli.errors import CaseError
 from bisect_cli.workers.cache import RESULTS, RunFolder, clear, usage
 from bisect_cli.workers.pool import Pool
 from bisect_cli.workers.store import Store
@@ -109,6 +110,13 @@ def test_an_index_that_was_cut_short_is_a_miss(run, cache):
     (index,) = (cache / RESULTS / "key").iterdir()
     index.write_bytes(index.read_bytes()[:-5])
     assert store.get("key") is None
+
+
+@pytest.mark.parametrize("given", ["10GB", "-1", "nan"])
+def test_a_limit_that_is_no_size_is_refused_before_anything_runs(given, monkeypatch):
+    monkeypatch.setenv("BISECT_CLI_CACHE_GB", given)
+    with pytest.raises(CaseError, match="BISECT_CLI_CACHE_GB must be a number"):
+        Pool()
 
 
 def test_the_least_recently_used_entries_go_first(run, cache, monkeypatch):

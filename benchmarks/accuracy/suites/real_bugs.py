@@ -13,7 +13,8 @@ from typing import Any
 from benchmarks.accuracy.context import Context, case
 from benchmarks.accuracy.tables import grouped, scores
 from benchmarks.accuracy.trial import HEALTHY, Place, Result, Trial, Truth, fault_at
-from bisect_cli.case.build import Arguments, build_case
+from bisect_cli.case.arguments import Arguments
+from bisect_cli.case.build import build_case
 from bisect_cli.case.types import Prompt
 from bisect_cli.report.model import Report
 from bisect_hooks.core.names import CACHES

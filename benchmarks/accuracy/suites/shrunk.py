@@ -23,6 +23,7 @@ from bisect_cli.shrinking.live import shrink_in
 
 GROWN_LAYERS = 12
 MOST_LAYERS, MOST_BYTES = 2, 5_000_000
+SCRIPT_WORKS = "the script shows it"
 
 
 def trials(context: Context) -> Iterator[Trial]:
@@ -64,11 +65,15 @@ def _score(result: Result, report: Report) -> Result:
         f"{shrink.layers} of 12 layers, {shrink.bytes / 1000:.0f} kB of {weights} weights, {shrink.runs} runs"
     )
     outcome += f" ({', '.join(notes)})" if notes else ""
+    about_script = [note.message for note in shrink.notes if note.kind == "script"]
+    outcome += f"; {about_script[0] if about_script else SCRIPT_WORKS}"
     return replace(result, right=small, cause="none", outcome=outcome, said=outcome)
 
 
 def table(results: Sequence[Result]) -> str:
     reached = sum(result.right for result in results)
     rows = [[result.name, result.outcome] for result in results]
+    scripts = sum(SCRIPT_WORKS in result.outcome for result in results)
     headline = f"{reached} of {len(results)} reach {MOST_LAYERS} layers and {MOST_BYTES // 10**6} MB."
+    headline += f" {scripts} have a script that shows the difference."
     return f"{tables.table(['case', 'result'], rows)}\n\n{headline}"

@@ -12,8 +12,16 @@ from bisect_hooks.core.spec import Spec
 
 # Those that change no shape, so that the same weights still fit.
 _FIELDS = (
-    *("attn_scale", "norm", "norm_eps", "norm_offset", "activation", "attn_softcap", "logit_softcap"),
-    *("embed_scale", "top_k", "normalize_top_k"),
+    "attn_scale",
+    "norm",
+    "norm_eps",
+    "norm_offset",
+    "activation",
+    "attn_softcap",
+    "logit_softcap",
+    "embed_scale",
+    "top_k",
+    "normalize_top_k",
 )
 
 
@@ -62,12 +70,11 @@ def _differences(spec: Spec, loaded: Spec, layer: int | None) -> Iterator[tuple[
 
 
 def _words(field: str, own: object, due: object) -> str:
-    first, second = (
-        number(value)
-        if isinstance(value, float)
-        else "a list"
-        if isinstance(value, tuple)
-        else str(value).lower()
-        for value in (getattr(own, field), getattr(due, field))
-    )
+    first, second = _shown(getattr(own, field)), _shown(getattr(due, field))
     return f"{field} as {first}, not {second}" if first != second else f"{field} with other values"
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, float):
+        return number(value)
+    return "a list" if isinstance(value, tuple) else str(value).lower()

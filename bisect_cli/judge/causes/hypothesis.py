@@ -8,7 +8,7 @@ without. A change that would also have spoilt healthy rows is marked "not in eve
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,13 +16,12 @@ import numpy as np
 from bisect_cli.judge.results import Attended
 from bisect_cli.judge.rows import Compared
 from bisect_cli.runs import runs
-from bisect_hooks.core.distance import norms
+from bisect_hooks.core.distance import norms, rms
 
 MOST_ROWS, FEWEST_ROWS = 48, 8
 BUDGET = 1 << 18  # values that one hypothesis works on, which sets the number of rows between those two
-LEFT_OVER = (
-    1 / 3
-)  # of the error. Honest rounding is at most a quarter of an allowance, so a true cause passes
+# Of the error. Honest rounding is at most a quarter of an allowance, so a true cause passes.
+LEFT_OVER = 1 / 3
 CHANCE_MISSES = 0.15  # of the rows, for a rounding: a sum in another order tips a few the other way
 NOISE = 0.05  # of an allowance: fits that are closer than this are equally good
 PRICE = 1.15  # how much closer a fit must be for each degree of freedom
@@ -34,9 +33,8 @@ class Hypothesis:
     claim: str  # a sentence, without its full stop
     advice: str
     values: np.ndarray  # [row, channel]: what the side would have if the claim were true
-    freedom: int = (
-        0  # 0: nothing was fitted; 1: one number; 2 or more: a number for each head, row or channel
-    )
+    # 0: nothing was fitted; 1: one number; 2 or more: a number for each head, row or channel.
+    freedom: int = 0
     rounds: bool = False
     attended: Attended | None = None
 
@@ -70,8 +68,7 @@ class Sample:
         worst = failing[[np.argmax(whole.errors[order][failing])]]
         chosen = [failing[: count // 4], worst, _spread(failing, count // 2), _spread(healthy, count // 4)]
         index = order[np.unique(np.concatenate(chosen))]
-        arrays = {name: value[index] for name, value in vars(whole).items() if isinstance(value, np.ndarray)}
-        return cls(replace(whole, **arrays), index, who, other)
+        return cls(whole.only(index), index, who, other)
 
     @cached_property
     def failing(self) -> np.ndarray:
@@ -104,7 +101,7 @@ class Sample:
         )
 
     def misfit(self, values: np.ndarray) -> float:
-        return _rms(self.gaps(values)[self.failing])
+        return rms(self.gaps(values)[self.failing])
 
     def test(self, hypothesis: Hypothesis) -> Fit | None:
         """It must give every failing row to within the allowance, and take away most of their error."""
@@ -115,16 +112,19 @@ class Sample:
             return None  # a fit that broke down must not pass for the side's NaN
         gaps = self.gaps(hypothesis.values)
         missed = gaps > rows.allowances
-        if missed[self.failing].mean() > CHANCE_MISSES * hypothesis.rounds:
+        may_miss = CHANCE_MISSES if hypothesis.rounds else 0.0
+        if missed[self.failing].mean() > may_miss:
             return None
         met = self.failing[~missed[self.failing]]
-        left = _rms(gaps[met])
-        if left > LEFT_OVER * _rms(self._errors[met]):
+        left = rms(gaps[met])
+        if left > LEFT_OVER * rms(self._errors[met]):
             return None
-        everywhere = missed.mean() <= CHANCE_MISSES * hypothesis.rounds
+        everywhere = missed.mean() <= may_miss
         # One row fits many a fitted number, so there a claim that the healthy rows deny loses a tie.
-        freedom = hypothesis.freedom + (not everywhere) * (1.5 if len(self.failing) == 1 else 1)
-        cost = max(_rms(gaps[met] / rows.allowances[met].clip(1e-30)), NOISE) * PRICE**freedom
+        freedom: float = hypothesis.freedom
+        if not everywhere:
+            freedom += 1.5 if len(self.failing) == 1 else 1
+        cost = max(rms(gaps[met] / rows.allowances[met].clip(1e-30)), NOISE) * PRICE**freedom
         return Fit(hypothesis, left, cost, bool(everywhere))
 
     def best(self, hypotheses: Iterable[Hypothesis]) -> Fit | None:
@@ -178,7 +178,3 @@ def listed(noun: str, numbers: np.ndarray, most: int = 4) -> str:
 
 def _spread(items: np.ndarray, count: int) -> np.ndarray:
     return items if len(items) <= count else items[np.linspace(0, len(items) - 1, count).astype(int)]
-
-
-def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))

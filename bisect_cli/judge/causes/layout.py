@@ -71,6 +71,8 @@ def head_mappings(sample: Sample, attention: Attention) -> Iterator[Hypothesis]:
             claim = (
                 f"{len(wrong)} of {sample.who}'s {spec.heads} heads read the wrong {what}: head {wrong[0]} reads "
                 f"KV head {used[wrong[0]]}, not {own[wrong[0]]}"
-            ) + ", as when KV heads are tiled instead of repeated" * tiled
+            )
+            if tiled:
+                claim += ", as when KV heads are tiled instead of repeated"
             values = tried[shifts, :, np.arange(spec.heads)].swapaxes(0, 1).reshape(shape[0], -1)
             yield Hypothesis("layout", claim, "Check how KV heads are shared out to query heads.", values, 1)

@@ -49,12 +49,10 @@ class _Search:
             yield self._rule(claim, _WINDOW, causal & (ages < other), 1)
         newest = self.prompt_length - 1 + self.sample.rows.steps[:, None]
         keys = np.arange(ages.shape[1])
-        for mask in (
-            near,
-            np.abs(ages) < (window or np.inf),
-            newest - keys < (window or np.inf),
-            ages < np.inf,
-        )[: 4 if window else 1]:
+        not_causal = [near]
+        if window:  # it may reach both ways, count from the newest token, or be gone too
+            not_causal += [np.abs(ages) < window, newest - keys < window, ages < np.inf]
+        for mask in not_causal:
             yield self._rule(f"{who}'s attention is not causal", _CAUSAL, mask)
         yield self._rule(f"{who}'s causal mask lets each token see the next", _CAUSAL, near & (ages >= -1))
         yield self._rule(f"{who}'s causal mask hides each token from itself", _CAUSAL, near & (ages >= 1))
@@ -68,10 +66,14 @@ class _Search:
         if sights:
             sight, due = sights[0], self.attention.mask[sample.first]
             hidden, extra = np.flatnonzero(due & ~sight.seen), np.flatnonzero(sight.seen & ~due)
-            parts = [f"does not see {listed('position', hidden)}"] * bool(len(hidden))
-            parts += [f"also sees {listed('position', extra)}"] * bool(len(extra))
-            slots = f"{sight.blanks:,} empty slot{'s' * (sight.blanks != 1)}"
-            parts += [f"attends to {slots} of padding"] * bool(sight.blanks)
+            parts = []
+            if len(hidden):
+                parts.append(f"does not see {listed('position', hidden)}")
+            if len(extra):
+                parts.append(f"also sees {listed('position', extra)}")
+            if sight.blanks:
+                slots = "slot" if sight.blanks == 1 else "slots"
+                parts.append(f"attends to {sight.blanks:,} empty {slots} of padding")
             claim = f"{sample.who} {' and '.join(parts)}: {self._count(sample.first, sight.seen)}"
             if parts:
                 yield Hypothesis(

@@ -21,8 +21,9 @@ from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.types import Weight
 
 _CONVERT = "Convert or load the model again, and check how this tensor is mapped."
-_PACKING = "Check how the quantised values and their scales are packed."
+_PACKING = "Check what wrote this weight and, if it was quantised, how its values and scales are packed."
 _BLOCK = 1 << 22
+_FEW_ROWS = 0.25  # a share so small that the rows are named, even if the claim fits the sound ones too
 _WORD = 8  # values of 4 bits in an integer of 32
 _SMALLEST_GROUP = 16  # a number fitted to fewer values would fit too much
 
@@ -40,9 +41,8 @@ def weight_cause(context: WeightContext, found: Finding, who: str) -> Cause:
     if due.shape != shape:
         turned = due.ndim > 1 and due.swapaxes(-1, -2).shape == shape
         turned = turned and not _compare(context, due.swapaxes(-1, -2), weight)[0].any()
-        evidence = (
-            f"{subject} {'is transposed: it ' * turned}has the shape {list(shape)}, not {list(due.shape)}."
-        )
+        verb = "is transposed: it has" if turned else "has"
+        evidence = f"{subject} {verb} the shape {list(shape)}, not {list(due.shape)}."
         return Cause(kind="weights", evidence=evidence, advice=_CONVERT)
 
     if weight.quantizer and (cause := group_cause(reference, weight, subject)):
@@ -61,7 +61,8 @@ def weight_cause(context: WeightContext, found: Finding, who: str) -> Cause:
         )
         if fit:
             kind = "weights" if fit.hypothesis.kind == "weights" else "quantization"
-            evidence = fit.hypothesis.claim + ("" if fit.everywhere else f", in {where}")
+            is_local = not fit.everywhere or failing.mean() < _FEW_ROWS
+            evidence = fit.hypothesis.claim + (f", in {where}" if is_local else "")
             return Cause(kind=kind, evidence=f"{evidence}.", advice=fit.hypothesis.advice)
     return Cause(
         kind="weights", evidence=f"{evidence}; no known mistake gives these values.", advice=_CONVERT
@@ -215,9 +216,10 @@ class _Mistakes:
             gains = np.nan_to_num((x * y).sum(-1, keepdims=True) / (x * x).sum(-1, keepdims=True))
             if np.linalg.norm(gains * x - y) < LEFT_OVER * np.linalg.norm(y):
                 low, high = (number(f(gains[self.sample.failing])) for f in (np.min, np.max))
-                yield packed(
-                    f"a wrong scale for {groups}, by factors from {low} to {high}", gains * x, freedom
-                )
+                how = f"a wrong scale for {groups}, by factors from {low} to {high}"
+                if low == high:
+                    how = f"a wrong scale, by a factor of {low}"
+                yield packed(how, gains * x, freedom)
             shifts = (y - x).mean(-1, keepdims=True)
             how = f"a wrong zero point: {groups} is shifted, by up to {number(np.abs(shifts).max())}"
             yield packed(how, x + shifts, freedom)

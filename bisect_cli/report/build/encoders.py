@@ -6,20 +6,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bisect_cli.case.fields import unused_notes
 from bisect_cli.explain.differences import differences
 from bisect_cli.explain.encoder_outcome import EncoderOutcome
 from bisect_cli.judge.encoders import LEAST_COSINE, same_order
 from bisect_cli.judge.evidence import Evidence
 from bisect_cli.judge.outputs import log_softmax
 from bisect_cli.judge.results import Cause, Difference, Letter, Note
-from bisect_cli.referee.examine import plain_rule
-from bisect_cli.report.build.report import hardware, side_report
-from bisect_cli.report.build.summary import diverges, gap_in_words, share_of_model
+from bisect_cli.report.build.not_checked import ignored_patterns, not_replayed, notes_of
+from bisect_cli.report.build.parts import error_of, hardware, side_report, unused_fields
+from bisect_cli.report.build.summary import agreement, diverges, gap_in_words, share_of_model, was_replayed
 from bisect_cli.report.build.towers import tower_coverage, tower_notes
-from bisect_cli.report.model import Coverage, Error, Generation, Impact, Report, RequestReport, Sides
+from bisect_cli.report.model import Coverage, Generation, Impact, Report, RequestReport, Sides
 from bisect_cli.report.text import place_of
-from bisect_hooks.core.types import Description
+from bisect_hooks.core.types import Description, Unrun
 
 _VALUES_SHOWN = 4
 
@@ -36,14 +35,12 @@ def write_encoder_report(outcome: EncoderOutcome) -> Report:
         same_order=same_order(gives, results),
     )
     sentence = _summary(outcome, impact)
-    coverage = Coverage(depth="layers", referee=outcome.referee.name if _replayed(outcome) else None)
+    coverage = Coverage(depth="layers", referee=outcome.referee.name if was_replayed(outcome) else None)
     alone = [Difference(kind="setting", key="batch", a="each text alone", b="as given")]
     return Report(
         verdict=decision.verdict,
         summary=sentence,
-        error=Error(message=sentence.removeprefix("NO VERDICT: "))
-        if decision.verdict == "inconclusive"
-        else None,
+        error=error_of(decision.verdict, sentence),
         output=gives,
         first=first,
         causes=first.causes if first else _rounding(outcome),
@@ -70,10 +67,6 @@ def write_encoder_report(outcome: EncoderOutcome) -> Report:
     )
 
 
-def _replayed(outcome: EncoderOutcome) -> bool:
-    return outcome.referee.name is not None and not plain_rule(outcome.case.options)
-
-
 def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
     decision = outcome.decision
     if outcome.faults:
@@ -90,10 +83,6 @@ def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
     if outcome.passes.alone:
         batched = any(line.batch for line in outcome.passes.all.lines)
         who = f"{b}'s padded batches and each text alone" if batched else f"two runs of {b}"
-    how = "differ only by rounding" if _replayed(outcome) else "show no jump in error"
-    if plain_rule(outcome.case.options):
-        how = "are within the given tolerance"
-    agreement = f"{who} {how}{', apart from what is ignored' if decision.ignored else ''}"
     caveats = [f"{share_of_model(parts)} was not seen"] if (parts := _unrun(outcome)) else []
     if impact.same_order is False:
         caveats.append("the results come in another order")
@@ -101,12 +90,10 @@ def _summary(outcome: EncoderOutcome, impact: Impact) -> str:
         caveats.append(
             f"A and B make the same error, compared with {outcome.referee.name}, at {place_of(found)}"
         )
-    return (
-        f"AGREES, but {'; and '.join(caveats)}. Otherwise {agreement}" if caveats else f"AGREES: {agreement}"
-    )
+    return agreement(outcome, who, caveats)
 
 
-def _unrun(outcome: EncoderOutcome) -> list:
+def _unrun(outcome: EncoderOutcome) -> list[Unrun]:
     parts = {part.name: part for side in outcome.ran if side.files for part in side.files.unrun}
     return sorted(parts.values(), key=lambda part: -part.share)
 
@@ -120,15 +107,14 @@ def _rounding(outcome: EncoderOutcome) -> list[Cause]:
 
 def _not_checked(outcome: EncoderOutcome) -> Iterator[Note]:
     passes, options = outcome.passes, outcome.case.options
-    for letter, side in list(zip("AB", outcome.ran))[passes.alone :]:
-        yield from (Note(kind=note.kind, message=f"{letter}: {note.message}") for note in side.notes)
+    if not passes.alone:
+        yield from notes_of("A", outcome.ran[0])
+    yield from notes_of("B", outcome.ran[1])
     if options.steps is not None:
         yield Note(kind="steps", message="The model has no decoder, so --steps was passed over.")
-    yield from (Note(kind=kind, message=message) for kind, message in unused_notes(passes.prompts))
+    yield from unused_fields(passes.prompts)
     yield from tower_notes(outcome.evidence, passes.b.live)
-    if outcome.referee.name is None and not plain_rule(options):
-        message = f"No operation was recomputed, since {outcome.referee.why_not}. So only gross faults show."
-        yield Note(kind="replay", message=f"{message} --referee names a checkpoint to replay on.")
+    yield from not_replayed(outcome)
     if not outcome.evidence.weights:
         yield Note(kind="weights", message="B's weights were not compared.")
     elif (lone := sum(len(op.weights) for op in outcome.ran[1].operations) - outcome.evidence.weights) > 0:
@@ -143,7 +129,8 @@ def _not_checked(outcome: EncoderOutcome) -> Iterator[Note]:
             "Each text ran alone, so no padding was checked. Give requests the same `batch` in --prompts."
         )
         yield Note(kind="batch", message=message)
-    yield from (Note(kind="ignored", message=f"Ignored as asked: {pattern}.") for pattern in options.ignore)
+    stages = [(None, "tokens"), (None, "inputs"), (None, "labels")]
+    yield from ignored_patterns(options.ignore, stages, outcome.evidence.ignored)
 
 
 def _said(outcome: EncoderOutcome, number: int, side: Letter) -> Generation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,7 +20,7 @@ def error_map(evidence: Evidence, request: int, prompt_length: int) -> ErrorMap 
         return None
     seen = np.unique(np.concatenate([tensor.positions[~np.isnan(tensor.ratios)] for tensor in tensors]))
     parts = seen[seen < prompt_length], seen[seen >= prompt_length]
-    columns = np.concatenate([part[:: -(-len(part) // COLUMNS) or 1] for part in parts])
+    columns = np.concatenate([part[:: max(math.ceil(len(part) / COLUMNS), 1)] for part in parts])
     if not len(columns):
         return None
     layers = []

@@ -30,9 +30,8 @@ def failures(outcome: Outcome) -> Failures | None:
         answer = survey.answers.get(line.number)
         if answer and (line.number in judged or line.number in wrong):
             tried.append(Tried(line, line.prompt + answer.fed, line.number in wrong, wrong.get(line.number)))
-            pieces |= dict(zip(answer.a.tokens, answer.a.pieces)) | dict(
-                zip(line.prompt, answer.a.prompt_pieces)
-            )
+            pieces.update(zip(answer.a.tokens, answer.a.pieces))
+            pieces.update(zip(line.prompt, answer.a.prompt_pieces))
     quoted = {token: json.dumps(piece, ensure_ascii=False) for token, piece in pieces.items()}
     return Failures(
         requests=sorted(wrong), judged=len(judged | set(wrong)), in_common=in_common(tried, lines, quoted)

@@ -15,7 +15,7 @@ from bisect_cli.judge.recorded import Line
 from bisect_cli.judge.results import SIDES, Finding, Letter, Note
 from bisect_cli.recording.passes import Passes, unforced
 from bisect_cli.report.build.encoders import in_words
-from bisect_cli.report.build.report import hardware, side_report
+from bisect_cli.report.build.parts import generation_of, hardware, side_report, unused_fields
 from bisect_cli.report.model import Generation, Impact, Report, RequestReport, Sides
 from bisect_hooks.core.recording import Job
 from bisect_hooks.core.towers import OUTPUT, tower_site
@@ -49,7 +49,8 @@ def inputs_report(passes: Passes, inputs: Inputs) -> Report:
             Note(
                 kind=STAGE,
                 message="The models' weights and layers were not compared, as their inputs differ. Mend that first.",
-            )
+            ),
+            *unused_fields(passes.prompts),
         ],
         warnings=warnings,
         differences=differences(passes.a, passes.b, passes.alone),
@@ -89,15 +90,8 @@ def _texts(passes: Passes, line: Line, own: Sequence[Trace | None]) -> tuple[lis
 
 
 def _generation(trace: Trace, line: Line) -> Generation:
-    output = trace.output(line.request, line.sequence)
-    return Generation(
-        text=output.text,
-        tokens=list(output.tokens),
-        logprobs=list(output.logprobs),
-        pieces=list(output.pieces),
-        token_ids=list(trace.request(line.request).prompts[line.sequence]),
-        prompt_pieces=list(output.prompt_pieces),
-    )
+    prompt = trace.request(line.request).prompts[line.sequence]
+    return generation_of(trace.output(line.request, line.sequence), prompt)
 
 
 def _outputs(model: Description, line: Line, own: Sequence[Trace | None]) -> tuple[list[Generation], Impact]:

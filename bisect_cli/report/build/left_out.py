@@ -117,7 +117,8 @@ def _unreached(differences: Sequence[Difference]) -> Iterator[Note]:
 
 def _disobeyed(outcome: Outcome) -> Iterator[Note]:
     a, b = outcome.passes.a.description, outcome.passes.b.description
-    for side in SIDES[outcome.passes.alone :]:
+    sides: Sequence[Letter] = ("b",) if outcome.passes.alone else SIDES
+    for side in sides:
         files, said = standard_for(side, a, b), (a if side == "a" else b).generation
         asked = files.generation if files else {}
         if keys := [key for key in asked if (said or {}).get(key) != asked[key]]:

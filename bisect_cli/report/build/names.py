@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterator
 
+from bisect_cli.case.values import suggestion
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.results import Note
 from bisect_hooks.core.audit import named
@@ -21,9 +21,7 @@ def unmatched_names(outcome: Outcome) -> Iterator[Note]:
         idle = [key for key, ours in table.items() if not any(rename({key: ours}, name) for name in own)]
         if idle:
             patterns = sorted({re.sub(r"\d+", "{layer}", name, count=1) for name in own})
-            hint = "".join(
-                f" Did you mean {near}?" for near in difflib.get_close_matches(idle[0], patterns, 1)
-            )
+            hint = suggestion(idle[0], patterns)
             message = (
                 f"These entries of {source.side.name.upper()}'s names match nothing: {named(idle)}.{hint}"
             )

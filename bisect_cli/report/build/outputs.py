@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from bisect_cli.explain.survey import Said, Survey
 from bisect_cli.judge.answers import Answer
 from bisect_cli.recording.passes import Passes
 from bisect_cli.recording.sources import Source
+from bisect_cli.report.build.parts import generation_of
 from bisect_cli.report.model import Generation, RequestReport, Step
 
 
@@ -43,21 +45,13 @@ def _steps(answer: Answer, passes: Passes) -> Iterator[Step]:
     leader = answer.a if passes.leader == "a" else answer.b
     for step, token in enumerate(answer.fed):
         piece = leader.pieces[step] if step < len(leader.pieces) and leader.tokens[step] == token else None
-        a, b = ((output.logprobs[step : step + 1] or (None,))[0] for output in (answer.a, answer.b))
+        a, b = (side.logprobs[step] if step < len(side.logprobs) else None for side in (answer.a, answer.b))
         yield Step(token=token, piece=piece, a=a, b=b, kl=answer.kl.get(step))
 
 
 def _generation(said: Said, other: Source) -> Generation:
     output = said.output
-    text, pieces = output.text, list(output.pieces)
-    if text is None and other.live:  # a bare runtime's ids, in the other side's words
+    if output.text is None and other.live:  # a bare runtime's ids, in the other side's words
         pieces = other.runner.pieces(output.tokens) or []
-        text = "".join(pieces) if pieces else None
-    return Generation(
-        text=text,
-        tokens=list(output.tokens),
-        logprobs=list(output.logprobs),
-        pieces=pieces,
-        token_ids=list(said.prompt),
-        prompt_pieces=list(output.prompt_pieces),
-    )
+        output = replace(output, text="".join(pieces) if pieces else None, pieces=tuple(pieces))
+    return generation_of(output, said.prompt)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from bisect_cli.case.addresses import is_server
-from bisect_cli.case.fields import unused_notes
 from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Case
-from bisect_cli.judge.results import Note
 from bisect_cli.recording.gpus import Load
 from bisect_cli.recording.plan import RUNTIME_BYTES, gpu_loads, must_take_turns, need_of
+from bisect_cli.report.build.parts import unused_fields
 from bisect_cli.report.model import Plan, Report, SideReport, Sides
 
 
@@ -29,7 +28,8 @@ def dry_run(case: Case) -> Report:
     elif not known:
         sentences.append("Memory and disk are not estimated: a model has no config with a decoder's sizes.")
     sentences += map(_on_gpu, gpu_loads(case) if known else ())
-    memory = (sum if together else max)([0, *(need.memory for need in needs)]) + RUNTIME_BYTES
+    of_each = [need.memory for need in needs]
+    memory = RUNTIME_BYTES + (sum(of_each) if together else max(of_each, default=0))
     plan = Plan(
         passes=len(needs),
         memory_bytes=memory if known else None,
@@ -41,7 +41,7 @@ def dry_run(case: Case) -> Report:
         SideReport(settings=redact(s.settings), trace=str(s.trace) if s.trace else None)
         for s in (case.a, case.b)
     )
-    unused = [Note(kind=kind, message=message) for kind, message in unused_notes(case.prompts)]
+    unused = unused_fields(case.prompts)
     return Report(
         verdict="inconclusive",
         summary="DRY RUN: nothing was loaded.",

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import os
-import platform
-
 from bisect_cli.explain.after_logits import generation_differences
 from bisect_cli.explain.differences import differences
 from bisect_cli.explain.outcome import Outcome
-from bisect_cli.judge.results import Headroom, Note
-from bisect_cli.recording.sources import Source
-from bisect_cli.report.build.coverage import coverage, engines_notes, not_checked
+from bisect_cli.judge.results import Finding, Headroom, Note
+from bisect_cli.report.build.coverage import coverage
 from bisect_cli.report.build.error_map import error_map
 from bisect_cli.report.build.failures import failures
 from bisect_cli.report.build.left_out import left_out
 from bisect_cli.report.build.names import unmatched_names
+from bisect_cli.report.build.not_checked import engines_notes, not_checked
 from bisect_cli.report.build.outputs import request_reports
+from bisect_cli.report.build.parts import error_of, hardware, side_report
 from bisect_cli.report.build.summary import rounding_cause, shared_fault, summary
 from bisect_cli.report.build.towers import tower_coverage, tower_notes
-from bisect_cli.report.model import Error, Impact, Report, SideReport, Sides
+from bisect_cli.report.model import Impact, Report, Sides
 from bisect_cli.report.text import place_of
 from bisect_hooks.core.names import shown as shown_name
 from bisect_hooks.core.releases import RELEASE
@@ -30,21 +28,16 @@ def write_report(outcome: Outcome) -> Report:
     passes, evidence, decision = outcome.passes, outcome.evidence, outcome.decision
     requests, top1 = request_reports(passes, outcome.survey)
     generation = generation_differences(passes)
-    findings = [
-        fault.finding.model_copy(update={"tensor": shown_name(fault.finding.tensor)})
-        for fault in outcome.faults
-    ]
+    findings = [as_reported(fault.finding) for fault in outcome.faults]
     first = findings[0] if findings else None
     sentence, rounding = summary(outcome), rounding_cause(outcome)
-    lines = {line.number: line for line in passes.work.lines}
-    shown = lines.get(first.request if first else -1, passes.work.lines[0])
+    lines = passes.work.lines
+    shown = next((line for line in lines if first and line.number == first.request), lines[0])
     costs = sorted(evidence.costs, key=lambda cost: (-(cost.kl or 0), -(cost.error or 0)))
     return Report(
         verdict=decision.verdict,
         summary=sentence,
-        error=Error(message=sentence.removeprefix("NO VERDICT: "))
-        if decision.verdict == "inconclusive"
-        else None,
+        error=error_of(decision.verdict, sentence),
         first=first,
         causes=first.causes if first else [rounding] if rounding else [],
         findings=findings,
@@ -72,6 +65,11 @@ def write_report(outcome: Outcome) -> Report:
         map=error_map(evidence, shown.number, len(shown.prompt)),
         hardware=hardware(),
     )
+
+
+def as_reported(finding: Finding) -> Finding:
+    """A part of a tensor, such as `attn_out:projection`, goes by the name of the whole."""
+    return finding.model_copy(update={"tensor": shown_name(finding.tensor)})
 
 
 def _warnings(outcome: Outcome) -> list[Note]:
@@ -104,18 +102,3 @@ def _least(headroom: list[Headroom]) -> list[Headroom]:
     for entry in sorted(headroom, key=lambda entry: entry.headroom or 0):
         least.setdefault((entry.side, entry.tensor, entry.what), entry)
     return list(least.values())[:MOST_LISTED]
-
-
-def hardware() -> str:
-    return f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores"
-
-
-def side_report(source: Source) -> SideReport:
-    description = source.description
-    return SideReport(
-        settings=dict(source.settings),
-        versions=description.versions,
-        loaded={"engine": description.engine, "dtype": description.dtype, **description.settings},
-        device=description.device,
-        trace=None if source.live else str(source.side.trace),
-    )

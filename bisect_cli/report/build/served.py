@@ -18,10 +18,9 @@ from bisect_cli.judge.served import Followed
 from bisect_cli.recording.served import Model
 from bisect_cli.report.build import served_notes as notes
 from bisect_cli.report.build import served_words as words
-from bisect_cli.report.build.report import hardware, side_report
+from bisect_cli.report.build.parts import error_of, generation_of, hardware, side_report
 from bisect_cli.report.model import (
     Coverage,
-    Error,
     Generation,
     Impact,
     Report,
@@ -46,16 +45,15 @@ def write_served_report(outcome: ServedOutcome) -> Report:
         max_kl=DEFAULT_MAX_KL if max_kl is None else max_kl,
     )
     verdict, sentence, causes = words.verdict(outcome, findings, impact)
-    a = outcome.trusted or outcome.server
-    sides: Sequence[SideReport] = [
-        side_report(a.source) if isinstance(a, Model) else _server(outcome.case.a, a),
-        _server(outcome.case.b, outcome.server),
-    ]
-    sides = _ordered(outcome, sides)
+    trusted = outcome.trusted or outcome.server
+    of_trusted = (
+        side_report(trusted.source) if isinstance(trusted, Model) else _server(outcome.case.a, trusted)
+    )
+    a, b = words.in_order(outcome, of_trusted, _server(outcome.case.b, outcome.server))
     return Report(
         verdict=verdict,
         summary=sentence,
-        error=Error(message=sentence.removeprefix("NO VERDICT: ")) if verdict == "inconclusive" else None,
+        error=error_of(verdict, sentence),
         first=findings[0] if findings else None,
         causes=causes,
         findings=findings,
@@ -65,16 +63,11 @@ def write_served_report(outcome: ServedOutcome) -> Report:
         ),
         not_checked=notes.not_checked(outcome),
         warnings=notes.warnings(outcome),
-        differences=_differences(sides[0].settings, sides[1].settings),
-        sides=Sides(a=sides[0], b=sides[1]),
+        differences=_differences(a.settings, b.settings),
+        sides=Sides(a=a, b=b),
         requests=requests,
         hardware=hardware(),
     )
-
-
-def _ordered(outcome: ServedOutcome, pair: Sequence[Any]) -> Sequence[Any]:
-    """The trusted side's and the server's, as the user's A and B."""
-    return pair[::-1] if outcome.swapped else pair
 
 
 def _generated(one: Followed) -> list[tuple[Choice, Choice]]:
@@ -111,7 +104,7 @@ def _request(outcome: ServedOutcome, number: int, followed: Followed | None) -> 
     for step, (expected, listed) in enumerate(_generated(followed) if followed else ()):
         if not isinstance(listed.token, int):
             break
-        a, b = _ordered(outcome, (expected, listed))
+        a, b = words.in_order(outcome, expected, listed)
         piece = (
             server.pieces[step]
             if server.tokens[step : step + 1] == [listed.token] and server.pieces
@@ -127,14 +120,13 @@ def _request(outcome: ServedOutcome, number: int, followed: Followed | None) -> 
             )
         )
         if parting is None and expected.token != listed.token and trusted.token_ids == server.token_ids:
-            known = a.token in a.top and b.token in a.top
-            margin = a.top[a.token] - a.top[b.token] if known else None
+            margin = _margin(a, b)
             parting = Parting(
                 step=step,
                 margin=margin,
                 near_tie=not outcome.findings and margin is not None and margin <= WIDEST_TIE,
             )
-    a_side, b_side = _ordered(outcome, (trusted, server))
+    a_side, b_side = words.in_order(outcome, trusted, server)
     prompt = outcome.prompts[number]
     return RequestReport(
         token_ids=trusted.token_ids or server.token_ids,
@@ -147,6 +139,13 @@ def _request(outcome: ServedOutcome, number: int, followed: Followed | None) -> 
     )
 
 
+def _margin(a: Choice, b: Choice) -> float | None:
+    """How much A prefers its own token to B's, if it lists both."""
+    if a.token is None or b.token is None or a.token not in a.top or b.token not in a.top:
+        return None
+    return a.top[a.token] - a.top[b.token]
+
+
 def _generation(outcome: ServedOutcome, answered: Answered) -> Generation:
     reply, ids = answered.reply, list(answered.ids or ())
 
@@ -154,14 +153,7 @@ def _generation(outcome: ServedOutcome, answered: Answered) -> Generation:
         return outcome.trusted.pieces(tokens) if tokens and isinstance(outcome.trusted, Model) else []
 
     if not isinstance(reply, Reply):
-        return Generation(
-            text=reply.text,
-            tokens=list(reply.tokens),
-            logprobs=list(reply.logprobs),
-            pieces=list(reply.pieces),
-            token_ids=ids,
-            prompt_pieces=list(reply.prompt_pieces),
-        )
+        return generation_of(reply, ids)
     tokens = [token for token in reply.tokens if isinstance(token, int)]
     pieces = pieces_of(tokens) or [choice.piece for choice in reply.choices]
     pieces = pieces if any(pieces) else []

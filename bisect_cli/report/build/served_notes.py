@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from bisect_cli.case.addresses import is_server
-from bisect_cli.case.command import command_line, quote
-from bisect_cli.case.fields import unused_notes
+from bisect_cli.case.command import command_line
+from bisect_cli.case.quoting import quote
 from bisect_cli.case.types import Case, Options, Side
 from bisect_cli.explain.served_outcome import ServedOutcome
 from bisect_cli.judge.results import Note
 from bisect_cli.recording.served import Model
+from bisect_cli.report.build.parts import unused_fields
 from bisect_cli.report.build.served_words import has_logprobs
 from bisect_hooks.core.releases import RELEASE
 from bisect_hooks.core.replies import Reply, ServerDescription
@@ -23,12 +24,8 @@ def warnings(outcome: ServedOutcome) -> list[Note]:
     if measure.tried and measure.finding:
         message = f"No known mistake of these kinds gives {noun}'s values: {', '.join(measure.tried)}."
         notes.append(Note(kind="causes", message=message))
-    if (
-        measure.finding
-        and not measure.finding.causes
-        and measure.rounding
-        and outcome.case.options.threshold is None
-    ):
+    is_unexplained = measure.finding and not measure.finding.causes
+    if is_unexplained and measure.rounding and outcome.case.options.threshold is None:
         said = (
             "A quantised KV cache, or a coarser format than"
             if outcome.server.rounding
@@ -51,14 +48,18 @@ def warnings(outcome: ServedOutcome) -> list[Note]:
 
 
 def not_checked(outcome: ServedOutcome) -> list[Note]:
-    unused = [Note(kind=kind, message=message) for kind, message in unused_notes(outcome.prompts)]
+    unused = unused_fields(outcome.prompts)
     disclosed = [note for note in _disclosed(outcome) if note.kind not in _WARNINGS]
     layers = _layers_of_server(outcome) if is_server(outcome.case.b) else _layers_of_runtime(outcome)
     return [layers, *unused, *_left_out(outcome), *disclosed]
 
 
 def _disclosed(outcome: ServedOutcome) -> list[Note]:
-    return [Note(kind=note.kind, message=note.message) for note in outcome.server.notes]
+    notes = [Note(kind=note.kind, message=note.message) for note in outcome.server.notes]
+    letter = "B" if outcome.swapped else "A"
+    for note in outcome.trusted.notes if outcome.trusted else ():
+        notes.append(Note(kind=note.kind, message=f"{letter}: {note.message}"))
+    return notes
 
 
 def _layers_of_server(outcome: ServedOutcome) -> Note:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from bisect_cli.case.addresses import is_server
 from bisect_cli.case.types import Side
@@ -14,6 +15,8 @@ from bisect_cli.report.text import counted
 from bisect_hooks.core.names import matches
 from bisect_hooks.core.replies import Reply, ServerDescription
 
+T = TypeVar("T")
+
 FINE_FORMATS = ("bfloat16", "int8")  # coarser ones leave as much room as a real fault takes
 _PROBES = {
     "prefill": "decode against prefill",
@@ -21,6 +24,11 @@ _PROBES = {
     "repeat": "a request against itself sent again",
     "load": "a request among others against itself alone",
 }
+
+
+def in_order(outcome: ServedOutcome, of_trusted: T, of_server: T) -> tuple[T, T]:
+    """As the user's A and B."""
+    return (of_server, of_trusted) if outcome.swapped else (of_trusted, of_server)
 
 
 def has_logprobs(outcome: ServedOutcome) -> bool:
@@ -53,7 +61,7 @@ def verdict(
             f"DIVERGES with no fault found: KL {impact.kl:.3g} is above the limit of {impact.max_kl:.3g}",
             [cause],
         )
-    a, b = (_trusted(outcome), server)[:: -1 if outcome.swapped else 1]
+    a, b = in_order(outcome, _trusted(outcome), server)
     how = "differ only by rounding"
     if outcome.case.options.threshold is not None:
         how = "are within the given threshold"
@@ -133,12 +141,12 @@ def checks(outcome: ServedOutcome) -> list[str]:
     lines, measure = [], outcome.measure
     rows = sum(value is not None for one in outcome.followed for value in one.distances)
     if measure.distance is not None and measure.rounding:
-        source = (
-            "the model rounded to {} is {:.2g} off" if measure.measured else "{} usually gives about {:.2g}"
-        )
+        if measure.measured:
+            usual = f"the model rounded to {measure.rounding.name} is {measure.noise:.2g} off"
+        else:
+            usual = f"{measure.rounding.name} usually gives about {measure.noise:.2g}"
         lines.append(
-            f"log-probabilities at {counted(rows, 'position')}: {measure.distance:.2g} nats off; "
-            + source.format(measure.rounding.name, measure.noise)
+            f"log-probabilities at {counted(rows, 'position')}: {measure.distance:.2g} nats off; {usual}"
         )
     counts = {kind: sum(probe.kind == kind for probe in outcome.probes) for kind in _PROBES}
     if done := [

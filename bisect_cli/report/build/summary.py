@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from bisect_cli.case.values import suggestion
+from bisect_cli.explain.encoder_outcome import EncoderOutcome
 from bisect_cli.explain.inputs import RESAMPLED
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.judge.evidence import Evidence
@@ -13,7 +14,7 @@ from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.verdict import Gap
 from bisect_cli.referee.examine import plain_rule
 from bisect_cli.report.build.left_out import unrun_parts, unshown_towers, without_template
-from bisect_cli.report.text import at_tensor, listed, place_of
+from bisect_cli.report.text import at_tensor, listed, place, tensor_or_weight
 from bisect_cli.runs import as_rows_option
 from bisect_hooks.core.types import Unrun
 
@@ -23,7 +24,7 @@ def summary(outcome: Outcome) -> str:
     if outcome.faults:
         return diverges(outcome.faults[0].finding, len(outcome.passes.all.lines) > 1)
     if decision.verdict == "diverge":
-        found = "" if decision.rounding and _replayed(outcome) else " found"
+        found = "" if decision.rounding and was_replayed(outcome) else " found"
         why = f"KL {decision.kl:.3g} is above the limit of {decision.max_kl:.3g}"
         return f"DIVERGES with no faulty operation{found}: {why}"
     if decision.gap:
@@ -42,14 +43,14 @@ def rounding_cause(outcome: Outcome) -> Cause | None:
     evidence = (
         f"Every operation is as exact as its format allows, yet the KL between the sides is {kl:.3g} nats."
     )
-    if not _replayed(outcome):
+    if not was_replayed(outcome):
         evidence = (
             f"No tensor is past its limit, yet the KL between the sides is {kl:.3g} nats. "
             "No operation was recomputed, so a small fault is not ruled out."
         )
     advice = "Use a wider format, or raise --max-kl."
     if dearest := max((c for c in outcome.evidence.costs if c.kl), key=lambda c: c.kl or 0, default=None):
-        where = dearest.tensor if dearest.layer is None else f"layer {dearest.layer} {dearest.tensor}"
+        where = place(dearest.layer, dearest.tensor)
         advice = f"Leave the costliest weights unquantised, beginning with {where}; or raise --max-kl."
     if found := outcome.costliest:
         several = len(outcome.passes.all.lines) > 1
@@ -65,8 +66,20 @@ def rounding_cause(outcome: Outcome) -> Cause | None:
     return Cause(kind=kind, evidence=evidence, advice=advice)
 
 
-def _replayed(outcome: Outcome) -> bool:
+def was_replayed(outcome: Outcome | EncoderOutcome) -> bool:
     return outcome.referee.name is not None and not plain_rule(outcome.case.options)
+
+
+def agreement(outcome: Outcome | EncoderOutcome, who: str, caveats: Sequence[str]) -> str:
+    """`who` are the two things that agree."""
+    how = "differ only by rounding" if was_replayed(outcome) else "show no jump in error"
+    if plain_rule(outcome.case.options):
+        how = "are within the given tolerance"
+    if outcome.decision.ignored:
+        how += ", apart from what is ignored"
+    if caveats:
+        return f"AGREES, but {'; and '.join(caveats)}. Otherwise {who} {how}"
+    return f"AGREES: {who} {how}"
 
 
 def _agrees(outcome: Outcome) -> str:
@@ -74,21 +87,14 @@ def _agrees(outcome: Outcome) -> str:
     ran = (trace.manifest.description for trace in (outcome.traces.a, outcome.traces.b))
     a, b = (f"{description.engine} in {description.dtype}" for description in ran)
     who = f"{b}'s cached decode and {a}'s cache-free pass" if outcome.passes.alone else f"A ({a}) and B ({b})"
-    how = "differ only by rounding" if _replayed(outcome) else "show no jump in error"
-    if plain_rule(outcome.case.options):
-        how = "are within the given tolerance"
-    agreement = f"{who} {how}{', apart from what is ignored' if outcome.decision.ignored else ''}"
-    if caveats := list(_caveats(outcome)):
-        return f"AGREES, but {'; and '.join(caveats)}. Otherwise {agreement}"
-    return f"AGREES: {agreement}"
+    return agreement(outcome, who, list(_caveats(outcome)))
 
 
 def _caveats(outcome: Outcome) -> Iterator[str]:
     """What someone who reads only the headline must not miss."""
     if found := shared_fault(outcome):
         who = "this configuration makes an error" if outcome.passes.alone else "A and B make the same error"
-        place = f"the weight of {place_of(found)}" if found.stage == "weights" else place_of(found)
-        yield f"{who}, compared with {outcome.referee.name or 'what was written'}, first at {place}"
+        yield f"{who}, compared with {outcome.referee.name or 'what was written'}, first at {tensor_or_weight(found)}"
     if parts := unrun_parts(outcome):
         yield f"{share_of_model(parts)} never ran"
     yield from unshown_towers(outcome)

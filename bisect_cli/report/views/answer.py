@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect_cli.judge.results import Finding
 from bisect_cli.report.model import Report, SideReport
-from bisect_cli.report.text import at_tensor, counted, number, place_of, quoted, setting
+from bisect_cli.report.text import at_tensor, counted, number, quoted, setting, tensor_or_weight
 from bisect_cli.report.views import findings, outputs, sections, source
 from bisect_cli.report.views.sections import Section, filled
 
@@ -31,8 +31,6 @@ def _effect(report: Report, first: Finding) -> str:
         return "A and B both come to values that are not finite"
     who = "A" if first.side == "a" else "B"
     fault = f"{who} has a fault" if first.side in ("a", "b") else "the sides differ inside"
-    if first.stage == "sampling" and first.tensor == "labels":
-        return "the sides have their labels in another order"
     if report.output != "text":
         return _effect_without_text(report, who) or fault
     answered = [request for request in report.requests if request.a.tokens and request.b.tokens]
@@ -66,12 +64,12 @@ def under_headline(report: Report) -> list[Section]:
     first = report.first
     if first is None:
         # With no culprit, what matters is how much was looked at.
-        found = [_why(report), _next_step(report), sections.checked(report), sections.impact(report)]
-        found.append(sections.costs(report))
+        extent = [sections.checked(report), sections.impact(report), sections.costs(report)]
+        found = [_why(report), _next_step(report), *extent]
     else:
         trials = [] if _is_confirmed(report) else findings.confirmation(report)
-        found = [_where(report, first), _why(report), *trials, source.line(first), _next_step(report)]
-        found.insert(1, sections.failures(report))
+        where = [_where(report, first), sections.failures(report)]
+        found = [*where, _why(report), *trials, source.line(first), _next_step(report)]
     return filled(*sections.opening(report), *found, sections.boundary(report))
 
 
@@ -98,9 +96,11 @@ def _engine_and_format(side: SideReport) -> str:
 
 
 def _where(report: Report, first: Finding) -> Section:
-    place = f"the weight of {place_of(first)}" if first.stage == "weights" else place_of(first)
-    if module := first.module or (first.names.a if first.side == "a" else first.names.b):
-        place += f" ({module})" if module != first.tensor else ""
+    place = tensor_or_weight(first)
+    side, node = (report.sides.a, first.names.a) if first.side == "a" else (report.sides.b, first.names.b)
+    module = first.module or node
+    if module and module != first.tensor:
+        place += f" ({module})"
     parts = [place]
     if first.position is not None:
         row = "token" if first.tower is None or first.token else "position"
@@ -112,7 +112,6 @@ def _where(report: Report, first: Finding) -> Section:
     if first.rank is not None:
         parts.append(f"rank {first.rank}")
     lines = [", ".join(parts)]
-    side, node = (report.sides.a, first.names.a) if first.side == "a" else (report.sides.b, first.names.b)
     if node and node != module and side.settings.get("engine") in _GRAPH_ENGINES:
         lines.append(f"in the graph: {node}")
     if layers := findings.failing_layers(first):
@@ -164,8 +163,8 @@ def _next_step(report: Report) -> Section:
     return Section("Try", list(dict.fromkeys(sentences)), code=list(dict.fromkeys(flags)))
 
 
-def _was_padded(report: Report, number: int | None) -> bool:
-    own = next((request for n, request in enumerate(report.requests) if n == number), None)
+def _was_padded(report: Report, index: int) -> bool:
+    own = report.requests[index] if 0 <= index < len(report.requests) else None
     if own is None or own.batch is None:
         return False
     return any(

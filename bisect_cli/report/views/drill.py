@@ -7,7 +7,7 @@ from rich.console import Console
 from bisect_cli.errors import CaseError
 from bisect_cli.judge.results import TensorSummary
 from bisect_cli.report.model import ErrorMap, LayerMap, Report
-from bisect_cli.report.text import listed, number, plain, spans
+from bisect_cli.report.text import listed, number, place, plain, spans
 from bisect_cli.report.views import answer, tables
 from bisect_cli.report.views.screen import Screen
 from bisect_cli.report.views.strip import strip
@@ -65,6 +65,6 @@ def _layer(screen: Screen, map: ErrorMap, layer: LayerMap) -> None:
 
 
 def _tensor(screen: Screen, layer: LayerMap, summary: TensorSummary) -> None:
-    screen.table(tables.tensors([summary], f"The worst row of {tables.place(layer.layer, summary.tensor)}"))
+    screen.table(tables.tensors([summary], f"The worst row of {place(layer.layer, summary.tensor)}"))
     screen.table(tables.heads(summary.detail))
     screen.table(tables.values(summary.detail))

@@ -6,7 +6,7 @@ import math
 
 from bisect_cli.judge.results import Cause, Detail, Finding
 from bisect_cli.report.model import Report
-from bisect_cli.report.text import counted, listed, number, place_of, quoted, spans
+from bisect_cli.report.text import counted, listed, number, place, place_of, quoted, spans
 from bisect_cli.report.views import tables
 from bisect_cli.report.views.sections import Section, filled
 from bisect_cli.runs import runs
@@ -44,8 +44,11 @@ def failing_layers(finding: Finding) -> str | None:
 def _worst_heads(detail: Detail | None, most: int = 4) -> str | None:
     if detail is None or len(detail.heads) < 2:
         return None
-    ranked = sorted(enumerate(detail.heads), key=lambda head: -math.inf if head[1] is None else -head[1])
-    shown = ", ".join(f"{head} ({number(error, missing=tables.NOT_FINITE)})" for head, error in ranked[:most])
+    errors = [math.inf if error is None else error for error in detail.heads]
+    ranked = sorted(range(len(errors)), key=lambda head: -errors[head])
+    shown = ", ".join(
+        f"{head} ({number(detail.heads[head], missing=tables.NOT_FINITE)})" for head in ranked[:most]
+    )
     return f"worst of {len(ranked)} heads: {shown}"
 
 
@@ -64,6 +67,9 @@ def culprit(finding: Finding) -> Section:
         lines.append(f"A and B: {origins[0]}")
     else:
         lines += [f"{letter}: {origin}" for letter, origin in zip("AB", origins) if origin]
+    if finding.line:
+        files = dict.fromkeys(each.file for each in (finding.line, *finding.line.candidates))
+        lines.append(f"the line is in {' or '.join(files)}")
     if heads := _worst_heads(finding.detail):
         lines.append(heads)
     return Section("Evidence", lines)
@@ -112,8 +118,8 @@ def others_in_short(report: Report) -> Section:
         facts = [cause.kind for cause in earliest.causes]
         if earliest.side in ("a", "both"):
             facts.append(_BLAME[earliest.side])
-        place = tables.place(earliest.layer, earliest.tensor)
-        places.append(f"{place} ({', '.join(facts)})" if facts else place)
+        name = place(earliest.layer, earliest.tensor)
+        places.append(f"{name} ({', '.join(facts)})" if facts else name)
     return Section("Also", [listed(places, 4)] if places else [])
 
 

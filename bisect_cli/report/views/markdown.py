@@ -54,7 +54,9 @@ def to_markdown(report: Report) -> str:
 
 def _symptom(report: Report, request: RequestReport, which: str) -> list[str]:
     prompt = outputs.prompt(request)
-    rows = [("prompt", "..." * (len(prompt) > MAX_TEXT) + prompt[-MAX_TEXT:])] if prompt else []
+    if len(prompt) > MAX_TEXT:
+        prompt = "..." + prompt[-MAX_TEXT:]
+    rows = [("prompt", prompt)] if prompt else []
     for letter, side in outputs.said(request).items():
         rows.append((f"{letter}  {clip(answer.side_label(report, letter), 40)}", clip(side.whole, MAX_TEXT)))
     width = max((len(label) for label, _ in rows), default=0)

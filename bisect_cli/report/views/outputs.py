@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -12,7 +11,7 @@ from bisect_cli.report.text import joined, listed, number, quoted
 
 
 @dataclass(frozen=True)
-class Said:
+class MarkedText:
     before: str
     marked: str = ""  # the first different token, with its repeats
     after: str = ""
@@ -25,7 +24,12 @@ class Said:
 def in_focus(report: Report) -> list[tuple[int, RequestReport]]:
     """Numbered requests: the first finding's, then those whose outputs differ, then the rest."""
     first = report.first.request if report.first else None
-    return sorted(enumerate(report.requests), key=lambda n: (n[0] != first, parting_step(n[1]) is None))
+
+    def rank(numbered: tuple[int, RequestReport]) -> tuple[bool, bool]:
+        index, request = numbered
+        return index != first, parting_step(request) is None
+
+    return sorted(enumerate(report.requests), key=rank)
 
 
 def parting_step(request: RequestReport) -> int | None:
@@ -48,13 +52,13 @@ def parting(request: RequestReport) -> str | None:
 def prompt(request: RequestReport) -> str:
     pieces = request.a.prompt_pieces or request.b.prompt_pieces
     if request.files:  # each stands for hundreds of equal tokens, and a model may read no text beside it
-        runs = [(piece, len(list(same))) for piece, same in itertools.groupby(pieces)]
+        runs = [(piece, len(list(same))) for piece, same in groupby(pieces)]
         text = joined(f"{piece} x{count} " if count > 3 else piece * count for piece, count in runs)
         return f"[{listed(request.files, 4)}] {text}".rstrip()
     return joined(pieces) if pieces else _fold(_ids(request.token_ids)).strip()
 
 
-def said(request: RequestReport) -> dict[str, Said]:
+def said(request: RequestReport) -> dict[str, MarkedText]:
     """By the side's letter. Empty when neither side generated."""
     step = parting_step(request)
     sides = {"A": request.a, "B": request.b}
@@ -65,18 +69,18 @@ def said(request: RequestReport) -> dict[str, Said]:
     return {letter: _said(side, step, as_ids) for letter, side in sides.items()}
 
 
-def _said(side: Generation, step: int | None, as_ids: bool) -> Said:
+def _said(side: Generation, step: int | None, as_ids: bool) -> MarkedText:
     pieces = _ids(side.tokens) if as_ids else _pieces(side)
     if not pieces:
-        return Said(side.text or "(no output)")
+        return MarkedText(side.text or "(no output)")
     if step is None or step >= len(pieces):
-        return Said(_fold(pieces))
+        return MarkedText(_fold(pieces))
     end = next((n for n in range(step, len(pieces)) if pieces[n] != pieces[step]), len(pieces))
     if not _folds(pieces[step], end - step):
         end = step + 1
     marked, after = _fold(pieces[step:end]), _fold(pieces[end:])
     gap = " " if end > step + 1 and after and not after.startswith(" ") else ""
-    return Said(_fold(pieces[:step]), marked, gap + after)
+    return MarkedText(_fold(pieces[:step]), marked, gap + after)
 
 
 def _pieces(side: Generation) -> list[str]:

@@ -9,9 +9,9 @@ import json
 import math
 from dataclasses import dataclass, field
 
-from bisect_cli.judge.results import Note
+from bisect_cli.judge.results import Headroom, Note
 from bisect_cli.report.model import Report
-from bisect_cli.report.text import counted, listed, number, setting, size, spans
+from bisect_cli.report.text import counted, listed, number, place, setting, size, spans
 from bisect_cli.report.views import tables
 from bisect_cli.runs import runs
 
@@ -117,15 +117,19 @@ def _headroom(report: Report) -> list[str]:
     for what in ("value", "square", "scores"):
         entries = [entry for entry in report.headroom if entry.what == what]
         if entries:
-            # A peak that is not finite has no headroom at all; a finite one with none given is zero.
-            least = min(entries, key=lambda e: 0 if e.peak is None else e.headroom or math.inf)
-            subject = f"{least.side.upper()}'s {tables.place(least.layer, least.tensor)}"
+            least = min(entries, key=_room)
+            subject = f"{least.side.upper()}'s {place(least.layer, least.tensor)}"
             peak = number(least.peak, missing="infinity")
             verb = f"squares its input to {peak}" if what == "square" else f"reaches {peak}"
-            room = least.headroom or (0 if least.peak is None else math.inf)
+            room = _room(least)
             fits = f"{number(room)}x room in float16" if room >= 1 else "more than float16 can hold"
             lines.append(f"{subject} {verb}: {fits}")
     return lines
+
+
+def _room(entry: Headroom) -> float:
+    """A peak that is not finite leaves none, and a peak of zero has no figure for it."""
+    return 0 if entry.peak is None else entry.headroom or math.inf
 
 
 def warnings(report: Report) -> Section:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from pathlib import PureWindowsPath
 
 from bisect_cli.judge.results import Excerpt, Finding, SourceLine
 from bisect_cli.report.model import Report
@@ -37,7 +38,9 @@ def releases(report: Report) -> list[Section]:
 
 
 def _cited(start: str, source: SourceLine) -> list[str]:
-    place, code = f"{start}{source.file}:{source.number}", source.code.strip()
+    """The file goes by its name alone. The finding's evidence has its whole path."""
+    name = PureWindowsPath(source.file).name  # which knows both kinds of slash
+    place, code = f"{start}{name}:{source.number}", source.code.strip()
     return [f"{place}   {code}"] if len(place) + len(code) <= ONE_LINE else [place, f"   {code}"]
 
 

@@ -40,4 +40,9 @@ def strip(screen: Screen, numbers: Sequence[int], ratios: Sequence[float | None]
 
 
 def _level(ratio: float | None) -> int:
-    return 0 if ratio is None else 1 + (ratio > 1) + (ratio > FAR_OVER)
+    """The place of a ratio's glyph, style and meaning."""
+    if ratio is None:
+        return 0
+    if ratio > FAR_OVER:
+        return 3
+    return 2 if ratio > 1 else 1

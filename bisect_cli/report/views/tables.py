@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bisect_cli.judge.results import Detail, Finding, TensorSummary
 from bisect_cli.judge.tokens import first_difference
 from bisect_cli.report.model import Generation, LayerMap, Report, RequestReport
-from bisect_cli.report.text import number, quoted, setting
+from bisect_cli.report.text import number, place, quoted, setting
 
 VALUE_DIGITS = 6  # a fault in float32 may move only a value's fourth digit
 NOT_FINITE = "not finite"
@@ -67,7 +67,7 @@ def prompts(report: Report) -> Table:
         at = first_difference(a.token_ids, b.token_ids)
         if at is not None:
             shown = range(max(at - 2, 0), max(len(a.token_ids), len(b.token_ids)))
-            rows = [[f"{n}{'*' * (n == at)}", _token(a, n), _token(b, n)] for n in shown]
+            rows = [[f"{n}*" if n == at else str(n), _token(a, n), _token(b, n)] for n in shown]
     return Table("The prompt as each side tokenized it (* first difference)", ["position", "A", "B"], rows)
 
 
@@ -146,7 +146,3 @@ def trials(report: Report) -> Table:
         for n, t in enumerate(course.trials if course else [], 1)
     ]
     return Table("The search's trials", ["trial", "changed", "result", "note"], rows)
-
-
-def place(layer: int | None, tensor: str) -> str:
-    return tensor if layer is None else f"layer {layer} {tensor}"

@@ -110,7 +110,9 @@ def _outputs(screen: Screen, report: Report, request: RequestReport) -> None:
         line = Text(before + screen.head(side.marked + side.after, room - cell_len(before)))
         if side.marked:
             line.stylize("reverse", len(before), len(before) + len(screen.safe(side.marked)))
-            column = margin + cell_len(before) + (side.marked.startswith(" ") and not side.marked.isspace())
+            column = margin + cell_len(before)
+            if side.marked.startswith(" ") and not side.marked.isspace():
+                column += 1  # to the word's first letter
         screen.line(Text.assemble((starts[letter], "bold"), line))
     if parting := outputs.parting(request):
         caret = "" if column is None else f"{' ' * column}^"  # it marks the token where there is no colour

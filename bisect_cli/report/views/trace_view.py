@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from bisect_cli.errors import CaseError
-from bisect_cli.report.text import counted, joined, listed, number, plain, setting, spans
+from bisect_cli.report.text import counted, joined, listed, number, place, plain, setting, spans
 from bisect_cli.report.views.screen import Screen
-from bisect_cli.report.views.tables import VALUE_DIGITS, Table, place
+from bisect_cli.report.views.tables import VALUE_DIGITS, Table
 from bisect_cli.runs import runs
 from bisect_hooks.core.names import TOWER, in_order
 from bisect_hooks.core.towers import OUTPUT, tower_site

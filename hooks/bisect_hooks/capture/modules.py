@@ -12,6 +12,7 @@ from bisect_hooks.capture.pieces import Catch, Point
 from bisect_hooks.capture.taps import listening, send
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import rename
+from bisect_hooks.core.source import source_of
 
 Called = Callable[[str, Any, Sequence[Any], Any], None]  # path, module, arguments, result
 INPUT = ".input"  # after a module's path: its first argument
@@ -54,11 +55,7 @@ def _called(
 ) -> None:
     if not path:
         return
-    method = getattr(type(module), "forward", type(module).__call__)
-    while hasattr(method, "__wrapped__"):
-        method = method.__wrapped__
-    code = getattr(method, "__code__", None)
-    source = code and f"{code.co_filename}:{code.co_firstlineno}"
+    source = source_of(getattr(type(module), "forward", type(module).__call__))
     given = [(path + INPUT, arguments)] if inputs or rename(names, path + INPUT) else []
     for name, value in (*given, (path, result)):
         if (array := first_array(value)) is not None:
@@ -100,11 +97,8 @@ def _nnx(root: Any, called: Called) -> Iterator[None]:
         @functools.wraps(original)
         def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
             # A root without a path was merged from a graph that was split before the recording began.
-            with (
-                _with_paths(self)
-                if kind is type(root) and _PATH not in vars(self)
-                else contextlib.nullcontext()
-            ):
+            is_unmarked_root = kind is type(root) and _PATH not in vars(self)
+            with _with_paths(self) if is_unmarked_root else contextlib.nullcontext():
                 result = original(self, *arguments, **keywords)
             if type(self) is kind:
                 called(vars(self).get(_PATH, ""), self, arguments, result)

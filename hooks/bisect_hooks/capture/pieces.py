@@ -29,9 +29,8 @@ class Piece:
     layer: int | None
     values: np.ndarray
     positions: np.ndarray | None = None
-    blocks: tuple[
-        tuple[int, int], ...
-    ] = ()  # for each of the last axes: which block this is, and of how many
+    # For each of the last axes: which block this is, and of how many.
+    blocks: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass

@@ -16,13 +16,13 @@ from bisect_hooks.capture.modules import INPUT
 from bisect_hooks.capture.pieces import Catch, Piece
 from bisect_hooks.capture.rows import Misfit, Part, rows_of
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.formats import STORED, coarsest, is_format
 from bisect_hooks.core.names import CACHES, IN_LAYER, label, rename, unlabel
 from bisect_hooks.core.sense import MAX_LAYERS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Origin, Site
-from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import override, read_spec
 
 Named = tuple[int | None, str]
@@ -54,9 +54,8 @@ class Reader:
         self._origins: dict[str, Origin] = {}
         self._skipped: dict[str, str] = {}
         self._matched, self._stack = bool(weights), _stack_of_layers(weights)
-        self.unnamed: dict[
-            str, str
-        ] = {}  # of each hooked module and input that has none of our names: its own
+        # Of each hooked module and input that has none of our names: its own.
+        self.unnamed: dict[str, str] = {}
 
     def describe(self) -> Description:
         notes = tuple(
@@ -107,7 +106,8 @@ class Reader:
     def _ends(self, catch: Catch) -> dict[str, Named]:
         """`out` and `embed`, if the numbered modules are the layers and the user has not named them."""
         spec, points = self._description.spec, {piece.point for piece in catch.pieces}
-        roots = {place[0]: p.name for p in points if not p.asked and not (place := self.place(p.name))[1]}
+        places = {point.name: self.place(point.name) for point in points if not point.asked}
+        roots = {layer: name for name, (layer, path_within) in places.items() if not path_within}
         if not self._matched or spec is None or set(roots) != set(range(len(spec.layers))):
             return {}
         ends: dict[str, Named] = {name: (layer, "out") for layer, name in roots.items()}

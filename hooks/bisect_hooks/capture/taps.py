@@ -33,13 +33,8 @@ def tap(
     """
     if pieces.current is not None:
         caller = sys._getframe(1)
-        send(
-            Point(name, f"{caller.f_code.co_filename}:{caller.f_lineno}", format),
-            x,
-            layer,
-            positions,
-            sharded,
-        )
+        point = Point(name, f"{caller.f_code.co_filename}:{caller.f_lineno}", format)
+        send(point, x, layer, positions, sharded)
     return x
 
 

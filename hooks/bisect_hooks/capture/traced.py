@@ -12,9 +12,8 @@ import jax.numpy as jnp
 
 from bisect_hooks.capture import pieces
 from bisect_hooks.capture.pieces import Catch, Piece, Point
-from bisect_hooks.core.arithmetic import approximation_on
+from bisect_hooks.core.arithmetic import JAX_DEFAULT_MATMUL, approximation_on
 
-_DEFAULT_MATMUL = {"gpu": "tf32", "tpu": "bfloat16"}
 _IN_CACHE_KEY = jax.make_user_context(None) if hasattr(jax, "make_user_context") else None
 
 
@@ -35,7 +34,7 @@ def note_device(catch: Catch) -> None:
     catch.device = jax.default_backend()
     catch.arithmetic["approximation"] = approximation_on(jax.devices()[0].device_kind)
     if jax.config.jax_default_matmul_precision not in ("highest", "float32"):
-        catch.arithmetic["matmul"] = _DEFAULT_MATMUL.get(catch.device, "float32")
+        catch.arithmetic["matmul"] = JAX_DEFAULT_MATMUL.get(catch.device, "float32")
 
 
 def stage(point: Point, x: Any, layer: Any, positions: Any, sharded: Sequence[Any]) -> None:

@@ -12,6 +12,7 @@ from bisect_hooks.core.formats import roundoff
 
 MOST_SPLIT_SUMS = 64
 MOST_APPROXIMATION = 1e-3
+JAX_DEFAULT_MATMUL = {"gpu": "tf32", "tpu": "bfloat16"}  # by platform: what it rounds float32 matrices to
 _TPU_APPROXIMATION = 1e-4  # the tolerance of JAX's own tests of tanh there
 _APPROXIMATING_TPUS = re.compile(r"TPU v([2-4]|5 ?(e|lite))")
 _TRIED_SIZE = 256  # large enough for the kernel of a prefill

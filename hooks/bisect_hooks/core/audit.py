@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from bisect_hooks.core.engine import Engine
 from bisect_hooks.core.model_files import other_files, read_model_files, tensor_sizes, unrun_stacks
-from bisect_hooks.core.settings import Settings, TrackedSettings
+from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch
 
@@ -25,6 +25,43 @@ _MOST_NAMED = 6
 
 def load_audited(load: Callable[[Settings], Engine], settings: Settings) -> Engine:
     return cast(Engine, _Audited(load, settings))
+
+
+class TrackedSettings(dict[str, Any]):
+    """Settings that know which of their values were taken. Asking whether a key is there takes nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(dict.items(settings) if isinstance(settings, dict) else settings)
+        self._read: set[str] = set()
+
+    def unread(self) -> list[str]:
+        return [key for key in self if key not in self._read]
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return super().get(key, default)
+
+    def items(self) -> Any:
+        self._read.update(self)
+        return super().items()
+
+    def __iter__(self) -> Iterator[str]:
+        """With an iterator of its own, `dict(settings)` and `**settings` go through `__getitem__` too."""
+        return super().__iter__()
+
+    def copy(self) -> TrackedSettings:
+        """What is taken from the copy counts as taken here."""
+        twin = TrackedSettings(self)
+        twin._read = self._read
+        return twin
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self._read.add(key)
+        return super().pop(key, *default)
 
 
 class _Audited:

@@ -74,9 +74,5 @@ class Compiled:
         return from_json(cls, json.loads((folder / _FILE).read_bytes()))
 
 
-def is_within(path: str, module: str) -> bool:
-    return not module or f"{path}.".startswith(f"{module}.")
-
-
 def in_any_layer(path: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in path.split("."))

@@ -19,7 +19,7 @@ def variable(settings: Settings, name: str) -> str | None:
 
 
 def claims_a_gpu(settings: Settings) -> bool:
-    """Where there is one, the engine claims nearly all of its memory."""
+    """For an engine that claims nearly all of a GPU's memory: whether this machine has one."""
     return any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
 
 
@@ -32,6 +32,11 @@ def jax_takes_a_tpu(settings: Settings) -> bool:
 def jax_takes_an_accelerator(settings: Settings) -> bool:
     chosen = variable(settings, "JAX_PLATFORMS")
     return chosen != "cpu" if chosen else _has((*_TPUS, *_GPUS))
+
+
+def jax_environment(settings: Settings) -> dict[str, str]:
+    """JAX would take three quarters of a GPU at once, and leave the other side none."""
+    return {"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
 
 
 def gpus_of_jax(settings: Settings) -> Gpus | None:

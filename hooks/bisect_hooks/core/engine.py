@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypedDict, TypeGuard
+from typing import Any, Protocol, TypedDict, TypeGuard, cast
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.operators import Probe
@@ -17,6 +17,7 @@ from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Media, Request, Tokens, Watch, Weight
+from bisect_hooks.core.wire import from_json
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -41,17 +42,25 @@ class Composite(TypedDict):
 Written = str | Messages | Chat | Composite
 
 
+def split_chat(chat: Messages | Chat) -> tuple[Messages, dict[str, Any]]:
+    """The messages, and a copy of the template's further arguments."""
+    if isinstance(chat, Mapping):
+        return chat["messages"], dict(chat["template_args"])
+    return chat, {}
+
+
 def is_composite(prompt: Written) -> TypeGuard[Composite]:
     return isinstance(prompt, Mapping) and "media" in prompt
 
 
 def composite(written: Any, media: Sequence[Media]) -> Composite:
     """`written` is as `Request.texts` has it."""
-    fields = (
-        written
-        if isinstance(written, Mapping)
-        else {"text" if isinstance(written, str) else "messages": written}
-    )
+    if isinstance(written, Mapping):
+        fields = written
+    elif isinstance(written, str):
+        fields = {"text": written}
+    else:
+        fields = {"messages": written}
     return Composite(
         text=fields.get("text") or "",
         pair=fields.get("pair"),
@@ -61,8 +70,12 @@ def composite(written: Any, media: Sequence[Media]) -> Composite:
     )
 
 
+def media_of(prompt: Composite) -> list[Media]:
+    return [from_json(Media, each) for each in prompt["media"]]
+
+
 def composite_of(request: Request, sequence: int) -> Composite | None:
-    """None for a sequence whose ids say all."""
+    """None for a sequence that is one text or chat, with no file."""
     texts, media = dict(enumerate(request.texts)), dict(enumerate(request.media))
     prompt = composite(texts.get(sequence), media.get(sequence, ()))
     return prompt if prompt["media"] or prompt["pair"] is not None else None
@@ -76,9 +89,8 @@ class Replaying:
     stepwise: bool | None = None
     # A folder with the side's quantised weights, dequantised: `LAYER.safetensors`, whose metadata has the rest.
     weights: str | None = None
-    adapted: str | None = (
-        None  # the like for the weights that an adapter changes, under the reference's names
-    )
+    # The same for the weights that an adapter changes, under the reference's names.
+    adapted: str | None = None
 
 
 class Tokenizer(Protocol):
@@ -174,16 +186,15 @@ class Engine(ABC):
             )
         if isinstance(prompt, str):
             ids = tokenizer.encode(prompt)
-        elif isinstance(prompt, Mapping):
-            _require_template_args(tokenizer, prompt)
-            ids = tokenizer.encode_chat(prompt["messages"], **prompt["template_args"])
         else:
-            ids = tokenizer.encode_chat(prompt)
+            messages, template_args = split_chat(cast("Messages | Chat", prompt))
+            _require_template_args(tokenizer, messages, template_args)
+            ids = tokenizer.encode_chat(messages, **template_args)
         return tuple(int(token) for token in ids)
 
 
 def not_taken(engine: Engine, prompt: Composite) -> Refusal | None:
-    """Given the ids alone, an engine would run, and answer without the file."""
+    """The refusal for an engine that cannot take the prompt. It would otherwise answer without the file."""
     nouns = {"image": "images", "audio": "sound", "pair": "pairs of texts"}
     for kind in [each["kind"] for each in prompt["media"]] or ["pair"]:
         if kind not in engine.takes:
@@ -194,12 +205,23 @@ def not_taken(engine: Engine, prompt: Composite) -> Refusal | None:
     return None
 
 
-def _require_template_args(tokenizer: Tokenizer, chat: Chat) -> None:
+def require_in_vocabulary(texts: Iterable[Tokens], vocab: int | None) -> None:
+    if vocab and (outside := [token for tokens in texts for token in tokens if not 0 <= token < vocab]):
+        raise Refusal(
+            f"Token id {outside[0]} is outside the model's vocabulary. Use ids from 0 to {vocab - 1}."
+        )
+
+
+def _require_template_args(
+    tokenizer: Tokenizer, messages: Messages, template_args: Mapping[str, Any]
+) -> None:
     """An outside engine's `encode_chat` may take the messages alone."""
+    if not template_args:
+        return
     try:
-        inspect.signature(tokenizer.encode_chat).bind(chat["messages"], **chat["template_args"])
+        inspect.signature(tokenizer.encode_chat).bind(messages, **template_args)
     except TypeError:
         raise Refusal(
-            f"The engine's encode_chat does not take {', '.join(chat['template_args'])}. "
+            f"The engine's encode_chat does not take {', '.join(template_args)}. "
             "Give it **template_args, or give the prompt as --token-ids."
         ) from None

@@ -86,7 +86,7 @@ def round_to(values: np.ndarray, name: str) -> np.ndarray:
             return values.astype(np.float16).astype(np.float32)
     integer = integer_format(name)
     if integer is not None:
-        step = (_range_step if name.startswith("u") else quantization_step)(values, *integer)
+        step = _step(values, name, *integer)
         return np.rint(values / np.where(step == 0, 1, step)) * step
     if FLOATS[name] <= FLOATS["float32"]:
         return values
@@ -108,7 +108,7 @@ def has_ties(values: np.ndarray, name: str) -> np.ndarray:
     integer = integer_format(name)
     if integer is None:
         return np.zeros(len(values), bool)
-    step = (_range_step if name.startswith("u") else quantization_step)(values, *integer)
+    step = _step(values, name, *integer)
     steps = np.abs(values) / np.where(step == 0, 1, step)
     return (np.abs(steps % 1 - 0.5) <= 8 * FLOATS["float32"] * steps).any(axis=-1)
 
@@ -121,10 +121,16 @@ def quantization_step(values: np.ndarray, bits: int, group: int | None) -> np.nd
     return np.repeat(peaks, group, axis=-1)[..., :width] / np.float32(max(2 ** (bits - 1) - 1, 1))
 
 
+def _step(values: np.ndarray, name: str, bits: int, group: int | None) -> np.ndarray:
+    has_zero_point = name.startswith("uint")
+    return _range_step(values, bits, group) if has_zero_point else quantization_step(values, bits, group)
+
+
 def _range_step(values: np.ndarray, bits: int, group: int | None) -> np.ndarray:
     """For each value, the step of a grid that just covers its group and zero."""
     width = values.shape[-1]
     group = min(group or width, width)
     starts = np.arange(0, width, group)
-    high, low = (edge(edge.reduceat(values, starts, axis=-1), 0) for edge in (np.maximum, np.minimum))
+    high = np.maximum(np.maximum.reduceat(values, starts, axis=-1), 0)
+    low = np.minimum(np.minimum.reduceat(values, starts, axis=-1), 0)
     return np.repeat(high - low, group, axis=-1)[..., :width] / np.float32(2**bits - 1)

@@ -29,7 +29,7 @@ class History:
         def pieces(tensor: str) -> list[Rows]:
             steps = trace.steps(request, sequence, layer, tensor)
             found = (trace.pieces(Site(request, sequence, step, layer, tensor)) for step in steps)
-            return [piece for step in found for piece in sorted(step, key=_highest_rank_first)]
+            return [piece for step in found for piece in sorted(step, key=lambda piece: -piece.rank)]
 
         history = cls(len(asked.sequences[sequence]) + asked.steps, pieces(written), pieces(cache))
         trace.require_room(cache, history.length * history.width)
@@ -37,7 +37,7 @@ class History:
 
     @property
     def width(self) -> int:
-        return next((_width(piece) for piece in (*self.written, *self.cached)), 0)
+        return next((piece.whole_width for piece in (*self.written, *self.cached)), 0)
 
     def steps(self) -> list[int]:
         return sorted({piece.site.step for piece in (*self.written, *self.cached)})
@@ -136,20 +136,11 @@ def _by_step(pieces: Sequence[Rows]) -> dict[int, list[Rows]]:
     return found
 
 
-def _highest_rank_first(piece: Rows) -> int:
-    return -piece.shard.rank if piece.shard else 0
-
-
-def _width(piece: Rows) -> int:
-    return piece.shard.width if piece.shard else piece.values.shape[1]
-
-
 def _apply(state: np.ndarray, pieces: Sequence[Rows]) -> np.ndarray:
     touched = []
     for piece in pieces:
-        if len(piece.positions) and _width(piece) == state.shape[1]:
-            start = piece.shard.start if piece.shard else 0
-            state[piece.positions, start : start + piece.values.shape[1]] = widen(piece.values)
+        if len(piece.positions) and piece.whole_width == state.shape[1]:
+            state[piece.positions, piece.channels] = widen(piece.values)
             touched.append(piece.positions)
     positions = touched[0] if len(touched) == 1 else np.concatenate([_NONE, *touched])
     return np.unique(positions) if len(positions) > 1 else positions

@@ -45,14 +45,13 @@ def keeping(journal: Journal) -> Iterator[None]:
 
 
 def remembered(
-    compute: Callable[[], np.ndarray], what: str, weight: np.ndarray, operand: np.ndarray | None = None
+    compute: Callable[[], np.ndarray], what: str, weight: np.ndarray, operand: np.ndarray
 ) -> np.ndarray:
     """`what` names the computation. Nothing is kept of a weight that is not a large view of a file."""
     if not _open or (place := place_of(weight)) is None:
         return compute()
-    digest = hashlib.sha256(repr((what, place, operand is not None and operand.shape)).encode())
-    if operand is not None:
-        digest.update(operand.tobytes())
+    digest = hashlib.sha256(repr((what, place, operand.shape)).encode())
+    digest.update(operand.tobytes())
     database, key = _open[-1], digest.digest()
     with suppress(database.Error, ValueError, EOFError):
         if row := database.execute("SELECT value FROM results WHERE key = ?", (key,)).fetchone():

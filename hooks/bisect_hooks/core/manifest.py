@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from bisect_hooks.core.names import unlabel
 from bisect_hooks.core.types import Description, Fingerprint, Output, Request, Site, Watch
 
 FORMAT = "bisect-cli trace"
@@ -34,6 +35,13 @@ class Manifest:
         if all(len(request.numbers) == len(request.sequences) for request in self.requests):
             places.sort(key=lambda place: place[0].numbers[place[1]])
         return places
+
+    def weights_by_layer(self) -> dict[int | None, dict[str, Fingerprint]]:
+        found: dict[int | None, dict[str, Fingerprint]] = {}
+        for text, fingerprint in self.weights.items():
+            layer, name = unlabel(text)
+            found.setdefault(layer, {})[name] = fingerprint
+        return found
 
 
 def manifest_name(rank: int) -> str:

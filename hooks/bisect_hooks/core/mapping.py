@@ -11,15 +11,25 @@ import mmap
 import os
 import sys
 import weakref
+from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 _LARGE = 1 << 17  # bytes in an array that is worth looking up
 _FOLIO = 2 << 20  # the system may map this much round a page that is read
-_maps: dict[
-    int, tuple[int, str]
-] = {}  # by address: the size, and what tells this state of this file from others
+
+
+@dataclass(frozen=True)
+class _Map:
+    address: int
+    size: int
+    path: Path
+    stamp: str  # tells this state of this file from others
+
+
+_maps: dict[int, _Map] = {}  # by address
 
 if sys.platform == "win32":
 
@@ -51,7 +61,8 @@ else:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             memory = (ctypes.c_ubyte * size).from_address(self._address)
             weakref.finalize(memory, _unmap, self._address, size).atexit = False
-            _maps[self._address] = size, f"{status.st_ino}:{size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+            stamp = f"{status.st_ino}:{size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+            _maps[self._address] = _Map(self._address, size, Path(file.name), stamp)
             self.data = memoryview(memory).cast("B").toreadonly()
 
         def release(self) -> None:
@@ -66,7 +77,7 @@ else:
 def release(values: np.ndarray) -> None:
     """If it is a large view of a file, give its pages back to the system. It stays valid."""
     if sys.platform != "win32" and (found := _map_of(values)):
-        address, size, _ = found
+        address, size = found.address, found.size
         start = values.ctypes.data
         stop = start + sum((count - 1) * step for count, step in zip(values.shape, values.strides))
         start, stop = (
@@ -80,13 +91,18 @@ def place_of(values: np.ndarray) -> str | None:
     """For a large view of a file: words that are the same in any process, for as long as the file is."""
     if not (found := _map_of(values)):
         return None
-    address, _, stamp = found
-    return f"{stamp} {values.ctypes.data - address} {values.shape} {values.strides} {values.itemsize}"
+    offset = values.ctypes.data - found.address
+    return f"{found.stamp} {offset} {values.shape} {values.strides} {values.itemsize}"
 
 
-def _map_of(values: np.ndarray) -> tuple[int, int, str] | None:
+def origin_of(values: np.ndarray) -> tuple[Path, int] | None:
+    """For a large view of a file: that file, and the byte at which the view starts."""
+    found = _map_of(values)
+    return (found.path, values.ctypes.data - found.address) if found else None
+
+
+def _map_of(values: np.ndarray) -> _Map | None:
     if not isinstance(values, np.ndarray) or values.nbytes < _LARGE:
         return None
     start = values.ctypes.data
-    found = ((address, *rest) for address, rest in _maps.copy().items() if 0 <= start - address < rest[0])
-    return next(found, None)
+    return next((each for each in _maps.copy().values() if 0 <= start - each.address < each.size), None)

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import MAX_JSON_BYTES
 from bisect_hooks.core.sampling import RARE, in_effect, malformed
 from bisect_hooks.core.stamps import stamp
 from bisect_hooks.core.tensorfile import TensorFile
-from bisect_hooks.core.types import ModelFiles, Unrun
+from bisect_hooks.core.types import ModelFiles, Tokens, Unrun
 
-MAX_JSON_BYTES = 64 << 20
 # Saving a model again rewrites these, and changes nothing else.
 _INCIDENTAL = ("transformers_version", "_name_or_path")
 # Files that may hold settings, weights or code. What the known ones say is compared, or is not about text.
@@ -51,9 +51,15 @@ def read_model_files(folder: Path, tokenizer: Path | None = None) -> ModelFiles 
         template=_template(tokenizer or folder),
         decoder=_decoder(tokenizer or folder),
         generation=generation,
-        stop_ids=tuple(id for id in (stops if isinstance(stops, list) else [stops]) if type(id) is int),
+        stop_ids=token_ids(stops),
         encoder=config.get("is_encoder_decoder") is True,
     )
+
+
+def token_ids(written: Any) -> Tokens:
+    """A config writes one id, a list of them, or null."""
+    listed = written if isinstance(written, list) else [written]
+    return tuple(id for id in listed if type(id) is int)
 
 
 def generation_to_obey(folder: Path) -> dict[str, Any]:
@@ -121,17 +127,18 @@ def unrun_stacks(sizes: dict[str, int], own_names: Iterable[str], layers: int) -
 
 def _template(tokenizer: Path) -> str | None:
     folder = tokenizer if tokenizer.is_dir() else tokenizer.parent
-    text = _text(folder / "chat_template.jinja") or _table(folder / "tokenizer_config.json").get(
-        "chat_template"
+    text = (
+        _text(folder / "chat_template.jinja")
+        or _table(folder / "tokenizer_config.json").get("chat_template")
+        or _table(folder / "chat_template.json").get("chat_template")
     )
-    text = text or _table(folder / "chat_template.json").get("chat_template")
     if not text:
         return None
     return _digest(text.replace("\r\n", "\n").removesuffix("\n") if isinstance(text, str) else text)
 
 
 def _decoder(tokenizer: Path) -> str | None:
-    """It is picked out of the file, since parsing a large vocabulary takes a good part of a second."""
+    """A digest of the tokenizer's decoder. It is picked out of the file, since parsing a large vocabulary is slow."""
     text = _text(tokenizer / "tokenizer.json" if tokenizer.is_dir() else tokenizer)
     with suppress(ValueError, RecursionError):
         if match := re.search(r'"decoder":\s*(?=\{|null)', text):

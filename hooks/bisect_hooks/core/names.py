@@ -6,8 +6,19 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 ATTENTION_BLOCK = (
-    *("attn_norm", "q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "k_cache", "v_cache"),
-    *("attn", "attn_out", "post_attn_norm"),
+    "attn_norm",
+    "q",
+    "k",
+    "v",
+    "q_norm",
+    "k_norm",
+    "q_rope",
+    "k_rope",
+    "k_cache",
+    "v_cache",
+    "attn",
+    "attn_out",
+    "post_attn_norm",
 )
 MLP_BLOCK = ("mlp_norm", "router", "gate", "up", "act", "mlp_out", "post_mlp_norm")
 IN_LAYER = (*ATTENTION_BLOCK, *MLP_BLOCK, "out")
@@ -54,6 +65,11 @@ def unlabel(text: str) -> tuple[int | None, str]:
 
 def _is_number(text: str) -> bool:
     return text.isdecimal() and len(text) < 10
+
+
+def is_within(path: str, module: str) -> bool:
+    """Whether a dotted path is that module's, or lies inside it. The whole model's path is empty."""
+    return not module or f"{path}.".startswith(f"{module}.")
 
 
 def in_order(tensors: Iterable[str]) -> list[str]:

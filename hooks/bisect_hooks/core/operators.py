@@ -65,9 +65,8 @@ class Result:
 
     operator: str  # empty if it was made out of sight: a buffer, an older cache, the layer's input
     inputs: tuple[int, ...]  # earlier results, by their place in the log
-    frames: tuple[
-        Frame, ...
-    ]  # its line, and where that is in a helper's file, the line that called the helper
+    # Its line, and where that is in a helper's file, the line that called the helper.
+    frames: tuple[Frame, ...]
     step: int
     shape: tuple[int, ...]  # without axes of size 1
     format: str  # "mask" for booleans, and for floats that only hide positions

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bisect_hooks.core.engine import Engine, Replaying, composite_of, not_taken
+from bisect_hooks.core.engine import Engine, Replaying, composite_of, not_taken, require_in_vocabulary
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.journal import Journal, keeping
@@ -24,6 +24,9 @@ from bisect_hooks.core.tap import HOST, Arrays, Recorder, Swap, Tap
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Fingerprint, Output, Request, Rows, Shard, Site, Tokens, Watch
+
+# Of the engine that was last recorded. It is held weakly, so that its memory is free before the next model loads.
+_FINGERPRINTS: weakref.WeakKeyDictionary[Engine, dict[str, Fingerprint]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -75,14 +78,20 @@ def _record_run(engine: Engine, job: Job, folder: Path) -> None:
             )
         recorder.logits.clear()
     ordered = tuple(outputs[request.index] for request in job.requests)
-    weights = {} if job.watch.blind else fingerprints(engine)
+    weights = {} if job.watch.blind else _fingerprints(engine)
     description = engine.describe()
     description = replace(description, settings={**description.settings, **job.redacted})
     writer.finish(Manifest(description, job.requests, ordered, (), job.settings, job.watch, weights))
 
 
-@functools.lru_cache(maxsize=1)
-def fingerprints(engine: Engine) -> dict[str, Fingerprint]:
+def _fingerprints(engine: Engine) -> dict[str, Fingerprint]:
+    if engine not in _FINGERPRINTS:
+        _FINGERPRINTS.clear()
+        _FINGERPRINTS[engine] = _take_fingerprints(engine)
+    return _FINGERPRINTS[engine]
+
+
+def _take_fingerprints(engine: Engine) -> dict[str, Fingerprint]:
     spec, operations = engine.spec(), engine.describe().operations
     layers = dict.fromkeys([None, *range(len(spec.layers) if spec else 0), *(op.layer for op in operations)])
     is_matched = bool(operations) and engine.describe().engine != "reference"  # others are matched with it
@@ -97,13 +106,9 @@ def fingerprints(engine: Engine) -> dict[str, Fingerprint]:
 
 def _check_fit(engine: Engine, requests: Sequence[Request]) -> None:
     description = engine.describe()
+    vocab = description.spec.vocab if description.spec else None
     for request in requests:
-        for tokens in (*request.sequences, *request.encoder_ids, *(request.forced or ())):
-            vocab = description.spec.vocab if description.spec else None
-            if vocab and (outside := [token for token in tokens if not 0 <= token < vocab]):
-                raise Refusal(
-                    f"Token id {outside[0]} is outside the model's vocabulary. Use ids from 0 to {vocab - 1}."
-                )
+        require_in_vocabulary((*request.sequences, *request.encoder_ids, *(request.forced or ())), vocab)
         longest = max(map(len, request.sequences))
         if description.max_length and longest + request.steps - 1 > description.max_length:
             raise Refusal(
@@ -175,6 +180,8 @@ def _run_cache_free(engine: Engine, request: Request, job: Job, tap: Tap) -> lis
 
 
 class _AsStep:
+    """The tap that records a lone prefill as a later step of one sequence."""
+
     replaces = False
 
     def __init__(self, tap: Tap, sequence: int, step: int) -> None:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import copy
+import difflib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
 
 Settings = Mapping[str, Any]
 DTYPES = ("float32", "bfloat16", "float16")
-SCRATCH = (
-    "BISECT_CLI_SCRATCH"  # the variable that names a folder which is removed when the side's process ends
-)
+# The variable that names a folder which is removed when the side's process ends.
+SCRATCH = "BISECT_CLI_SCRATCH"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,6 @@ class Setting:
     minimum: int | None = None
     runs_code: bool = False  # obeyed from a file only with the user's say-so
     path: bool = False  # relative to the file that sets it; may end in `:FUNC`
-    lossy: bool = False  # narrows the arithmetic, so it is dropped when the side referees in float32
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,24 @@ CHECKPOINT = Setting(
 )
 
 
+def tokenizer_path(settings: Settings) -> Path:
+    return Path(settings.get("tokenizer", settings["model"]))
+
+
 def family(settings: Settings, prefix: str) -> dict[str, Any]:
     """The keys under `prefix` (such as `config.`), without it."""
     return {key[len(prefix) :]: settings[key] for key in settings if key.startswith(prefix)}
+
+
+def first_given(settings: Settings, *keys: str) -> str | None:
+    """The first setting that is one of `keys`. A key that ends in a dot stands for its family."""
+    families = tuple(key for key in keys if key.endswith("."))
+    return next((key for key in settings if key in keys or key.startswith(families)), None)
+
+
+def nearest_key(key: str, known: Iterable[str]) -> str:
+    """The one to suggest in place of an unknown key, however far it is."""
+    return difflib.get_close_matches(key, list(known), n=1, cutoff=0)[0]
 
 
 def nested(flat: Settings) -> dict[str, Any]:
@@ -106,43 +121,6 @@ def nested(flat: Settings) -> dict[str, Any]:
                 raise Refusal(f"{key} cannot be set, since {name} is set to something that is not a table.")
         table[last] = copy.deepcopy(value)
     return tables
-
-
-class TrackedSettings(dict[str, Any]):
-    """Settings that know which of their values were taken. Asking whether a key is there takes nothing."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(dict.items(settings) if isinstance(settings, dict) else settings)
-        self._read: set[str] = set()
-
-    def unread(self) -> list[str]:
-        return [key for key in self if key not in self._read]
-
-    def __getitem__(self, key: str) -> Any:
-        self._read.add(key)
-        return super().__getitem__(key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return super().get(key, default)
-
-    def items(self) -> Any:
-        self._read.update(self)
-        return super().items()
-
-    def __iter__(self) -> Iterator[str]:
-        """With an iterator of its own, `dict(settings)` and `**settings` go through `__getitem__` too."""
-        return super().__iter__()
-
-    def copy(self) -> TrackedSettings:
-        """What is taken from the copy counts as taken here."""
-        twin = TrackedSettings(self)
-        twin._read = self._read
-        return twin
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self._read.add(key)
-        return super().pop(key, *default)
 
 
 def offline_environment() -> dict[str, str]:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_hooks.core.formats import round_to, widen
-from bisect_hooks.core.journal import remembered
 from bisect_hooks.core.mapping import release
+from bisect_hooks.core.products import weight_product
 from bisect_hooks.core.stacked import Stacked
 from bisect_hooks.core.types import Fingerprint, Weight
 
@@ -34,11 +34,18 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
         return widen(block) if rounded_to is None else round_to(block, rounded_to)
 
     def from_right(matrix: np.ndarray) -> np.ndarray:
-        right, count, rows = projection(matrix.shape[1], 4), max(_BLOCK // max(matrix.shape[1], 1), 1), []
+        right = projection(matrix.shape[1], 4)
+        count = max(_BLOCK // max(matrix.shape[1], 1), 1)  # rows at a time
+        rows = []
         for start in range(0, len(matrix), count):
             rows.append(read(matrix[start : start + count]) @ right)
             release(matrix[start : start + count])
         return np.concatenate(rows)
+
+    def projected(matrix: np.ndarray) -> np.ndarray:
+        signs = projection(matrix.shape[1], 4).T
+        roundings = (rounded_to,) if rounded_to else ()
+        return weight_product(signs, matrix, roundings, lambda: from_right(matrix).T).T
 
     with np.errstate(all="ignore"):
         if values.ndim < 2:
@@ -46,9 +53,7 @@ def sketch_weight(values: np.ndarray, rounded_to: str | None = None) -> np.ndarr
         # Experts are taken one by one: they may lie apart, and joining them would copy them.
         by_expert = isinstance(values, Stacked) or (values.ndim == 3 and values.size > _BLOCK)
         matrices = list(values) if by_expert else [values.reshape(-1, values.shape[-1])]
-        rows = np.concatenate(
-            [remembered(functools.partial(from_right, m), f"sketch {rounded_to}", m) for m in matrices]
-        )
+        rows = np.concatenate([projected(matrix) for matrix in matrices])
         return (projection(len(rows), 8).T.astype(np.float64) @ rows).reshape(-1)
 
 

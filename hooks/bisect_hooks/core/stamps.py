@@ -69,7 +69,8 @@ class FileTracker:
         if event not in ("open", "os.rename"):
             return
         with contextlib.suppress(TypeError, ValueError, OSError):  # a descriptor, or no valid path
-            path = os.path.abspath(os.fsdecode(arguments[event == "os.rename"]))
+            named = arguments[1] if event == "os.rename" else arguments[0]  # of a rename, the new name
+            path = os.path.abspath(os.fsdecode(named))
             if event == "os.rename" or arguments[2] & (os.O_WRONLY | os.O_TRUNC | os.O_CREAT):
                 self._seen.add(path)  # what the process wrote itself is no input
             elif path.endswith(".pyc") and "__pycache__" in path:

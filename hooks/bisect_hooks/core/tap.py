@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bisect_hooks.core.formats import STORED, widen
+from bisect_hooks.core.kept_logits import KeptLogits
 from bisect_hooks.core.names import BY_POSITION, CACHE_OF, TOWER, label, unlabel
 from bisect_hooks.core.renaming import Renaming
 from bisect_hooks.core.sketch import projection
@@ -69,7 +70,7 @@ class Recorder:
         self._chosen = None if watch.positions is None else np.sort(np.array(watch.positions, np.int64))
         # A checksum for each position of each cache, so that only the entries that changed are stored.
         self._checksums: dict[tuple[object, ...], np.ndarray] = {}
-        self.logits: dict[tuple[int, int, int], np.ndarray] = {}
+        self.logits = KeptLogits(writer.folder)
 
     def __call__(
         self,
@@ -102,7 +103,7 @@ class Recorder:
             if site.tensor in CACHE_OF and site.tensor in self._watch.whole:
                 self._changed(site, CACHE_OF[site.tensor], shard, positions, host)
         if site.tensor == "logits" and site.layer is None and shard is None:
-            self.logits[site[:3]] = host[-1]
+            self.logits.put(site[:3], host[-1])
         format = format or STORED[host.dtype]
         self._writer.add(Rows(site, positions, host, format, shard=shard, held=held))
         return None
@@ -187,7 +188,9 @@ class Swap:
         # A row that this engine recomputes takes the latest value that the other gave that position.
         wanted, found = np.asarray(positions), []
         for step in range(site.step, -1, -1):
-            rows = read_through_alias(self._given, site._replace(step=step)) if len(wanted) else None
+            if not len(wanted):
+                break
+            rows = read_through_alias(self._given, site._replace(step=step))
             if rows is not None and rows.values.shape[1] == values.shape[1]:
                 usable = np.isin(rows.positions, wanted)
                 found.append((rows.positions[usable], rows.values[usable]))

@@ -13,15 +13,24 @@ from pathlib import Path
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import require_no_lfs_pointer
 from bisect_hooks.core.mapping import MappedFile
 
 MAX_HEADER = 100_000_000  # the format's own limit
 _DTYPES = {
-    **{"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "BOOL": "?"},
-    **{"I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U32": "<u4", "U8": "u1"},
+    "F64": "<f8",
+    "F32": "<f4",
+    "F16": "<f2",
+    "BF16": "<u2",
+    "BOOL": "?",
+    "I64": "<i8",
+    "I32": "<i4",
+    "I16": "<i2",
+    "I8": "i1",
+    "U32": "<u4",
+    "U8": "u1",
 }
 _CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
@@ -31,7 +40,8 @@ def write_tensors(path: Path, arrays: Mapping[str, np.ndarray], metadata: Mappin
     stored = sorted(arrays, key=lambda key: -arrays[key].itemsize)
     spans = {}
     for key in stored:
-        spans[key] = [offset, offset := offset + arrays[key].nbytes]
+        spans[key] = [offset, offset + arrays[key].nbytes]
+        offset += arrays[key].nbytes
     for key, array in arrays.items():
         header[key] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": spans[key]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -51,11 +61,8 @@ class TensorFile:
             if path.exists() and not path.is_file():  # a pipe or a device would be read for ever
                 raise ValueError
             with open(path, "rb") as file:
-                start = file.read(len(_LFS_POINTER))
-                if start == _LFS_POINTER:
-                    raise Refusal(
-                        f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder."
-                    )
+                start = file.read(32)
+                require_no_lfs_pointer(path, start)
                 self._mapped = MappedFile(file)
             self._map = self._mapped.data
             self._read_header(int.from_bytes(start[:8], "little"))

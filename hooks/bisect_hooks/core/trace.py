@@ -165,16 +165,15 @@ class Trace:
         rising = len(first.positions) < 2 or (first.positions[1:] > first.positions[:-1]).all()
         if len(pieces) == 1 and first.shard is None and rising:
             return Rows(site, first.positions, widen(first.values), first.format, sketch, held=first.held)
-        widths = {piece.shard.width if piece.shard else piece.values.shape[1] for piece in pieces}
+        widths = {piece.whole_width for piece in pieces}
         if len(widths) > 1:
             raise self._damaged(f"the pieces of {site.tensor} differ in width")
         positions = np.unique(np.concatenate([piece.positions for piece in pieces]))
         self.require_room(site.tensor, len(positions) * max(widths))
         values = np.full((len(positions), widths.pop()), np.nan, np.float32)
-        for piece in sorted(pieces, key=lambda piece: -piece.shard.rank if piece.shard else 0):
-            start = piece.shard.start if piece.shard else 0
+        for piece in sorted(pieces, key=lambda piece: -piece.rank):
             rows = np.searchsorted(positions, piece.positions)
-            values[rows, start : start + piece.values.shape[1]] = widen(piece.values)
+            values[rows, piece.channels] = widen(piece.values)
         return Rows(site, positions, values, coarsest(p.format for p in pieces), sketch, held=pieces[-1].held)
 
     def release(self) -> None:
@@ -193,9 +192,8 @@ class Trace:
         return path
 
     def _read_manifest(self, rank: int) -> Manifest:
-        if not (self.path / manifest_name(rank)).is_file() and (
-            rank or any(self.path.glob("manifest-*.json"))
-        ):
+        has_several_ranks = rank > 0 or any(self.path.glob("manifest-*.json"))
+        if has_several_ranks and not (self.path / manifest_name(rank)).is_file():
             of = f" of {self.manifest.ranks}" if rank else ""
             raise Refusal(
                 f"The trace {self.path} lacks the part of rank {rank}{of}. "

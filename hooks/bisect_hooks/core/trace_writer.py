@@ -65,17 +65,18 @@ class TraceWriter:
         write_manifest(self.folder, manifest)
 
     def _flush(self) -> None:
-        arrays, metadata = {}, {"launch": self.launch} if self.launch else {}
+        arrays = {}
+        metadata = {"launch": self.launch} if self.launch else {}
         for number, piece in enumerate(self._pieces, self._written):
-            rows, by_role = (
-                (piece, _arrays(piece)) if isinstance(piece, Rows) else (piece.first, piece.arrays())
-            )
+            if isinstance(piece, Rows):
+                rows, by_role = piece, _arrays(piece)
+            else:
+                rows, by_role = piece.first, piece.arrays()
             for role, array in by_role.items():
                 arrays[array_key(rows.site, number, role)] = array
             if extra := _extra(rows):
-                metadata[array_key(rows.site, number, "sketch" if rows.sketch else "values")] = json.dumps(
-                    extra
-                )
+                key = array_key(rows.site, number, "sketch" if rows.sketch else "values")
+                metadata[key] = json.dumps(extra)
         if arrays:
             self._parts.append(f"rank-{self.rank}-part-{len(self._parts)}.safetensors")
             write_tensors(self.folder / self._parts[-1], arrays, metadata)

@@ -97,6 +97,21 @@ class Rows:
     # value last written or read there.
     held: np.ndarray | None = None
 
+    @property
+    def rank(self) -> int:
+        return self.shard.rank if self.shard else 0
+
+    @property
+    def whole_width(self) -> int:
+        """Of the tensor, of which these may be one shard."""
+        return self.shard.width if self.shard else self.values.shape[1]
+
+    @property
+    def channels(self) -> slice:
+        """Those of the whole tensor that `values` holds."""
+        start = self.shard.start if self.shard else 0
+        return slice(start, start + self.values.shape[1])
+
 
 @dataclass(frozen=True)
 class Watch:
@@ -121,6 +136,10 @@ class Watch:
         if self.positions is None:
             return np.ones(len(positions), bool)
         return np.isin(positions, self.positions) | (positions >= prompt_length - 1)
+
+    @property
+    def wants_a_cache(self) -> bool:
+        return self.tensors is None or any(cache in self.tensors for cache in CACHES)
 
     @property
     def blind(self) -> bool:
@@ -153,9 +172,8 @@ class Weight:
     input_format: str | None = None  # what the kernel rounds its input to, when it does
     slab: Slab | None = None  # of a sharded weight, whose `values` are still the whole
     quantizer: str | None = None  # NEAREST or CALIBRATED, where the format's name gives its groups exactly
-    input_range: tuple[float, float] | None = (
-        None  # that the kernel's input is cut to, where its scale is fixed
-    )
+    # The range that the kernel's input is cut to, where its scale is fixed.
+    input_range: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -269,21 +287,21 @@ class Description:
     origins: dict[str, Origin] = field(default_factory=dict)  # by `names.label`; may grow during a run
     stop_ids: Tokens | None = None  # None: not known
     max_length: int | None = None  # the most positions that the cache can take
-    borders: dict[str, int] = field(
-        default_factory=dict
-    )  # the engine's own (chunk, page): first position past
+    # The engine's own borders (chunk, page), each by the first position past it.
+    borders: dict[str, int] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()  # what a report must disclose, listed under "not checked"
     patchable: bool = False  # it puts in place the rows that a tap returns
     exact_scores: bool = False  # attention is known to keep its scores in float32, as fused kernels do
     disturbed: bool = False  # watching recompiles the model or switches its mode
-    compiled: bool = False  # by torch.compile: only an unwatched run is, and it answers `Probe.compiling`
     attention_accumulate: str = "float32"  # what attention alone keeps its sums in, if narrower
+    narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
+    # Released code may give the fields above by position, so new ones go below.
+    compiled: bool = False  # by torch.compile: only an unwatched run is, and it answers `Probe.compiling`
     attention_inputs: str = "float32"  # what attention's products round their operands to, if narrower
     norm_accumulate: str | None = None  # what norms keep their sums in, if not in `accumulate`
     convolution: str = "float32"  # what convolutions round float32 inputs to
     split_sums: int = 1  # a product may be made in this many parts, which are added in its own format
     approximation: float = 0.0  # the relative error of functions such as tanh, beyond their rounding
-    narrowest: str = "float32"  # of what a trace may not show (a cache, weights not given), for drift
     max_prompt: int | None = None  # the longest prompt, where prompts are padded to a fixed length
     # What it does with the logits when left to itself, by `sampling.in_effect`. None: it does not say.
     generation: dict[str, Any] | None = None

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
 
+_PREFIX = "bisect_user_"  # of the name under which a user's file is imported
+
 
 def load_function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")  # the last colon: a Windows path has one of its own
     path = Path(file)
-    spec = (
-        importlib.util.spec_from_file_location(f"bisect_user_{path.stem}", path) if path.is_file() else None
-    )
+    spec = importlib.util.spec_from_file_location(_PREFIX + path.stem, path) if path.is_file() else None
     if spec is None or spec.loader is None:
         raise Refusal(f"{reference} names no Python file. Write it as FILE.py:FUNC.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -30,6 +31,16 @@ def load_function(reference: str) -> Callable[..., Any]:
     return function
 
 
+def print_traceback(error: BaseException) -> None:
+    """An error that came through the user's code is shown from there on, without our frames that led to it."""
+    start = error.__traceback__
+    while start and not str(start.tb_frame.f_globals.get("__name__")).startswith(_PREFIX):
+        start = start.tb_next
+    if start is None and not isinstance(error, SyntaxError):  # which shows its own line
+        start = error.__traceback__
+    traceback.print_exception(type(error), error, start)
+
+
 def patched(patch: Callable[[Any], Any], model: Any, module_type: type, needs: str) -> Any:
     """The model to run: the one that `patch` returns, else the one that it was given and may have changed.
 
@@ -41,9 +52,11 @@ def patched(patch: Callable[[Any], Any], model: Any, module_type: type, needs: s
         return model
     if isinstance(result, module_type) and hasattr(result, needs):
         return result
-    parts = (
-        result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else ()
-    )
+    parts: Iterable[Any] = ()
+    if isinstance(result, dict):
+        parts = result.values()
+    elif isinstance(result, tuple | list):
+        parts = result
     if callable(result) or any(map(callable, parts)):
         raise Refusal(
             f"The patch returned a {type(result).__name__}, which this engine cannot run. "

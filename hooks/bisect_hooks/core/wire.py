@@ -50,7 +50,7 @@ def _read(kind: Any, value: Any, where: str) -> Any:
                 given[field.name] = _read(
                     _hints(kind)[field.name], value[field.name], f"{where}.{field.name}"
                 )
-            elif field.default is field.default_factory:  # both MISSING
+            elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
                 raise ValueError(f"{where} has no {field.name}")
         return kind(**given)
     if kind is float and type(value) is int and abs(value) < 2**63:

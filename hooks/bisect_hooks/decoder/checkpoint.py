@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,42 +9,16 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json, shard_names
 from bisect_hooks.core.formats import STORED
+from bisect_hooks.core.model_files import token_ids
 from bisect_hooks.core.stacked import Stacked
 from bisect_hooks.core.tensorfile import TensorFile
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder.config import override, read_spec
 from bisect_hooks.decoder.families import FAMILIES
 
-MAX_JSON_BYTES = 64 << 20
 _BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")  # saved by old releases; not weights
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.exists() and not path.is_file():  # a pipe or a device would be read for ever
-            raise ValueError("not a plain file")
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ValueError(f"over the limit of {MAX_JSON_BYTES >> 20} MB")
-        data = json.loads(path.read_bytes())
-        if not isinstance(data, dict):
-            raise ValueError("not an object")
-    except OSError as error:
-        raise Refusal(f"{path} cannot be read ({error.strerror}). Name a checkpoint's folder.") from None
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"{path} is not valid JSON ({error}). Correct it, or download it again.") from None
-    return data
-
-
-def require_no_bom(folder: Path) -> None:
-    """For engines whose library reads these files itself, and fails on such a one or silently skips it."""
-    for path in sorted(path for path in folder.glob("*config.json") if path.is_file()):
-        with path.open("rb") as file:
-            if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise Refusal(
-                    f"{path} starts with a byte-order mark, which this engine's library cannot read. "
-                    "Save it as UTF-8 without BOM."
-                )
 
 
 def required_weight_files(folder: Path) -> list[Path]:
@@ -54,9 +26,8 @@ def required_weight_files(folder: Path) -> list[Path]:
     if single.exists():
         return [single]
     if index.is_file():
-        shards = read_json(index).get("weight_map")
-        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
-        if not names or any(Path(name).name != name or "\0" in name for name in names):
+        names = shard_names(index)
+        if any(Path(name).name != name or "\0" in name for name in names):
             raise Refusal(f"{index} must list files of its own folder. Download it again.")
         return [folder / name for name in names]
     if paths := sorted(folder.glob("*.safetensors")):
@@ -90,7 +61,7 @@ class Checkpoint:
     def stop_ids(self) -> tuple[int, ...] | None:
         path = self.folder / "generation_config.json"
         ids = (read_json(path) if path.is_file() else {}).get("eos_token_id", self.config.get("eos_token_id"))
-        return tuple(i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int) or None
+        return token_ids(ids) or None
 
     def weights(self, layer: int | None) -> dict[str, Weight]:
         if layer is None:
@@ -170,8 +141,11 @@ class Checkpoint:
         weights |= self._module("attn_out", at + "self_attn.o_proj", spec.hidden, widths["q"], bias=bias)
         norms = {"mlp_norm": "post_attention"}
         if spec.post_norms:
-            norms = {"post_attn_norm": "post_attention", "mlp_norm": "pre_feedforward"}
-            norms["post_mlp_norm"] = "post_feedforward"
+            norms = {
+                "post_attn_norm": "post_attention",
+                "mlp_norm": "pre_feedforward",
+                "post_mlp_norm": "post_feedforward",
+            }
         for name, module in norms.items():
             weights |= self._module(name, f"{at}{module}_layernorm", spec.hidden)
         return weights

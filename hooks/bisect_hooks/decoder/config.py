@@ -2,27 +2,44 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.sense import MAX_LAYERS, check_spec
+from bisect_hooks.core.settings import nearest_key
 from bisect_hooks.core.spec import LayerSpec, Spec
 from bisect_hooks.decoder.config_keys import Reader
 from bisect_hooks.decoder.config_rope import read_rope
 
 _ACTIVATIONS = {
-    **{"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu", "gelu_python": "gelu"},
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu_tanh"),
 }
 # Keys that change the computation when they are set, and that the decoder has no code for.
 _NOT_IMPLEMENTED = (
-    *("quantization_config", "quantization", "attention_chunk_size", "use_bidirectional_attention"),
-    *("add_cross_attention", "scale_attn_by_inverse_layer_idx", "rope_interleaved", "clip_qkv", "alibi"),
-    *("dual_chunk_attention_config", "num_kv_shared_layers", "per_layer_config", "pruned_heads"),
-    *("shared_expert_intermediate_size", "n_shared_experts", "no_rope_layers", "blocksparse_block_size"),
+    "quantization_config",
+    "quantization",
+    "attention_chunk_size",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "scale_attn_by_inverse_layer_idx",
+    "rope_interleaved",
+    "clip_qkv",
+    "alibi",
+    "dual_chunk_attention_config",
+    "num_kv_shared_layers",
+    "per_layer_config",
+    "pruned_heads",
+    "shared_expert_intermediate_size",
+    "n_shared_experts",
+    "no_rope_layers",
+    "blocksparse_block_size",
 )
 
 
@@ -45,7 +62,8 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         if inner:
             table = result[key] = _table(result.get(key), path)
             for part in inner[:-1]:
-                table[part] = table = _table(table.get(part), path)
+                table[part] = _table(table.get(part), path)
+                table = table[part]
             table[inner[-1]] = value
         else:
             result[key] = value
@@ -53,7 +71,7 @@ def override(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
         _read(reader)
         known = {*reader.asked, *text_config(config), "attention_bias", "mlp_bias"}
         if key not in known:
-            nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+            nearest = nearest_key(key, known)
             raise Refusal(f"The model's config has no key {key}. Did you mean config.{nearest}?")
         if key in ("rope_theta", "rope_local_base_freq") and result.get("rope_parameters"):
             result["rope_parameters"] = _with_base(result["rope_parameters"], key, value)

@@ -10,9 +10,23 @@ from bisect_hooks.core.spec import Rope
 from bisect_hooks.decoder.config_keys import Reader
 
 _KEYS = {
-    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"),
-    *("factor", "low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
-    *("attention_factor", "mscale", "mscale_all_dim", "short_factor", "long_factor", "finetuned"),
+    "rope_type",
+    "type",
+    "rope_theta",
+    "partial_rotary_factor",
+    "original_max_position_embeddings",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "beta_fast",
+    "beta_slow",
+    "truncate",
+    "attention_factor",
+    "mscale",
+    "mscale_all_dim",
+    "short_factor",
+    "long_factor",
+    "finetuned",
 }
 
 

@@ -19,15 +19,23 @@ class Family:
 
 
 _QWEN = {
-    **{"max_position_embeddings": 32768, "num_key_value_heads": 32},
-    **{"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
 }
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "max_position_embeddings": 8192}
 _GEMMA2 = {
     **_GEMMA,
-    **{"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
-    **{"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_activation": "gelu_pytorch_tanh"},
-    **{"query_pre_attn_scalar": 256, "sliding_window": 4096},
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
 }
 
 FAMILIES = {
@@ -37,8 +45,12 @@ FAMILIES = {
     ),
     "mixtral": Family(
         {
-            **{"max_position_embeddings": 131072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
-            **{"rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
+            "max_position_embeddings": 131072,
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
         },
         windows="all",
     ),
@@ -47,9 +59,13 @@ FAMILIES = {
     "qwen3_moe": Family(
         {
             **_QWEN,
-            **{"num_key_value_heads": 4, "num_local_experts": 128, "num_experts_per_tok": 8},
-            **{"moe_intermediate_size": 768, "norm_topk_prob": False},
-            **{"decoder_sparse_step": 1, "mlp_only_layers": ()},
+            "num_key_value_heads": 4,
+            "num_local_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+            "decoder_sparse_step": 1,
+            "mlp_only_layers": (),
         },
         windows="all",
         qk_norm=True,
@@ -64,8 +80,11 @@ FAMILIES = {
     "gemma3_text": Family(
         {
             **_GEMMA2,
-            **{"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6},
-            **{"rope_theta": 1e6, "rope_local_base_freq": 1e4},
+            "vocab_size": 262208,
+            "max_position_embeddings": 131072,
+            "sliding_window_pattern": 6,
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
         },
         windows="pattern",
         gemma=True,
@@ -79,8 +98,10 @@ FAMILIES = {
     ),
     "gpt2": Family(
         {
-            **{"max_position_embeddings": 1024, "rms_norm_eps": 1e-5},
-            **{"hidden_act": "gelu_new", "tie_word_embeddings": True},
+            "max_position_embeddings": 1024,
+            "rms_norm_eps": 1e-5,
+            "hidden_act": "gelu_new",
+            "tie_word_embeddings": True,
         }
     ),
 }

@@ -71,9 +71,8 @@ def _rounded(values: np.ndarray, stored: str, format: str) -> np.ndarray:
 def _embed(math: Rounded, spec: Spec, outside: dict[str, Weight], tokens: Tokens, format: str) -> np.ndarray:
     table, positions = outside["embed"], np.arange(len(tokens))
     weights = {name: weight.values for name, weight in outside.items()}
-    weights["embed"] = _rounded(
-        table.values[list(tokens)], table.format, format
-    )  # only the rows that are used
+    # Only the rows that are used are rounded. They come in order, so each position is its own token.
+    weights["embed"] = _rounded(table.values[list(tokens)], table.format, format)
     return model.embed(math, spec, weights, positions, positions)
 
 

@@ -29,6 +29,11 @@ def quantize(weight: np.ndarray, bits: int, group: int) -> Quantized:
     levels = 2 ** (bits - 1)
     scales = peaks / -levels
     codes = np.minimum(np.rint(groups / np.where(scales == 0, 1, scales)), levels - 1).astype(np.int8)
+    return packed(codes, scales, bits, width)
+
+
+def packed(codes: np.ndarray, scales: np.ndarray, bits: int, width: int) -> Quantized:
+    """`codes` are signed, one to a byte."""
     if bits == 4:
         low, high = np.split((codes + 8).view(np.uint8), 2, axis=-1)
         return Quantized(low | high << 4, scales, bits, width)

@@ -14,8 +14,9 @@ import numpy as np
 
 from bisect_hooks.core.formats import round_input, widen
 from bisect_hooks.core.history import History, joinable_steps
-from bisect_hooks.core.journal import remembered
 from bisect_hooks.core.mapping import release
+from bisect_hooks.core.products import weight_product
+from bisect_hooks.core.row_blocks import in_blocks
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Weight
 from bisect_hooks.decoder import model, rope
@@ -42,7 +43,7 @@ class Exact:
 
     def project(self, name: str, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
         x = round_input(x, self.input_formats.get(name), self.input_ranges.get(name))
-        return remembered(lambda: _product(x, weight), "project", weight, x)
+        return weight_product(x, weight, (), lambda: _product(x, weight))
 
     def erf(self, x: np.ndarray) -> np.ndarray:
         from scipy.special import erf  # slow to import, and few models need it
@@ -91,9 +92,8 @@ class Replay:
     given: Mapping[str, Given]
     own: dict[str, np.ndarray] = field(default_factory=dict)  # what the referee makes of the side's inputs
     flowed: dict[str, np.ndarray] = field(default_factory=dict)  # what it went on from: the side's, if any
-    sensitivity: np.ndarray | None = (
-        None  # [row]: how far `attn` moves when every score moves by its own size
-    )
+    # [row]: how far `attn` moves when every score moves by its own size.
+    sensitivity: np.ndarray | None = None
 
     def tap(self, name: str, x: np.ndarray) -> np.ndarray:
         self.own[name] = x
@@ -153,9 +153,12 @@ class DecoderLayer:
         return replay
 
     def logits(self, x: np.ndarray, given: Mapping[str, Given]) -> Replay:
+        def of_rows(rows: slice) -> np.ndarray:
+            with np.errstate(all="ignore"):
+                return model.logits(self._math(), self.spec, self._values(), x[rows])
+
         replay = Replay(given, flowed={"in": x})
-        with np.errstate(all="ignore"):
-            replay.tap("logits", model.logits(self._math(), self.spec, self._values(), x))
+        replay.tap("logits", in_blocks(len(x), of_rows))
         return replay
 
     def _math(self) -> Exact:
@@ -201,9 +204,9 @@ def _attend(spec: Spec, q: np.ndarray, keys: np.ndarray, values: np.ndarray, mas
     by_head = model.by_head(spec, values)
     lengths = np.einsum("khd,khd->hk", by_head, by_head)
     totals = np.moveaxis(pulls.sum(-1), -1, 0).reshape(len(q), -1)
-    squares = (pulls @ lengths[:, None, :, None]).sum((0, 1, 3)) - 2 * (
-        model.mix(EXACT, spec, pulls, values) * out
-    ).sum(-1)
-    squares += (totals * np.square(model.by_head(spec, out)).sum(-1)).sum(-1)
+    of_values = (pulls @ lengths[:, None, :, None]).sum((0, 1, 3))
+    of_both = (model.mix(EXACT, spec, pulls, values) * out).sum(-1)
+    of_out = (totals * np.square(model.by_head(spec, out)).sum(-1)).sum(-1)
+    squares = of_values - 2 * of_both + of_out
     out[(mask & unknown).any(-1)] = np.nan
     return out, np.sqrt(np.maximum(squares, 0))

@@ -13,9 +13,8 @@ def frequencies(rope: Rope, length: int) -> np.ndarray:
     """[pair]: radians per position, in a pass over a sequence of `length` tokens."""
     base, beyond = rope.base, length > rope.original_context
     if rope.kind == "dynamic" and beyond:
-        base *= (rope.factor * length / rope.original_context - rope.factor + 1) ** (
-            rope.dims / (rope.dims - 2)
-        )
+        stretch = rope.factor * length / rope.original_context - rope.factor + 1
+        base *= stretch ** (rope.dims / (rope.dims - 2))
     pairs = np.arange(rope.dims // 2)
     plain = base ** (-2.0 * pairs / rope.dims)
     if rope.kind == "linear":
@@ -50,3 +49,8 @@ def angles(rope: Rope, positions: np.ndarray, lengths: np.ndarray) -> np.ndarray
 def rotation(rope: Rope, angle: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     gain = rope.attention_factor
     return (gain * np.cos(angle)).astype(np.float32), (gain * np.sin(angle)).astype(np.float32)
+
+
+def halves_from_neighbours(width: int, head_dim: int) -> np.ndarray:
+    """[channel]: the order that takes each pair from two neighbouring channels to its head's two halves."""
+    return np.arange(width).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()

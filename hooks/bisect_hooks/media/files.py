@@ -100,11 +100,8 @@ def sound_of(media: Media, rate: int) -> np.ndarray:
     if own == rate:
         return samples
     common = math.gcd(own, rate)
-    return (
-        _need("scipy.signal", "scipy")
-        .resample_poly(samples, rate // common, own // common)
-        .astype(np.float32)
-    )
+    signal = _need("scipy.signal", "scipy")
+    return signal.resample_poly(samples, rate // common, own // common).astype(np.float32)
 
 
 def _need(module: str, requirement: str) -> Any:

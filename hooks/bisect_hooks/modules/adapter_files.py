@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.tensorfile import TensorFile
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -21,13 +21,7 @@ def read_adapter_config(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     if not path.is_file():
         raise Refusal(f"{folder} has no {CONFIG}. Give the folder that PEFT's save_pretrained wrote.")
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        config = None
-    if not isinstance(config, dict):
-        raise Refusal(f"{path} is cut short or damaged. Copy or download it again.")
-    return config
+    return read_json(path)
 
 
 def open_adapter(folder: Path) -> tuple[dict[str, Any], TensorFile]:

@@ -123,13 +123,14 @@ def _roles(
         return
     for name in names:
         path, role = f"{parent}.{name}", table.get(name)
-        if block == "layer" and set(children.get(path, ())) & set(_EXPERTS):
+        holds_experts = any(child in _EXPERTS for child in children.get(path, ()))
+        if block == "layer" and holds_experts:
             role = "mlp"
         if role in found:  # only the first of its kind has our name
             role = None
         if role is not None:
             found.add(role)
-            yield path, "moe" if role == "mlp" and set(children.get(path, ())) & set(_EXPERTS) else role
+            yield path, "moe" if role == "mlp" and holds_experts else role
             if role in ROLES:
                 yield from _roles(path, role, children, found)
         elif name in _ROPES:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.tensorfile import TensorFile
@@ -43,15 +44,17 @@ class Step:
 
 
 def read_steps(folder: Path) -> tuple[Step, ...]:
-    """None for a checkpoint that has no such files."""
+    """Empty for a checkpoint that has no such files."""
     if not (folder / "modules.json").is_file():
         return ()
     steps: list[Step] = []
     try:
         for entry in json.loads((folder / "modules.json").read_bytes()):
             kind, place = entry["type"].rpartition(".")[2], folder / Path(entry["path"]).name
+            if kind in ("Pooling", "Dense") and not (place / "config.json").is_file():
+                raise ValueError(f"{place.name[:80]}/config.json is missing")
             if kind == "Pooling":
-                steps.append(Step("pooling", partial(_pooled, _modes(_config(place)))))
+                steps.append(Step("pooling", partial(_pooled, _modes(read_json(place / "config.json")))))
             elif kind == "Normalize":
                 steps.append(Step("normalize", _normalized))
             elif kind == "Dense":
@@ -62,12 +65,19 @@ def read_steps(folder: Path) -> tuple[Step, ...]:
                     f"{folder / 'modules.json'} has a module of the kind {kind[:40]}, which is not known here. "
                     "Take it out of both sides to compare the rest."
                 )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Refusal(
             f"The modules that {folder / 'modules.json'} lists cannot be read ({error}). "
             "Copy or download the model again, with its folders."
         ) from None
     return tuple(steps)
+
+
+def kind_of_logits(shape: tuple[int, ...]) -> str:
+    """As `Description.gives`, for a classifier's logits [sequence, label] or [sequence, token, label]."""
+    if len(shape) > 2:
+        return "labels"
+    return "label" if shape[-1] > 1 else "score"
 
 
 def offer_output(
@@ -82,10 +92,6 @@ def offer_output(
             values = step.function(widen(values)).astype(np.float32)
         values = offer_rows(tap, tower_site(request, sequence, step.name), values)
     return offer_rows(tap, tower_site(request, sequence, OUTPUT), values, None if steps else format)
-
-
-def _config(place: Path) -> dict[str, Any]:
-    return json.loads((place / "config.json").read_bytes())
 
 
 def _modes(config: dict[str, Any]) -> list[Function]:
@@ -104,7 +110,8 @@ def _normalized(rows: np.ndarray) -> np.ndarray:
 
 
 def _dense(place: Path) -> Function:
-    activation = _ACTIVATIONS[_config(place).get("activation_function", "Tanh").rpartition(".")[2]]
+    name = read_json(place / "config.json").get("activation_function", "Tanh")
+    activation = _ACTIVATIONS[name.rpartition(".")[2]]
     file = TensorFile(place / "model.safetensors")
     weight = widen(file["linear.weight"])
     bias = widen(file["linear.bias"]) if "linear.bias" in file.shapes else 0

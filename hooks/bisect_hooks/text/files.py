@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import require_no_lfs_pointer
 from bisect_hooks.text.tokenizer import TextTokenizer, readable
 from bisect_hooks.text.vocabularies import Added, JsonVocabulary, SentencePieceVocabulary, tokenizers_library
 
@@ -125,10 +126,9 @@ def _table(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> bytes:
     data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise Refusal(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
+    require_no_lfs_pointer(path, data)
     return data
 
 
 def _text(data: bytes) -> str:
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return data.decode(json.detect_encoding(data))

@@ -96,7 +96,8 @@ def _embedded(
     special: dict[str, str],
 ) -> TextTokenizer:
     for name, token in (("bos_token", start), ("eos_token", end)):
-        if spelt := vocabulary.token(token) if isinstance(token, int) else token:
+        spelt = vocabulary.token(token) if isinstance(token, int) else token
+        if spelt:
             special[name] = spelt
     if isinstance(start, str):
         return TextTokenizer(vocabulary, vocabulary.encode(start), (), template, special)

@@ -54,6 +54,7 @@ def unpermuted(w, heads):
         ("up", lambda w: w.reshape(-1, 2, 16)[:, ::-1].reshape(w.shape), "block of 32 swapped"),
         ("up", lambda w: 2 * w, "times what it should be"),
         ("up", lambda w: w * np.exp(NOISE[:, :1]), "wrong scale for each row"),
+        ("up", lambda w: w * np.where(np.arange(128) == 3, 2, 1)[:, None], ", in row 3 of 128"),
         ("up", lambda w: LAYERS[0]["gate"], "that of gate"),
         ("v", lambda w: LAYERS[2]["v"], "that of layer 2"),
         ("logits", lambda w: LAYERS[None]["embed"], "output head is the embedding"),

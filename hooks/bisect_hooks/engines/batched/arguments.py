@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import difflib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 from transformers import CONFIG_MAPPING
 
 from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.settings import COMMON, Settings, family, nested
+from bisect_hooks.core.files import read_json, require_no_bom
+from bisect_hooks.core.settings import COMMON, Settings, family, nearest_key, nested
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
 from bisect_hooks.decoder.config import override, read_dequantized_spec, text_config
 from bisect_hooks.engines import engine_info
 
@@ -61,13 +60,9 @@ def own_arguments(
     flat = {key: value for key, value in settings.items() if key.split(".")[0] not in ours}
     arguments = nested(flat | family(settings, "engine_args."))
     for key in arguments.keys() - set(known):
-        nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+        nearest = nearest_key(key, known)
         raise Refusal(f"{library} has no argument {key}. Did you mean {nearest}?")
     for key, off in unsupported.items():
         if arguments.get(key, off) != off:
             raise Refusal(f"The {settings['engine']} engine cannot follow a run with {key}. Leave it out.")
     return arguments
-
-
-def tokenizer_path(settings: Settings) -> Path:
-    return Path(settings.get("tokenizer", settings["model"]))

@@ -16,7 +16,7 @@ from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.model_files import generation_to_obey
 from bisect_hooks.core.releases import newer_than_tested
 from bisect_hooks.core.sampling import in_effect
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import Settings, tokenizer_path
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import (
@@ -32,8 +32,8 @@ from bisect_hooks.core.types import (
     Weight,
 )
 from bisect_hooks.core.updates import merged
-from bisect_hooks.engines.batched.arguments import tokenizer_path
-from bisect_hooks.engines.batched.rank import Opened, Probed
+from bisect_hooks.engines.batched.probe import Probed
+from bisect_hooks.engines.batched.rank import Opened
 from bisect_hooks.engines.batched.weights import join
 from bisect_hooks.engines.torch.quantized.checkpoint import quantization_config
 from bisect_hooks.text import load_tokenizer
@@ -184,6 +184,11 @@ def default_sampling(settings: Settings, defaults: Mapping[str, Any]) -> dict[st
 def penalties(defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the library's defaults that bear on a greedy choice."""
     return {key: value for key, value in defaults.items() if key.endswith("_penalty")}
+
+
+def stop_ids(*ids: int | None) -> Tokens | None:
+    """Each once, and None if there are none."""
+    return tuple(sorted({token for token in ids if token is not None})) or None
 
 
 def _pass_on(tap: Tap, offered: Sequence[Rows]) -> None:

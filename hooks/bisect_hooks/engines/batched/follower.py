@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,11 +12,11 @@ import torch
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.names import CACHES, STATES
 from bisect_hooks.core.types import Drafts, Request, Rows, Site, Tokens, Watch
-from bisect_hooks.engines.batched.drafts import by_step
 from bisect_hooks.engines.batched.hooks import Hooks
 from bisect_hooks.engines.batched.runner import Runner, Span
 from bisect_hooks.engines.batched.structure import Structure
 from bisect_hooks.engines.torch.arrays import TORCH, format_of
+from bisect_hooks.engines.torch.drafted import rows_by_step
 
 # Two passes over the same tokens round differently in half precision, by up to a few percent in a deep layer.
 _ANOTHER_PASS = "float8_e4m3"
@@ -28,6 +30,7 @@ class Follower:
     ) -> None:
         self._runner, self._structure, self._layouts = runner, structure, layouts
         self._request, self._watch = request, watch
+        # By layer and sequence: the first position, and the keys and values, read in the step's earlier chunks.
         self._behind: dict[tuple[int, int], tuple[int, list[torch.Tensor]]] = {}
         self._swapped: set[tuple[int, int]] = set()  # by layer and sequence, within the step
         self._chosen: list[list[int]] = [[] for _ in request.sequences]
@@ -87,14 +90,15 @@ class Follower:
         for offered in self._offered[self._pass_start :]:
             sequence = offered.site.sequence
             last = len(self._request.sequences[sequence]) - 1
-            dealt += by_step(offered, last, made[sequence]) if sequence in made else [offered]
+            dealt += _by_step(offered, last, made[sequence]) if sequence in made else [offered]
         self._offered, self._pass_start = dealt, len(dealt)
 
     def _ends_step(self, span: Span) -> bool:
         done = len(self._chosen[span.sequence])
         newest = len(self._request.sequences[span.sequence]) - 1 + done
         rows = self._runner.logit_rows(span)
-        return done < self._request.steps and span.positions[rows.start - rows.stop] == newest
+        with_logits = rows.stop - rows.start  # the newest token, and those that were drafted after it
+        return done < self._request.steps and span.positions[-with_logits] == newest
 
     def _offer_pass(self, layer: int | None, tensor: str, values: torch.Tensor) -> None:
         watch, format = self._watch, None
@@ -144,7 +148,8 @@ class Follower:
         if pages is None or not (window or self._ends_step(span)):
             return
         # Blocks behind a window go to other sequences, so each chunk's part is read while it is there.
-        first, end = max(span.positions[0] - window + 1, 0) if window else 0, span.positions[-1] + 1
+        first = max(span.positions[0] - window + 1, 0) if window else 0
+        end = span.positions[-1] + 1
         halves = list(pages.read(self._layouts[layer], np.arange(first, end)))
         start, earlier = self._behind.pop(key, (first, []))
         if start < first:
@@ -159,3 +164,10 @@ class Follower:
         self._swapped.discard(key)
         for name, half in zip(CACHES, halves):
             self._offer(span, layer, name, np.arange(first, end), half, format)
+
+
+def _by_step(rows: Rows, last: int, steps: range) -> Iterator[Rows]:
+    """`last` is the prompt's last position. Rows past `steps` were rejected, and are dropped."""
+    for step, part in rows_by_step(rows.site.tensor, rows.positions, last, steps):
+        site = rows.site._replace(step=step)
+        yield replace(rows, site=site, positions=rows.positions[part], values=rows.values[part])

@@ -12,6 +12,7 @@ import torch
 from bisect_hooks.core.names import IN_LAYER, OUTSIDE
 from bisect_hooks.engines.batched.runner import Runner, wrap
 from bisect_hooks.engines.batched.structure import Structure
+from bisect_hooks.engines.torch.arrays import is_float
 from bisect_hooks.modules.places import Place
 
 Offer = Callable[[int | None, str, torch.Tensor], None]  # [row, channel], before they are overwritten
@@ -37,9 +38,8 @@ class Hooks:
                 stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(after, with_kwargs=True))
         for layer, attention in structure.attention.items():
-            wrap(
-                stack, attention, "forward", partial(self._attend, layer)
-            )  # some models call it past any hook
+            # Some models call its forward directly, past any hook.
+            wrap(stack, attention, "forward", partial(self._attend, layer))
 
     def _attend(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def offer(*operands: torch.Tensor) -> None:
@@ -51,14 +51,14 @@ class Hooks:
             return forward(*args, **kwargs)
 
     def _before(self, place: Place, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = next(filter(_is_float, (*args, *kwargs.values())), None)
+        given = next(filter(is_float, (*args, *kwargs.values())), None)
         if place.role == "out":
             self._norm_adds = False
         if given is None:
             return
         if (place.layer, place.role) == (0, "out"):
             self._batch_axis = given.ndim == 3 and len(given) == 1
-            self._rows = given.shape[int(self._batch_axis)]
+            self._rows = given.shape[1] if self._batch_axis else given.shape[0]
             self._offer(None, "embed", given)
         elif name := self._structure.input_of(place):
             self._offer(place.layer, name, given)
@@ -69,14 +69,14 @@ class Hooks:
         if place.role == "out":
             output = self._runner.whole_output((*args, *kwargs.values()), output)
         first, *rest = output if isinstance(output, tuple) else (output,)
-        if not _is_float(first) or self._runner.is_partial_sum(self._structure.modules[place.path]):
+        if not is_float(first) or self._runner.is_partial_sum(self._structure.modules[place.path]):
             return
-        residual = rest[0] if rest and _is_float(rest[0]) and rest[0].shape == first.shape else None
+        residual = rest[0] if rest and is_float(rest[0]) and rest[0].shape == first.shape else None
         if place.role == "out" and residual is not None and self._norm_adds:
             first = first + residual  # the layer leaves its last sum to the next norm
         self._norm_adds |= residual is not None
         # Projections lay tokens out before heads, so heads come first only in a transposed view.
-        if first.ndim == 4 and args and _is_float(args[0]) and args[0].stride(1) < args[0].stride(2):
+        if first.ndim == 4 and args and is_float(args[0]) and args[0].stride(1) < args[0].stride(2):
             first = first.transpose(1, 2)
         for name, part in self._structure.split(place, first, -1).items():
             self._offer(place.layer, name, part)
@@ -95,8 +95,8 @@ def attention_operands(
     attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any], take: Callable[..., None]
 ) -> Iterator[None]:
     """Round a call of `attention`: hands `take` the kernel's q, k and v, or q alone if it writes nothing."""
-    if len(args) < 3 or not all(map(_is_float, args[:3])) or getattr(attention, _BORROWS, None):
-        if args and _is_float(args[0]) and kwargs.get("positions") is None:
+    if len(args) < 3 or not all(map(is_float, args[:3])) or getattr(attention, _BORROWS, None):
+        if args and is_float(args[0]) and kwargs.get("positions") is None:
             take(args[0])
         yield
     elif kwargs.get("positions") is None:
@@ -105,7 +105,3 @@ def attention_operands(
     else:  # it is told the positions, and rotates q and k itself
         with attention.rotary_emb.register_forward_hook(lambda _, given, rotated: take(*rotated, args[2])):
             yield
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from bisect_hooks.core.formats import roundoff
-from bisect_hooks.engines.batched.storage import Storage
+from bisect_hooks.engines.batched.storage import CacheStorage
 
 Halves = tuple[torch.Tensor, torch.Tensor]
 _ROUNDINGS = 8  # in u: how far a quantised cache may be from what it was given
@@ -51,7 +51,7 @@ class Pages:
     cache: torch.Tensor | Halves
     blocks: np.ndarray  # its row of the block table
     block_size: int  # the table's: a kernel may cut each of these blocks into several of its own
-    storage: Storage = Storage()
+    storage: CacheStorage = CacheStorage()
 
     def read(self, layout: str, positions: np.ndarray) -> Halves:
         """Keys and values as [position, channel]."""

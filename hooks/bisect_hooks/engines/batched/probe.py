@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,16 +15,16 @@ from bisect_hooks.engines.batched.runner import Runner, wrap
 from bisect_hooks.engines.batched.structure import Structure
 
 
+@dataclass(frozen=True)
+class Probed:
+    layouts: dict[int, str]  # of the layers whose cache can be read
+    tokens: dict[tuple[int, int], int]  # by sequence and position, as the model was given them
+
+
 class Probe:
-    def __init__(
-        self,
-        runner: Runner,
-        structure: Structure,
-        layouts: dict[int, str],
-        tokens: dict[tuple[int, int], int],
-    ) -> None:
-        """It fills `layouts`, by layer, and `tokens`, by sequence and position."""
-        self._runner, self._structure, self._layouts, self._tokens = runner, structure, layouts, tokens
+    def __init__(self, runner: Runner, structure: Structure, probed: Probed) -> None:
+        """It fills `probed`."""
+        self._runner, self._structure, self._probed = runner, structure, probed
 
     def install(self, stack: ExitStack) -> None:
         for layer, attention in self._structure.attention.items():
@@ -36,7 +37,7 @@ class Probe:
         ids = args[0].flatten().tolist() if args else []
         for span in self._runner.spans():
             for position, token in zip(span.positions.tolist(), ids[span.rows]):
-                self._tokens.setdefault((span.sequence, position), token)
+                self._probed.tokens.setdefault((span.sequence, position), token)
 
     def _find_layout(self, layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         attention, given = self._structure.attention[layer], list[torch.Tensor]()
@@ -51,5 +52,5 @@ class Probe:
                 pages = self._runner.pages(attention, span)
                 written = given[0][span.rows], given[1][span.rows]
                 if layout := pages and pages.find_layout(span.positions, written):
-                    self._layouts[layer] = layout
+                    self._probed.layouts[layer] = layout
         return output

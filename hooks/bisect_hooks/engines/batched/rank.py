@@ -14,7 +14,7 @@ from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Drafts, Note, Operation, Origin, Request, Rows, Tokens, Watch
 from bisect_hooks.engines.batched.arithmetic import arithmetic_with_triton
 from bisect_hooks.engines.batched.follower import Follower
-from bisect_hooks.engines.batched.probe import Probe
+from bisect_hooks.engines.batched.probe import Probe, Probed
 from bisect_hooks.engines.batched.quantized import is_quantized, storage_of
 from bisect_hooks.engines.batched.runner import Runner
 from bisect_hooks.engines.batched.structure import Structure
@@ -32,12 +32,6 @@ class Opened:
     notes: tuple[Note, ...]
     files: tuple[str, ...]  # of the library's code that this rank has loaded
     arithmetic: Declared
-
-
-@dataclass(frozen=True)
-class Probed:
-    layouts: dict[int, str]  # of the layers whose cache can be read
-    tokens: dict[tuple[int, int], int]  # by sequence and position, as the model was given them
 
 
 class Rank:
@@ -75,9 +69,7 @@ class Rank:
             self._runner.uncompile(self._stack)
             follower.hook(self._stack)
         if probing:
-            Probe(self._runner, self._structure, self._probed.layouts, self._probed.tokens).install(
-                self._stack
-            )
+            Probe(self._runner, self._structure, self._probed).install(self._stack)
 
     def drain(self) -> list[Rows]:
         return self._follower.drain() if self._follower else []

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from bisect_hooks.engines.batched.paged import Pages
-from bisect_hooks.engines.batched.storage import Storage
+from bisect_hooks.engines.batched.storage import CacheStorage
 from bisect_hooks.engines.torch.state import substituted
 
 
@@ -69,7 +69,7 @@ class Runner(ABC):
         """Whether this is the module that is handed q, k and v, and writes the cache."""
 
     @abstractmethod
-    def storage(self, attention: Any) -> Storage: ...
+    def storage(self, attention: Any) -> CacheStorage: ...
 
     @abstractmethod
     def pages(self, attention: Any, span: Span) -> Pages | None: ...

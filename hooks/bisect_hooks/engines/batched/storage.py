@@ -10,13 +10,12 @@ import torch
 from bisect_hooks.core.errors import Refusal
 
 _SCALE_BYTES = 4
-_BITS = re.compile(
-    r"(?:int|fp|float|[kv_])([2-8])(?![0-9])"
-)  # as in nvfp4, turboquant_k8v4 and ultraquant_4bit
+# As in nvfp4, turboquant_k8v4 and ultraquant_4bit.
+_BITS = re.compile(r"(?:int|fp|float|[kv_])([2-8])(?![0-9])")
 
 
 @dataclass(frozen=True)
-class Storage:
+class CacheStorage:
     format: str | None = None  # None: the model's own
     element: torch.dtype | None = None  # what a byte of the cache is, where it is quantised
     scales: tuple[torch.Tensor | float, ...] | None = None  # of K and V; None: each head ends in its own
@@ -32,23 +31,23 @@ class Storage:
         return stored.view(self.element).float() * scale
 
 
-def storage_of(
+def cache_storage(
     name: str, head_dim: int, scales: tuple[torch.Tensor | float, ...], float8: torch.dtype
-) -> Storage:
+) -> CacheStorage:
     """`name` is the library's `kv_cache_dtype`, and `float8` the e4m3 type of this hardware."""
     if name == "auto":
-        return Storage()
+        return CacheStorage()
     if name in ("float32", "bfloat16", "float16"):
-        return Storage(name)
+        return CacheStorage(name)
     own_scales = None if name.endswith("per_token_head") else scales
     if "e5m2" in name:
-        return Storage("float8_e5m2", torch.float8_e5m2, own_scales)
+        return CacheStorage("float8_e5m2", torch.float8_e5m2, own_scales)
     if name.startswith(("fp8", "float8")):
-        return Storage("float8_e4m3", float8, own_scales)
+        return CacheStorage("float8_e4m3", float8, own_scales)
     if name.startswith("int8"):
-        return Storage(f"int8/{head_dim}", torch.int8, own_scales)
+        return CacheStorage(f"int8/{head_dim}", torch.int8, own_scales)
     # The rest pack several values into a byte, and are not decoded. Their names say how few bits they keep.
     bits = [int(number) for number in _BITS.findall(name)]
     if not bits:
         raise Refusal(f"How much a cache in {name} rounds is not known. Use another kv_cache_dtype.")
-    return Storage(f"int{min(bits)}/{head_dim}")
+    return CacheStorage(f"int{min(bits)}/{head_dim}")

@@ -13,7 +13,7 @@ from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Operation, Origin, Shard
 from bisect_hooks.engines.batched.lora import is_wrapper
 from bisect_hooks.engines.batched.runner import Runner
-from bisect_hooks.engines.torch.layout import is_other_modality
+from bisect_hooks.engines.torch.layout import is_other_modality, is_rotary
 from bisect_hooks.modules.places import Place, find_places, origins
 
 
@@ -37,7 +37,7 @@ class Structure:
         self.by_weights = bool(spec.unsupported) and self.ranks == 1
         if self.by_weights:
             self.places += self._other_places()
-        self._rotates = any("rotary" in type(module).__name__.lower() for module in self.modules.values())
+        self._rotates = any(map(is_rotary, self.modules.values()))
 
     def origins(self) -> dict[str, Origin]:
         sources = {path: self._source(module) for path, module in self.modules.items()}
@@ -68,11 +68,10 @@ class Structure:
 
     def operand_names(self, layer: int) -> tuple[tuple[str, ...], ...]:
         """Our names for the q, the k and the v that attention is handed."""
-        if not self.spec.unsupported:
-            return (("q_rope",), ("k_rope",), ()) if self.spec.layers[layer].rope else ((), (), ())
-        if self.ranks > 1:
-            return (("q_rope",), ("k_rope",), ()) if self._rotates else ((), (), ())
-        if self._rotates:
+        rotates = self._rotates if self.spec.unsupported else self.spec.layers[layer].rope
+        if not self.by_weights:
+            return (("q_rope",), ("k_rope",), ()) if rotates else ((), (), ())
+        if rotates:
             return ("q_rope",), ("k_rope", "k_cache:input"), ("v_cache:input",)
         return ("attn:query",), ("k_cache:input",), ("v_cache:input",)
 
@@ -99,9 +98,10 @@ class Structure:
             pieces = min(heads, self.ranks)  # with more ranks than heads, neighbours hold the same one
         else:
             pieces = self.ranks if tensor in ("gate", "up", "act") else 1
-        return (
-            Shard(self.rank, self.rank * pieces // self.ranks * held, pieces * held) if pieces > 1 else None
-        )
+        if pieces <= 1:
+            return None
+        own_piece = self.rank * pieces // self.ranks
+        return Shard(self.rank, own_piece * held, pieces * held)
 
     def _names(self, place: Place) -> tuple[str, ...]:
         """Of a module's outputs, side by side: ours, or else the checkpoint's paths of what it has fused."""

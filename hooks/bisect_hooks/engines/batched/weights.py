@@ -23,8 +23,8 @@ from bisect_hooks.modules.places import INPUT_OF, Place
 class Piece:
     name: str
     weight: Weight
-    axis: int = 0
-    start: int = 0
+    axis: int = 0  # along which the ranks share the weight
+    start: int = 0  # on that axis
 
 
 def read_pieces(structure: Structure, layer: int | None, quantization: Mapping[str, Any]) -> list[Piece]:
@@ -63,7 +63,7 @@ def join(pieces: Iterable[Piece], tied: bool = True) -> dict[str, Weight]:
     weights = {}
     for name, found in by_name.items():
         first, parts = found[0], [found[start].weight.values for start in sorted(found)]
-        values = np.concatenate(parts, first.axis) if parts[1:] else parts[0]
+        values = np.concatenate(parts, first.axis) if len(parts) > 1 else parts[0]
         weights[name] = replace(first.weight, values=values)
     if tied and "embed" in weights:
         weights.setdefault("logits", weights["embed"])
@@ -75,10 +75,10 @@ def _of_module(structure: Structure, place: Place, quantization: Mapping[str, An
     if not structure.by_weights and not set(place.tensors) <= {*LINEARS, *NORMS, "embed", "embed.positions"}:
         return
     storage = storage_of(module, quantization) if is_quantized(module) else None
-    for kind in ("weight", "bias"):
-        values = _weight(module, storage) if kind == "weight" else getattr(module, "bias", None)
-        if isinstance(values, torch.Tensor):
-            yield from _pieces(structure, place, kind, values, storage if kind == "weight" else None)
+    if isinstance(weight := _weight(module, storage), torch.Tensor):
+        yield from _pieces(structure, place, "weight", weight, storage)
+    if isinstance(bias := getattr(module, "bias", None), torch.Tensor):
+        yield from _pieces(structure, place, "bias", bias)
 
 
 def _pieces(
@@ -86,11 +86,13 @@ def _pieces(
 ) -> Iterator[Piece]:
     module, suffix = structure.modules[place.path], ".bias" if kind == "bias" else ""
     for name, part in structure.split(place, values, 0).items():
-        axis, start = int(kind == "weight" and place.input is not None), 0
+        is_split_by_input = kind == "weight" and place.input is not None
+        axis = 1 if is_split_by_input else 0
+        start = 0
         if vocabulary := getattr(module, "shard_indices", None):  # split by token, and padded
             start, part = vocabulary.org_vocab_start_index, part[: vocabulary.num_org_elements]
         elif name in LINEARS:
-            shard = structure.shard(INPUT_OF[name] if axis else name, part.shape[axis])
+            shard = structure.shard(INPUT_OF[name] if is_split_by_input else name, part.shape[axis])
             start = shard.start if shard else 0
         if len(part):
             weight = Weight(to_host(part), format_of(part.dtype), f"{place.path}.{kind}")
@@ -100,10 +102,8 @@ def _pieces(
 def _weight(module: Any, storage: Storage | None) -> torch.Tensor | None:
     weight = getattr(module, "weight", None)
     if is_quantized(module):
-        return storage and times_identity(module)
-    # Some kernels pack even a plain weight.
-    return (
-        weight
-        if not hasattr(module, "input_size") or (weight is not None and weight.numel())
-        else times_identity(module)
-    )
+        return times_identity(module) if storage else None
+    is_linear = hasattr(module, "input_size")
+    if is_linear and (weight is None or weight.numel() == 0):  # some kernels pack even a plain weight
+        return times_identity(module)
+    return weight

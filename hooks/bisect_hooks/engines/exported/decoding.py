@@ -71,12 +71,12 @@ class Decoder(Exported):
             points.origins[label(number, "k_rope")] = Origin(layers[number].attention.name)
 
     def describe(self) -> Description:
-        table = self.points.units.get(None, {}).get("embed.positions")
+        table = self.points.outside("embed.positions")
         return replace(
             super().describe(),
             spec=self._spec,
             stop_ids=self.folders.stop_ids,
-            max_length=inputs.fixed_size(self.graph, 1) or (table.weight.shape[0] if table else None),
+            max_length=inputs.fixed_length(self.graph) or (table.weight.shape[0] if table else None),
             generation=self._generation,
         )
 
@@ -99,7 +99,7 @@ class Decoder(Exported):
     @functools.cached_property
     def _spec(self) -> Spec | None:
         """The config's, unless the graph has other sizes: the config may be another model's."""
-        spec, table = self.folders.spec, self.points.units.get(None, {}).get("embed")
+        spec, table = self.folders.spec, self.points.outside("embed")
         if not self.layers or table is None:
             return spec
         vocab, hidden = table.weight.shape
@@ -125,11 +125,12 @@ class Decoder(Exported):
     def _groups(self, request: Request) -> list[Sequence[int]]:
         """Padding on the left needs a graph that is told the positions."""
         everyone = range(len(request.sequences))
-        pads = {"position_ids", "attention_mask"} <= self.graph.inputs.keys() and not any(
-            layer.attention.kind == "GroupQueryAttention" for layer in self.layers
-        )
+        is_told_positions = {"position_ids", "attention_mask"} <= self.graph.inputs.keys()
+        # That operator takes only a length from the mask, and so cannot skip padding on the left.
+        has_group_query = any(layer.attention.kind == "GroupQueryAttention" for layer in self.layers)
+        takes_padding = is_told_positions and not has_group_query
         is_level = len(set(map(len, request.sequences))) == 1
-        if (pads or is_level) and not inputs.fixed_size(self.graph, 0):
+        if (takes_padding or is_level) and not inputs.fixed_batch(self.graph):
             return [everyone]
         self.unbatched |= len(everyone) > 1
         return [[sequence] for sequence in everyone]
@@ -138,15 +139,15 @@ class Decoder(Exported):
         session, points = self.session(watch), self.wanted(watch)
         texts = [request.sequences[sequence] for sequence in group]
         kept = [name for key, name in self._present.items() if key in self._past or watch.wants(*key)]
-        outputs = list(dict.fromkeys([self._logits, *kept, *self.tensors(points, watch)]))
+        outputs = self.outputs_to_ask([self._logits, *kept], points, watch)
         chosen: list[Tokens] = [()] * len(group)
         session.reset()
         # A causal graph of a fixed length needs neither mask nor positions for padding on the right.
-        on_left = not inputs.fixed_size(self.graph, 1)
+        on_left = not inputs.fixed_length(self.graph)
         ids, mask = inputs.padded(self.graph, texts, self.pad, on_left)
         past = inputs.empty_cache(self.graph, len(ids), self.head_dim)
         for step in range(request.steps):
-            if step and self._has_cache:
+            if step and self._has_cache:  # only the newest token runs
                 ids[: len(texts), -1] = [text[-1] for text in texts]
                 ids, mask = ids[:, -1:], np.pad(mask, ((0, 0), (0, 1)), constant_values=1)
             elif step:
@@ -188,12 +189,9 @@ class Decoder(Exported):
         values = call.arrays[self._logits][row]
         values = values.reshape(-1, values.shape[-1])
         columns = np.flatnonzero(call.mask[row])
-        newest = values[columns[-1] - call.mask.shape[1] if len(values) > 1 else 0][None]
-        head = self.points.units.get(None, {}).get("logits")
-        tap(
-            call.sites[row],
-            np.array([len(columns) - 1]),
-            newest,
-            self.reader.format_of(head, call.arrays, newest),
-        )
+        # A graph gives the logits of all the columns that it ran, or of the last alone.
+        from_end = columns[-1] - call.mask.shape[1] if len(values) > 1 else -1
+        newest = values[from_end][None]
+        format = self.reader.format_of(self.points.outside("logits"), call.arrays, newest)
+        tap(call.sites[row], np.array([len(columns) - 1]), newest, format)
         return newest[0]

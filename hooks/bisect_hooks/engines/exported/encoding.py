@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bisect_hooks.core.engine import Composite, Written, composite_of, is_composite
+from bisect_hooks.core.engine import Composite, Written, composite_of, is_composite, require_in_vocabulary
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.towers import HIDDEN, OUTPUT, offer_input, offer_rows, tower_site
@@ -18,8 +18,8 @@ from bisect_hooks.engines.exported.folders import Folders
 from bisect_hooks.engines.exported.graph import Flow
 from bisect_hooks.engines.exported.points import Point, encoder_points
 from bisect_hooks.engines.exported.runtime import Arrays, Runtime
-from bisect_hooks.engines.exported.units import LINEAR, TABLE, Unit
-from bisect_hooks.modules.readout import offer_output, read_steps
+from bisect_hooks.engines.exported.units import TABLE, Unit
+from bisect_hooks.modules.readout import kind_of_logits, offer_output, read_steps
 from bisect_hooks.text.vocabularies import JsonVocabulary
 
 _POOLED = "sentence_embedding"  # the output of a graph that has the pooling inside it
@@ -32,16 +32,13 @@ class Encoder(Exported):
     def __init__(
         self, runtime: Runtime, folders: Folders, flow: Flow, units: Sequence[Unit], output: str
     ) -> None:
-        fused = {unit: list(unit.parts([unit.weight.shape[0] // 3] * 3)) for unit in units if _is_qkv(unit)}
-        super().__init__(runtime, folders, encoder_points(flow, units, fused))
-        names = self.graph.outputs
-        self._outputs = _SPANS if set(_SPANS) <= set(names) else (_POOLED if _POOLED in names else output,)
+        super().__init__(runtime, folders, encoder_points(flow, units))
+        self._outputs = _outputs_to_read(self.graph.outputs, output)
         pooling = folders.holding("modules.json")
         self._steps = read_steps(pooling) if pooling else ()
         self._gives = "embedding" if self._steps else "features"
-        self._vocab = next(
-            (u.weight.shape[0] for u in units if u.kind == TABLE and _reads_ids(flow, u)), None
-        )
+        tables = [unit for unit in units if unit.kind == TABLE and _reads_ids(flow, unit)]
+        self._vocab = tables[0].weight.shape[0] if tables else None
         made_by = Origin(flow.maker[self._outputs[0]].name)
         self.points.origins |= {HIDDEN: made_by, OUTPUT: made_by}
 
@@ -63,51 +60,45 @@ class Encoder(Exported):
 
     def _groups(self, request: Request) -> list[Sequence[int]]:
         count = len(request.sequences)
-        size = inputs.fixed_size(self.graph, 0) or count
+        size = inputs.fixed_batch(self.graph) or count
         if "attention_mask" not in self.graph.inputs and len(set(map(len, request.sequences))) > 1:
             size = 1
-        self.unbatched |= size == 1 < count
+        self.unbatched |= size == 1 and count > 1
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
     def _run(self, request: Request, group: Sequence[int], watch: Watch, tap: Tap) -> list[Tokens]:
-        texts, points, session = (
-            [request.sequences[n] for n in group],
-            self.wanted(watch),
-            self.session(watch),
-        )
-        if self._vocab and (outside := [token for text in texts for token in text if token >= self._vocab]):
-            raise Refusal(
-                f"Token id {outside[0]} is outside the vocabulary. Use ids from 0 to {self._vocab - 1}."
-            )
+        texts = [request.sequences[sequence] for sequence in group]
+        require_in_vocabulary(texts, self._vocab)
+        points, session = self.wanted(watch), self.session(watch)
         ids, mask = inputs.padded(self.graph, texts, self.pad, on_left=False)
         types = np.zeros_like(ids)
         for row, sequence in enumerate(group):
             if (own := self._token_types(request, sequence)) is not None:
                 types[row, : len(own)] = own
                 offer_input(tap, request.index, sequence, "token_type_ids", own[None])
-        given = inputs.token_inputs(self.graph, ids, mask, types) | inputs.empty_cache(
-            self.graph, len(ids), self.head_dim
-        )
+        given = inputs.token_inputs(self.graph, ids, mask, types)
+        given |= inputs.empty_cache(self.graph, len(ids), self.head_dim)
         session.reset()
-        arrays = session.call(given, list(dict.fromkeys([*self._outputs, *self.tensors(points, watch)])))
+        arrays = session.call(given, self.outputs_to_ask(self._outputs, points, watch))
         self._offer_tensors(request, group, points, arrays, ids.shape, tap)
 
-        output = (
-            np.stack([arrays[name] for name in _SPANS], -1)
-            if self._outputs == _SPANS
-            else arrays[self._outputs[0]]
-        )
-        output = output.reshape(len(ids), -1) if output.ndim < 3 else output
+        if self._outputs == _SPANS:
+            output = np.stack([arrays[name] for name in _SPANS], -1)
+        else:
+            output = arrays[self._outputs[0]]
+        by_token = output.ndim > 2
+        if not by_token:
+            output = output.reshape(len(ids), -1)
         self._learn_kind(output)
         chosen = []
         for row, sequence in enumerate(group):
-            rows = output[row, : len(texts[row])] if output.ndim > 2 else output[row : row + 1]
-            chosen.append(self._offer_output(request, sequence, rows, output.ndim > 2, tap))
+            rows = output[row, : len(texts[row])] if by_token else output[row : row + 1]
+            chosen.append(self._offer_output(request, sequence, rows, by_token, tap))
         return chosen
 
     def _learn_kind(self, output: np.ndarray) -> None:
         if self._outputs == _SPANS or self._outputs == ("logits",):
-            self._gives = "labels" if output.ndim > 2 else "label" if output.shape[-1] > 1 else "score"
+            self._gives = kind_of_logits(output.shape)
         elif output.ndim == 2:
             self._gives = "embedding"
 
@@ -138,6 +129,7 @@ class Encoder(Exported):
                 offer_rows(tap, site, rows, self.reader.format_of(point.unit, arrays, rows))
 
     def _pair(self, prompt: Composite) -> tuple[list[int], list[int]]:
+        """The ids, and each one's type."""
         vocabulary = self.folders.tokenizer.vocabulary if self.folders.tokenizer else None
         if not isinstance(vocabulary, JsonVocabulary):
             raise Refusal("A pair of texts needs the model's tokenizer.json. Name it with -s tokenizer=PATH.")
@@ -146,16 +138,20 @@ class Encoder(Exported):
     def _token_types(self, request: Request, sequence: int) -> np.ndarray | None:
         """Offered even where the graph takes none, since leaving that input out is a fault of the export."""
         prompt = composite_of(request, sequence)
-        if prompt is None or not (
-            "token_type_ids" in self.graph.inputs or self.folders.config.get("type_vocab_size", 0) > 1
-        ):
+        if prompt is None:
             return None
-        types, length = self._pair(prompt)[1], len(request.sequences[sequence])
-        return np.array([*types, *types[-1:] * length][:length])
+        model_has_types = (self.folders.config.get("type_vocab_size") or 0) > 1
+        if not model_has_types and "token_type_ids" not in self.graph.inputs:
+            return None
+        _, types = self._pair(prompt)
+        length = len(request.sequences[sequence])  # the ids may be another side's
+        return np.array((types + types[-1:] * length)[:length])
 
 
-def _is_qkv(unit: Unit) -> bool:
-    return unit.kind == LINEAR and unit.is_hidden
+def _outputs_to_read(names: Sequence[str], usual: str) -> tuple[str, ...]:
+    if set(_SPANS) <= set(names):
+        return _SPANS
+    return (_POOLED,) if _POOLED in names else (usual,)
 
 
 def _reads_ids(flow: Flow, table: Unit) -> bool:

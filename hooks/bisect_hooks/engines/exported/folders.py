@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.audit import named
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.model_files import generation_to_obey, read_model_files
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Note, Tokens
-from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.decoder.config import read_dequantized_spec
 from bisect_hooks.text import load_tokenizer
 
@@ -43,7 +42,9 @@ def graph_file(model: Path, suffixes: tuple[str, ...]) -> Path:
 
 class Folders:
     def __init__(self, graph: Path, settings: Settings) -> None:
-        self._own = [graph.parent, *([graph.parents[1]] if graph.parent.name in _SUBFOLDERS else [])]
+        self._own = [graph.parent]
+        if graph.parent.name in _SUBFOLDERS:
+            self._own.append(graph.parents[1])
         self._lender = Path(settings["checkpoint"]) if "checkpoint" in settings else None
         if self._lender and not self._lender.is_dir():
             raise Refusal(f"{self._lender} is no checkpoint. Set checkpoint to a folder or a hub id.")
@@ -54,15 +55,20 @@ class Folders:
         self.tokenizer = self._own_tokenizer or (load_tokenizer(self._lender) if self._lender else None)
 
     def holding(self, name: str) -> Path | None:
-        return next(
-            (place for place in (*self._own, self._lender) if place and (place / name).is_file()), None
-        )
+        """The folder that has this file: the graph's own, or else the checkpoint's."""
+        for place in (*self._own, self._lender):
+            if place and (place / name).is_file():
+                return place
+        return None
 
     @property
     def spec(self) -> Spec | None:
-        with suppress(Refusal):
-            return read_dequantized_spec(self.config) if self.config else None
-        return None
+        if not self.config:
+            return None
+        try:
+            return read_dequantized_spec(self.config)
+        except Refusal:  # an encoder's, for one
+            return None
 
     @property
     def generation(self) -> dict[str, Any]:

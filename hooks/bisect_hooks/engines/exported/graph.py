@@ -30,6 +30,16 @@ class Node:
     def input(self, index: int) -> str:
         return self.inputs[index] if index < len(self.inputs) else ""
 
+    @property
+    def is_hidden(self) -> bool:
+        """Its output stays inside a fused operator."""
+        return bool(self.attributes.get("hidden"))
+
+    @property
+    def has_one_scale(self) -> bool:
+        """Its whole input is rounded to one grid of 8 bits."""
+        return bool(self.attributes.get("one_scale"))
+
 
 @dataclass(frozen=True)
 class Port:
@@ -128,19 +138,25 @@ class Flow:
         return first
 
 
+def scope_in_name(name: str) -> str:
+    """torch's older exporter names a node `/a/b.0/c/MatMul`, for the module `a.b.0.c`."""
+    return ".".join(name.split("/")[1:-1]) if name.startswith("/") else ""
+
+
 def fold(node: Node, constants: dict[str, Constant]) -> Constant | None:
     """What a node makes, if that is a weight in another type or shape."""
     given = [constants.get(name) for name in node.inputs if name]
     known = [each for each in given if each]
     if not known or len(known) < len(given):
         return None
-    first = known[0]
+    first, *others = known
     if node.kind in ("Identity", "Cast"):
         return first.cast(node.attributes.get("format", ""))
     if node.kind == "Transpose":
-        axes = known[1].read().tolist() if known[1:] else node.attributes.get("perm")
+        axes = others[0].read().tolist() if others else node.attributes.get("perm")
         return first.rearranged(lambda values: values.transpose(axes or None))
-    if node.kind == "Reshape" and known[1:]:
-        shape = [size or first.shape[axis] for axis, size in enumerate(known[1].read().ravel().tolist())]
+    if node.kind == "Reshape" and others:
+        sizes = others[0].read().ravel().tolist()  # 0 keeps an axis as it is
+        shape = [size or first.shape[axis] for axis, size in enumerate(sizes)]
         return first.rearranged(lambda values: values.reshape(shape))
     return None

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from bisect_hooks.core.engine import Composite, Engine, Written, composite_of, is_composite
+from bisect_hooks.core.engine import Composite, Written, composite_of, is_composite
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.processed import Processed
 from bisect_hooks.core.tap import Tap
@@ -29,7 +27,7 @@ class ImageEncoder(Encoder):
         return self.process(prompt, {}).ids
 
     def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed:
-        Engine.process(self, prompt, changes)
+        super().process(prompt, changes)
         return self._processor.process(prompt, changes)
 
     def run(self, requests: Sequence[Request], watch: Watch, tap: Tap) -> Sequence[Sequence[Tokens]]:
@@ -43,9 +41,8 @@ class ImageEncoder(Encoder):
             from bisect_hooks.engines.torch.processor import Processor
         except ImportError:
             raise Refusal("An image needs the model's processor. Run `pip install transformers`.") from None
-        folder = self.folders.holding("preprocessor_config.json") or self.folders.holding(
-            "processor_config.json"
-        )
+        holding = self.folders.holding
+        folder = holding("preprocessor_config.json") or holding("processor_config.json")
         if folder is None:
             raise Refusal(
                 "The graph has no preprocessor_config.json. Name its model with -s checkpoint=PATH."
@@ -64,7 +61,7 @@ class ImageEncoder(Encoder):
         offer_input(tap, request.index, sequence, PIXELS, pixels)
         points, session = self.wanted(watch), self.session(watch)
         session.reset()
-        wanted = list(dict.fromkeys([*self._outputs, *self.tensors(points, watch)]))
+        wanted = self.outputs_to_ask(self._outputs, points, watch)
         arrays = session.call({PIXELS: pixels.astype(port.dtype)}, wanted)
         for point in points:
             if (rows := self.reader.flat(point, arrays)) is not None:
@@ -74,6 +71,5 @@ class ImageEncoder(Encoder):
         if output.ndim > 3:
             raise Refusal("The graph's output is a map of the image. Only features and labels are compared.")
         self._learn_kind(output)
-        return self._offer_output(
-            request, sequence, np.reshape(output, (-1, output.shape[-1])), output.ndim > 2, tap
-        )
+        rows = output.reshape(-1, output.shape[-1])
+        return self._offer_output(request, sequence, rows, output.ndim > 2, tap)

@@ -14,15 +14,17 @@ from bisect_hooks.engines.exported.graph import Graph
 from bisect_hooks.engines.exported.runtime import Arrays
 
 IDS, PIXELS = "input_ids", "pixel_values"
-_KNOWN = (IDS, "attention_mask", "position_ids", "token_type_ids", "beam_idx", "num_logits_to_keep")
-_CACHE = re.compile(r"(past_key_values|past|present)[._](\d+)[._](key|value)")
+_OF_TEXT = (IDS, "attention_mask", "position_ids", "token_type_ids")
+_KNOWN = (*_OF_TEXT, "beam_idx", "num_logits_to_keep")
+_CACHE = re.compile(r"(?:past_key_values|past|present)[._](?P<layer>\d+)[._](?P<half>key|value)")
+_HALVES = {"key": "k_cache", "value": "v_cache"}
 
 CacheKey = tuple[int, str]  # a layer, and `k_cache` or `v_cache`
 
 
 def caches(names: Iterable[str]) -> dict[CacheKey, str]:
     found = ((_CACHE.match(name), name) for name in names)
-    return {(int(match[2]), f"{match[3][0]}_cache"): name for match, name in found if match}
+    return {(int(match["layer"]), _HALVES[match["half"]]): name for match, name in found if match}
 
 
 def source_of(graph: Graph, file: str) -> str:
@@ -46,7 +48,7 @@ def _check_text_inputs(graph: Graph, file: str) -> None:
     if unknown := [name for name in graph.inputs if name not in (*_KNOWN, *past.values())]:
         raise Refusal(
             f"{file} has inputs that this engine cannot fill: {named(unknown)}. It runs encoders and decoders of "
-            f"text, with {', '.join(_KNOWN[:4])} and past_key_values.N.key and .value, or of {PIXELS} alone. "
+            f"text, with {', '.join(_OF_TEXT)} and past_key_values.N.key and .value, or of {PIXELS} alone. "
             "Rename them, or drive the graph yourself with engine=python."
         )
     if IDS not in graph.inputs or len(graph.inputs[IDS].shape) not in (0, 2):
@@ -55,22 +57,30 @@ def _check_text_inputs(graph: Graph, file: str) -> None:
         )
 
 
-def fixed_size(graph: Graph, axis: int) -> int | None:
-    """Of the batch (0) or the text (1), in a graph that was exported for one size alone."""
+def fixed_batch(graph: Graph) -> int | None:
+    """The number of sequences, in a graph that was exported for no other."""
     shape = graph.inputs[IDS].shape
-    return shape[axis] if shape else None
+    return shape[0] if shape else None
+
+
+def fixed_length(graph: Graph) -> int | None:
+    """The number of tokens, in a graph that was exported for no other."""
+    shape = graph.inputs[IDS].shape
+    return shape[1] if shape else None
 
 
 def padded(graph: Graph, texts: Sequence[Tokens], pad: int, on_left: bool) -> tuple[np.ndarray, np.ndarray]:
     """The ids and the mask, each [sequence, column]. A graph of a fixed batch gets the last text again."""
-    longest, fixed = max(map(len, texts)), fixed_size(graph, 1)
+    longest, fixed = max(map(len, texts)), fixed_length(graph)
     if fixed and longest > fixed:
         raise Refusal(
             f"The graph was exported for {fixed:,} tokens, and the text has {longest:,}. "
             "Shorten it, or export with a dynamic length."
         )
-    texts = [*texts, *[texts[-1]] * ((fixed_size(graph, 0) or 0) - len(texts))]
-    ids, mask = np.full((len(texts), fixed or longest), pad), np.zeros((len(texts), fixed or longest), int)
+    spare_rows = (fixed_batch(graph) or len(texts)) - len(texts)
+    texts = [*texts] + [texts[-1]] * spare_rows
+    shape = len(texts), fixed or longest
+    ids, mask = np.full(shape, pad), np.zeros(shape, int)
     for row, text in enumerate(texts):
         columns = slice(-len(text), None) if on_left else slice(len(text))
         ids[row, columns], mask[row, columns] = text, 1
@@ -85,7 +95,7 @@ def token_inputs(graph: Graph, ids: np.ndarray, mask: np.ndarray, types: np.ndar
         "position_ids": np.maximum(mask.cumsum(1) - 1, 0)[:, -ids.shape[1] :],
         "token_type_ids": np.zeros_like(ids) if types is None else types,
         "beam_idx": np.arange(len(ids)),
-        "num_logits_to_keep": np.array(0 if fixed_size(graph, 1) else 1),
+        "num_logits_to_keep": np.array(0 if fixed_length(graph) else 1),  # 0 keeps all
     }
     return {name: made[name].astype(port.dtype) for name, port in graph.inputs.items() if name in made}
 
@@ -95,10 +105,12 @@ def empty_cache(graph: Graph, batch: int, head_dim: int | None) -> Arrays:
     empty = {}
     for name in caches(graph.inputs).values():
         port = graph.inputs[name]
-        if len(port.shape) != 4 or port.shape[2] or not port.shape[1] or not (port.shape[3] or head_dim):
+        _, heads, length, channels = port.shape if len(port.shape) == 4 else (None,) * 4
+        channels = channels or head_dim
+        if length or not heads or not channels:
             raise Refusal(
                 f"The graph's {name} is not [batch, heads, any length, channels]. "
                 "Export it with a cache that grows, or drive it yourself with engine=python."
             )
-        empty[name] = np.zeros((batch, port.shape[1], 0, port.shape[3] or head_dim or 0), port.dtype)
+        empty[name] = np.zeros((batch, heads, 0, channels), port.dtype)
     return empty

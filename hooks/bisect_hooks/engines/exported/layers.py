@@ -87,8 +87,9 @@ def _feeders(flow: Flow, layer: Layer, tensors: Iterable[str | None], kind: str)
 def _name_attention(flow: Flow, layer: Layer, nodes: list[Node]) -> None:
     first, roles = nodes[0], layer.roles
     if first.kind in FUSED_ATTENTION:
+        # Where q, k and v are packed, the first input stands for all three.
         operands = [first.input(n) if first.input(n) in flow.order else first.inputs[0] for n in range(3)]
-    elif len(nodes) == 2:
+    elif len(nodes) == 2:  # queries times keys, then the weights times the values
         operands = [*first.inputs[:2], nodes[1].inputs[1]]
     else:
         return
@@ -109,9 +110,8 @@ def _name_attention(flow: Flow, layer: Layer, nodes: list[Node]) -> None:
         width = roles["attn_out"].weight.shape[1]
         shared = (q.weight.shape[0] - width) // 2
         _split(flow, layer, q, {"q": width, "k": shared, "v": shared})
-    if len(norms := _feeders(flow, layer, [q.input], NORM)) == 1 and norms[0].input == flow.before(
-        layer.input
-    ):
+    norms = _feeders(flow, layer, [q.input], NORM)
+    if len(norms) == 1 and norms[0].input == flow.before(layer.input):
         roles["attn_norm"] = norms[0]
     for name, operand in zip("qk", operands):
         if name in roles and len(norms := _feeders(flow, layer, [operand], NORM)) == 1:
@@ -151,7 +151,9 @@ def _name_mlp(flow: Flow, layer: Layer) -> None:
         # The gate goes into an activation, and the other straight into the product of the two.
         plain = [u for u in first if [node.kind for node in flow.after(u.output)] == ["Mul"]]
         if len(plain) == 1:
-            roles |= {"up": plain[0], "gate": first[first[0] is plain[0]]}
+            [up] = plain
+            [gate] = [unit for unit in first if unit is not up]
+            roles |= {"up": up, "gate": gate}
     elif first[0].weight.shape[0] == width:
         roles["up"] = first[0]
     else:
@@ -174,7 +176,8 @@ def _name_norms(flow: Flow, layer: Layer, first_of_mlp: Unit) -> None:
 
 def _split(flow: Flow, layer: Layer, fused: Unit, widths: dict[str, int]) -> None:
     """Only where the parts lie end to end. A projection that is first cut into heads has them interleaved."""
-    is_flat = bool(fused.input) and flow.is_made_by(fused.input or "", ("Reshape",), 1)  # and is shaped back
+    # An input that was flattened to a matrix gives an output that is shaped back.
+    is_flat = fused.input is not None and flow.is_made_by(fused.input, ("Reshape",), 1)
     readers = flow.after(fused.output, (*PASSING, "Reshape") if is_flat else PASSING)
     is_cut = all(node.kind in ("Split", "Slice", *FUSED_ATTENTION) for node in readers)
     if is_cut and min(widths.values()) > 0 and sum(widths.values()) == fused.weight.shape[0]:

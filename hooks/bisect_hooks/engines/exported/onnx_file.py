@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.engines.exported.constants import INTEGERS, Constant
-from bisect_hooks.engines.exported.graph import Graph, Node, Port
+from bisect_hooks.engines.exported.graph import Graph, Node, Port, scope_in_name
 from bisect_hooks.engines.exported.onnx_operators import plain_graph
 
 _FORMATS = {
@@ -106,10 +106,8 @@ class OnnxFile:
                 raise Refusal(f"{self.path} keeps its weights in {name}, which is missing. Put it beside it.")
             self._data[name] = np.memmap(file, np.uint8, "r")
         width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        start, length = (
-            int(entries.get("offset", 0)),
-            int(entries.get("length", math.prod(tensor.dims) * width)),
-        )
+        start = int(entries.get("offset", 0))
+        length = int(entries.get("length", math.prod(tensor.dims) * width))
         if start + length > self._data[name].size:
             raise Refusal(f"{file} is cut short. Export or download it again.")
         self._external_tensors.append(tensor)
@@ -132,11 +130,12 @@ def _port(value: Any) -> Port:
 
 
 def _scope(node: Any) -> str:
-    """torch's newer exporter lists the modules round a node, and its older one names it `/a/b.0/c/MatMul`."""
+    """torch's newer exporter lists the modules round a node, outermost first, and then the node itself."""
     for entry in node.metadata_props:
         if entry.key == _MODULE_PATHS and re.fullmatch(r"\[('[\w.]*'(, )?)+\]", entry.value):
-            return ["", *ast.literal_eval(entry.value)][-2]
-    return ".".join(node.name.split("/")[1:-1]) if node.name.startswith("/") else ""
+            *modules, _ = ast.literal_eval(entry.value)
+            return modules[-1] if modules else ""
+    return scope_in_name(node.name)
 
 
 def _in_order(nodes: list[Node]) -> list[Node]:

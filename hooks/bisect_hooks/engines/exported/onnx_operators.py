@@ -27,6 +27,7 @@ class _Rewriter:
         self._graph, self._constants = graph, graph.constants
         self._nodes: list[Node] = []
         self._maker = {output: node for node in graph.nodes for output in node.outputs}
+        self._dequantisers: dict[str, Node] = {}  # those passed so far, by the whole numbers that they read
 
     def rewrite(self) -> Graph:
         rules = {
@@ -49,7 +50,9 @@ class _Rewriter:
         for node in self._graph.nodes:
             if constant := fold(node, self._constants):
                 self._constants[node.outputs[0]] = constant
-            elif plain := rules[node.kind](node) if node.kind in rules else node:
+            elif node.kind not in rules:
+                self._nodes.append(node)
+            elif plain := rules[node.kind](node):
                 self._nodes.append(plain)
         return replace(self._graph, nodes=self._nodes, format=self._format())
 
@@ -70,7 +73,8 @@ class _Rewriter:
             return ""
         if zero:
             codes = codes.minus(zero.spread(codes.shape, axis, block))
-        self._constants[name := "*".join(names)] = codes.times(scale.spread(codes.shape, axis, block))
+        name = "*".join(names)
+        self._constants[name] = codes.times(scale.spread(codes.shape, axis, block))
         return name
 
     def _dequantise(self, node: Node) -> Node | None:
@@ -79,6 +83,7 @@ class _Rewriter:
         if name := self._dequantised((node.inputs[0], *grid), axis, block):
             self._constants[node.outputs[0]] = self._constants[name]
             return None
+        self._dequantisers[node.inputs[0]] = node
         lookup = self._maker.get(node.inputs[0])
         if lookup and lookup.kind == "Gather" and (table := self._dequantised((lookup.inputs[0], *grid), -1)):
             return replace(lookup, inputs=(table, lookup.inputs[1]), outputs=node.outputs)
@@ -90,10 +95,11 @@ class _Rewriter:
     def _on_one_scale(self, node: Node, x: str, weight: tuple[str, str, str], bias: str = "") -> Node | None:
         rounder = self._maker.get(x)
         x = rounder.inputs[0] if rounder and rounder.kind == "DynamicQuantizeLinear" else x
-        matrix, attributes = self._dequantised(weight, -1), {"one_scale": True, "input_format": "uint8/row"}
-        return (
-            replace(node, kind="MatMul", inputs=(x, matrix, bias), attributes=attributes) if matrix else None
-        )
+        matrix = self._dequantised(weight, -1)
+        if not matrix:
+            return None
+        attributes = {"one_scale": True, "input_format": "uint8/row"}
+        return replace(node, kind="MatMul", inputs=(x, matrix, bias), attributes=attributes)
 
     def _scaled_integer_product(self, node: Node) -> Node:
         """Cast(MatMulInteger(x, matrix)) * (x's scale * the matrix's scale)"""
@@ -101,11 +107,15 @@ class _Rewriter:
         product = self._maker.get(cast.input(0)) if cast and cast.kind == "Cast" else None
         if not product or product.kind != "MatMulInteger" or not scales:
             return node
-        scale = next((name for name in scales.inputs if name in self._constants), "")
+        dequantiser = self._dequantisers.get(product.inputs[0])
+        of_x = dequantiser.input(1) if dequantiser else ""
+        scale = next((name for name in scales.inputs if name in self._constants and name != of_x), "")
         whole = replace(product, outputs=node.outputs)
-        return (
-            self._on_one_scale(whole, product.inputs[0], (product.inputs[1], scale, product.input(3))) or node
-        )
+        weight = product.inputs[1], scale, product.input(3)
+        if dequantiser and (matrix := self._dequantised(weight, -1)):
+            # x is whole numbers already, as the rows of a quantised table are, so nothing is rounded.
+            return replace(whole, kind="MatMul", inputs=(dequantiser.outputs[0], matrix), attributes={})
+        return self._on_one_scale(whole, product.inputs[0], weight) or node
 
     def _dynamic_product(self, node: Node) -> Node:
         weight = node.input(1), node.input(2), node.input(3)
@@ -116,7 +126,10 @@ class _Rewriter:
         return self._on_one_scale(node, node.inputs[0], weight, node.input(6)) or node
 
     def _in_blocks(self, node: Node, codes: Constant, bits: int, block: int, middle: int) -> str:
-        """`codes` [row, channel], with the scales and zero points that are a node's third and fourth inputs."""
+        """`codes` [row, channel], with the scales and zero points that are a node's third and fourth inputs.
+
+        Codes that are packed into bytes have a `middle`, which is the zero point where the node gives none.
+        """
         rows, blocks = codes.shape[0], math.ceil(codes.shape[1] / block)
         scale, zero = self._constants[node.inputs[2]], self._constants.get(node.input(3))
         if zero and zero.format == INTEGERS and middle:
@@ -161,9 +174,9 @@ class _Rewriter:
 
     def _quantised_attention(self, node: Node) -> Node:
         matrix = self._dequantised((node.input(1), node.input(4), node.input(7)), -1)
-        return (
-            self._attention(replace(node, inputs=(node.inputs[0], matrix, node.input(2)))) if matrix else node
-        )
+        if not matrix:
+            return node
+        return self._attention(replace(node, inputs=(node.inputs[0], matrix, node.input(2))))
 
     def _biased_attention(self, node: Node) -> Node:
         bias = self._constants.get(node.input(3))
@@ -207,7 +220,8 @@ class _Rewriter:
         x, skip = node.inputs[:2]
         if skip in self._maker and "MatMul" in self._maker[skip].kind:
             x, skip = skip, x
-        total = self._sum(node, self._with_bias(node, x, bias), skip, "".join(node.outputs[3:]))
+        shown_as = node.outputs[3] if len(node.outputs) > 3 else ""  # the sum is an optional output
+        total = self._sum(node, self._with_bias(node, x, bias), skip, shown_as)
         return replace(
             node, kind="LayerNormalization", inputs=(total, node.inputs[2], shift), outputs=node.outputs[:1]
         )

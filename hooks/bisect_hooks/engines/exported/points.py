@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bisect_hooks.core.names import TOWER, label
@@ -27,17 +27,19 @@ class Point:
 class Points:
     flow: Flow
     offered: list[Point] = field(default_factory=list)
-    units: dict[int | None, dict[str, Unit]] = field(
-        default_factory=dict
-    )  # by layer, and by their weights' keys
+    units: dict[int | None, dict[str, Unit]] = field(default_factory=dict)  # by layer and name
     consulted: list[str] = field(default_factory=list)  # tensors that are read, and not offered
     operations: list[Operation] = field(default_factory=list)
     origins: dict[str, Origin] = field(default_factory=dict)
 
+    def outside(self, name: str) -> Unit | None:
+        """A unit that is in no layer."""
+        return self.units.get(None, {}).get(name)
+
     def add(self, layer: int | None, name: str, tensor: str, unit: Unit | None = None) -> str | None:
         """Returns the name, unless a fused operator keeps the tensor to itself."""
         maker = self.flow.maker.get(tensor) or (unit.node if unit else None)
-        if maker is None or maker.attributes.get("hidden"):
+        if maker is None or maker.is_hidden:
             return None
         self.offered.append(Point(layer, name, tensor, has_heads_first(self.flow, tensor), unit))
         self.origins[label(layer, name)] = Origin((unit.node if unit else maker).name)
@@ -50,7 +52,8 @@ class Points:
         self.units.setdefault(layer, {})[name] = unit
         input = self.add(layer, input, unit.input) if input and unit.input else None
         output = self.add(layer, name, unit.output, unit)
-        keys = weight_keys(name)[: 2 if unit.bias else 1]
+        weight, bias = weight_keys(name)
+        keys = (weight, bias) if unit.bias else (weight,)
         self.operations.append(Operation(layer, f"unit {name}", output, input, keys, tuple(paths)))
 
     def in_order(self) -> Points:
@@ -60,7 +63,8 @@ class Points:
 
 def weight_keys(name: str) -> tuple[str, str]:
     """Those of a unit's weight and bias."""
-    return f"{name}.weight" if name.startswith(TOWER) else name, f"{name}.bias"
+    weight = f"{name}.weight" if name.startswith(TOWER) else name
+    return weight, f"{name}.bias"
 
 
 def decoder_points(
@@ -75,16 +79,16 @@ def decoder_points(
         for count, unit in enumerate(layer.units):
             name = roles.get(unit, f"{unit.kind}{count}")
             input = INPUT_OF.get(name, f"{name}:input" if every_input or unit not in roles else None)
-            within = re.fullmatch(rf"(?:.*?\.)?{number}\.(.+)", unit.path)
-            points.add_unit(number, name, unit, input, within.groups() if within else ())
+            within_layer = re.fullmatch(rf"(?:.*?\.)?{number}\.(.+)", unit.path)
+            points.add_unit(number, name, unit, input, [within_layer[1]] if within_layer else [])
         for name, tensor in {**layer.rotated, "out": layer.output}.items():
             points.add(number, name, tensor)
     points.add(None, "embed", layers[0].input)
     points.units[None] = _outside(flow, units, layers, logits)
-    if final := points.units[None].get("final_norm"):
+    if final := points.outside("final_norm"):
         points.add(None, "final_norm", final.output, final)
-    head = points.units[None].get("logits")
-    if head and head.input and head.node.attributes.get("one_scale"):
+    head = points.outside("logits")
+    if head and head.input and head.node.has_one_scale:
         points.consulted.append(head.input)
     points.origins["logits"] = Origin((head.node if head else flow.maker[logits]).name)
     return points.in_order()
@@ -104,11 +108,18 @@ def _outside(flow: Flow, units: Sequence[Unit], layers: Sequence[Layer], logits:
     return {name: found[0] for name, found in candidates.items() if len(found) == 1}
 
 
-def encoder_points(flow: Flow, units: Sequence[Unit], fused: Mapping[Unit, Sequence[Unit]]) -> Points:
-    """Every unit is matched by its weights. `fused` has the parts of those that are several."""
+def encoder_points(flow: Flow, units: Sequence[Unit]) -> Points:
+    """Every unit is matched by its weights."""
     points = Points(flow)
-    parts = [part for whole in units for part in fused.get(whole, [whole])]
+    parts = [part for whole in units for part in _parts(whole)]
     for count, unit in enumerate(parts):
         name = f"{TOWER}{unit.kind}.{count}"
         points.add_unit(None, name, unit, f"{name}:input", [unit.path] if unit.path else [])
     return points.in_order()
+
+
+def _parts(unit: Unit) -> list[Unit]:
+    """The linear inside a fused attention is q, k and v side by side."""
+    if unit.kind == LINEAR and unit.node.is_hidden:
+        return list(unit.parts([unit.weight.shape[0] // 3] * 3))
+    return [unit]

@@ -37,7 +37,7 @@ class Reader:
         tensors = []
         for point in points:
             tensors += self._terms(point.tensor)
-            if point.unit and point.unit.input and point.unit.node.attributes.get("one_scale"):
+            if point.unit and point.unit.input and point.unit.node.has_one_scale:
                 tensors += self._terms(point.unit.input)
         return [tensor for tensor in dict.fromkeys(tensors) if tensor not in self._constants]
 
@@ -52,8 +52,7 @@ class Reader:
             values = values.reshape(batch, -1, values.shape[1])
         elif values.ndim == 2 or values.shape[0] not in (1, batch) or values.shape[1] not in (1, width):
             return None
-        values = values.reshape(*values.shape[:2], -1)
-        values = values[..., point.unit.channels] if point.unit and point.unit.channels else values
+        values = _own_channels(point, values.reshape(*values.shape[:2], -1))
         return np.broadcast_to(values, (batch, *values.shape[1:]))
 
     def flat(self, point: Point, arrays: Arrays) -> np.ndarray | None:
@@ -61,19 +60,21 @@ class Reader:
         values = self._values(point.tensor, arrays)
         if values is None or values.dtype.kind != "f" or values.ndim not in (2, 3):
             return None
-        values = values.reshape(-1, values.shape[-1])
-        return values[:, point.unit.channels] if point.unit and point.unit.channels else values
+        return _own_channels(point, values.reshape(-1, values.shape[-1]))
 
     def is_by_head(self, point: Point, arrays: Arrays) -> bool:
         return point.tensor in arrays and arrays[point.tensor].ndim > 3
 
     def format_of(self, unit: Unit | None, arrays: Arrays, rows: np.ndarray) -> str:
         """Of a unit's output `rows`. One scale for a whole input leaves few bits to a row without its outliers."""
-        x = self._values(unit.input, arrays) if unit and unit.input else None
-        if unit is None or x is None or not unit.node.attributes.get("one_scale"):
+        if unit is None or unit.input is None or not unit.node.has_one_scale:
+            return self.format
+        x = self._values(unit.input, arrays)
+        if x is None:
             return self.format
         step = (max(float(x.max()), 0.0) - min(float(x.min()), 0.0)) / 255
-        noise = _NOISE_MARGIN * step / 12**0.5 * _length_of(unit) / scales(norms(rows)).min()
+        rounding = step / math.sqrt(12)  # the deviation of an error that is uniform over one step
+        noise = _NOISE_MARGIN * rounding * _length_of(unit) / scales(norms(rows)).min()
         bits = math.floor(-math.log2(noise)) if 0 < noise < math.inf else 8
         return coarsest([self.format, f"uint{min(max(bits, 1), 8)}/row"])
 
@@ -87,6 +88,10 @@ class Reader:
             return self._constants[tensor].floats() if tensor in self._constants else arrays.get(tensor)
         first, second = (self._values(operand, arrays) for operand in self._sums[tensor])
         return None if first is None or second is None else np.add(first, second, dtype=np.float32)
+
+
+def _own_channels(point: Point, values: np.ndarray) -> np.ndarray:
+    return values[..., point.unit.channels] if point.unit and point.unit.channels else values
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from bisect_hooks.engines.exported.constants import INTEGERS, Constant
 from bisect_hooks.engines.exported.graph import PASSING, Flow, Node
 
 LINEAR, NORM, TABLE = "linear", "norm", "table"
+_PARAMETER = re.compile(r"(?P<path>[\w.]+)\.(weight|bias)\w*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,30 +25,24 @@ class Unit:
     channels: slice | None = None  # of the output, where this is one part of a fused projection
 
     @property
-    def is_hidden(self) -> bool:
-        """Its output stays inside a fused operator."""
-        return bool(self.node.attributes.get("hidden"))
-
-    @property
     def path(self) -> str:
         """That of its module, as far as the file tells."""
-        named = [
-            re.fullmatch(r"([\w.]+)\.(weight|bias)\w*", each.name)
-            for each in (self.weight, self.bias)
-            if each
-        ]
-        path = self.node.scope or next((match[1] for match in named if match), "")
-        return "" if self.channels else path
+        if self.channels:
+            return ""
+        if self.node.scope:
+            return self.node.scope
+        for constant in (self.weight, self.bias):
+            if constant and (match := _PARAMETER.fullmatch(constant.name)):
+                return match["path"]
+        return ""
 
     def parts(self, widths: list[int]) -> Iterator[Unit]:
         start = 0
         for width in widths:
-            weight, bias = (
-                self.weight.rows(start, start + width),
-                self.bias and self.bias.rows(start, start + width),
-            )
-            yield replace(self, weight=weight, bias=bias, channels=slice(start, start + width))
-            start += width
+            stop = start + width
+            bias = self.bias.rows(start, stop) if self.bias else None
+            yield replace(self, weight=self.weight.rows(start, stop), bias=bias, channels=slice(start, stop))
+            start = stop
 
     def weights(self, input_format: str | None) -> Iterator[Weight]:
         """Its weight, then any bias. `input_format` is the runtime's, for a quantised linear."""
@@ -102,10 +97,8 @@ def _norm(flow: Flow, node: Node) -> Unit | None:
     if x is None:
         return None
     x = flow.before(x)
-    unit = Unit(
-        NORM, node, scale, _vector(flow, node.input(2)), x if x in flow.maker else None, node.outputs[0]
-    )
-    return _with_bias(flow, unit)
+    input = x if x in flow.maker else None
+    return _with_bias(flow, Unit(NORM, node, scale, _vector(flow, node.input(2)), input, node.outputs[0]))
 
 
 def _normalised(flow: Flow, tensor: str) -> str | None:
@@ -129,8 +122,8 @@ def _with_bias(flow: Flow, unit: Unit) -> Unit:
     add, bias = readers[0], _vector(flow, *readers[0].inputs)
     if len(flow.operands(add)) != 1 or (bias and bias.shape[0] != unit.weight.shape[0]):
         return unit
+    node = unit.node
+    if add.scope and not node.scope:
+        node = replace(node, name=add.name, scope=add.scope)
     # A bias that we cannot read is still part of the output.
-    node = (
-        unit.node if unit.node.scope or not add.scope else replace(unit.node, name=add.name, scope=add.scope)
-    )
     return replace(unit, node=node, bias=bias, output=add.outputs[0])

@@ -31,9 +31,8 @@ class Joined:
     """Small tensors side by side. A jitted function's result costs far more to make and fetch than one row does."""
 
     arrays: dict[str, Any]  # by type: [sequence, row, channel]
-    places: tuple[tuple[str, str, int, int], ...] = field(
-        metadata={"static": True}
-    )  # name, type and channels
+    # Of each tensor: its name, its type, its first channel, and one past its last.
+    places: tuple[tuple[str, str, int, int], ...] = field(metadata={"static": True})
 
     @classmethod
     def of(cls, tensors: dict[str, Any]) -> Joined:

@@ -16,7 +16,8 @@ from bisect_hooks.core.audit import named
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.model_files import generation_to_obey
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, first_given, tokenizer_path
+from bisect_hooks.core.source import source_of
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Origin, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function
@@ -33,8 +34,13 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(names.NORMS, model.norm),
     **dict.fromkeys(names.LINEARS, model.linear),
     **dict.fromkeys(names.CACHES, cache.write),
-    **{"q_rope": model.rotate, "k_rope": model.rotate, "attn": model.attention, "act": model.activate},
-    **{"out": model.layer, "embed": model.embed, "logits": model.logits},
+    "q_rope": model.rotate,
+    "k_rope": model.rotate,
+    "attn": model.attention,
+    "act": model.activate,
+    "out": model.layer,
+    "embed": model.embed,
+    "logits": model.logits,
 }
 
 
@@ -44,14 +50,13 @@ def load(settings: Settings) -> Engine:
 
 class Decoder(Engine):
     def __init__(self, settings: Settings) -> None:
-        for key in settings:
-            if key == "names" or key.startswith("engine_args."):
-                raise Refusal(f"The jax engine has no use for {key}. Set it for the other side only.")
+        if key := first_given(settings, "names", "engine_args."):
+            raise Refusal(f"The jax engine has no use for {key}. Set it for the other side only.")
         checkpoint = Checkpoint(Path(settings["model"]), family(settings, "config."))
         spec = checkpoint.spec
         if settings.get("attention") == "sdpa" and spec.attn_softcap:
             raise Refusal("attention=sdpa cannot apply this model's soft cap. Use attention=default.")
-        self._tokenizer = load_tokenizer(Path(settings.get("tokenizer", settings["model"])))
+        self._tokenizer = load_tokenizer(tokenizer_path(settings))
         ranks.join(settings)
         self.rank, self.ranks = jax.process_index(), jax.process_count()
         self._parameters = Parameters(checkpoint, settings)
@@ -127,7 +132,7 @@ class Decoder(Engine):
         limits = [settings.get("cache_length"), spec.context if spec.learned_positions else None]
         sites: list[tuple[int | None, str]] = [(None, tensor) for tensor in names.OUTSIDE]
         sites += [(layer, tensor) for layer in range(len(spec.layers)) for tensor in names.IN_LAYER]
-        code = {tensor: maker.__code__ for tensor, maker in _MAKERS.items()}
+        sources = {tensor: source_of(maker) for tensor, maker in _MAKERS.items()}
         return Description(
             engine="jax",
             spec=spec,
@@ -142,9 +147,7 @@ class Decoder(Engine):
                 "attention": formats.attention,
             },
             origins={
-                names.label(layer, tensor): Origin(
-                    names.label(layer, tensor), f"{code[tensor].co_filename}:{code[tensor].co_firstlineno}"
-                )
+                names.label(layer, tensor): Origin(names.label(layer, tensor), sources[tensor])
                 for layer, tensor in sites
             },
             max_prompt=settings.get("prefill_length"),

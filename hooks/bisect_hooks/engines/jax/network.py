@@ -56,7 +56,8 @@ class Formats:
         if isinstance(weight, Quantized):
             weight = dequantize(jnp, weight).astype(self.dtype)
         operands = self.store(name, x), self.store(name, weight)
-        equation = "...i,oi->...o" if weight.ndim == 2 else "ti,eoi->eto" if x.ndim == 2 else "eti,eoi->eto"
+        by_expert = "ti,eoi->eto" if x.ndim == 2 else "eti,eoi->eto"  # at first all get the same tokens
+        equation = "...i,oi->...o" if weight.ndim == 2 else by_expert
         return jnp.einsum(equation, *operands, preferred_element_type=jnp.float32)
 
     def erf(self, x: Any) -> Any:
@@ -89,9 +90,8 @@ def layer(
         if m.attention != "sdpa":
             return model.attention(m, spec, q, held[0], held[1], mask)
         heads = (model.by_head(spec, m.wide(part)) for part in (q, *held))
-        return jax.nn.dot_product_attention(*heads, mask=mask[:, None], scale=spec.attn_scale).reshape(
-            q.shape
-        )
+        mixed = jax.nn.dot_product_attention(*heads, mask=mask[:, None], scale=spec.attn_scale)
+        return mixed.reshape(q.shape)
 
     x = model.layer(m, spec, index, w, x, turn, attend, tap)
     return x, (updated[0], updated[1])

@@ -69,24 +69,31 @@ class Generation:
     def run(self) -> list[Tokens]:
         request = self._request
         sequences, chosen = [list(prompt) for prompt in request.sequences], []
-        for self._step in range(request.steps):
-            lengths = np.array([[len(sequence)] for sequence in sequences])
-            if self._step == 0 or self._changes_frequencies(lengths):
-                last = self._prefill(sequences, lengths)
-            else:
-                last = self._forward(
-                    np.array([sequence[-1:] for sequence in sequences]), lengths - 1, lengths
-                )
-            logits = network.logits(
-                self._model.formats[None], self._model.spec, self._model.weights[None], last
+        for step in range(request.steps):
+            self._step = step
+            rows = zip(self._next_logits(sequences), sequences)
+            chosen.append(
+                [
+                    int(process(logits, before, step, self._model.generation).argmax())
+                    for logits, before in rows
+                ]
             )
-            logits = self._pass(None, lengths - 1, "logits", logits)
-            self._offer_caches(lengths)
-            rows = zip(widen(HOST.take(whole(logits), None))[:, 0], sequences)
-            chosen.append([int(process(*row, self._step, self._model.generation).argmax()) for row in rows])
             for index, sequence in enumerate(sequences):
-                sequence.append(request.forced[index][self._step] if request.forced else chosen[-1][index])
+                sequence.append(request.forced[index][step] if request.forced else chosen[-1][index])
         return list(zip(*chosen))
+
+    def _next_logits(self, sequences: Sequence[Sequence[int]]) -> np.ndarray:
+        """One step, which gives [batch, token] on the host."""
+        model, lengths = self._model, np.array([[len(sequence)] for sequence in sequences])
+        if self._step == 0 or self._changes_frequencies(lengths):
+            last = self._prefill(sequences, lengths)
+        else:
+            newest = np.array([sequence[-1:] for sequence in sequences])
+            last = self._forward(newest, lengths - 1, lengths)
+        logits = network.logits(model.formats[None], model.spec, model.weights[None], last)
+        logits = self._pass(None, lengths - 1, "logits", logits)
+        self._offer_caches(lengths)
+        return widen(HOST.take(whole(logits), None))[:, 0]
 
     def _changes_frequencies(self, lengths: np.ndarray) -> bool:
         """LongRoPE turns every key anew once a sequence passes the original context, so the cache is refilled."""

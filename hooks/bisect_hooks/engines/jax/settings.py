@@ -1,14 +1,11 @@
 from __future__ import annotations
 
-import os
-
-from bisect_hooks.core.devices import gpus_of_jax, jax_takes_a_tpu
+from bisect_hooks.core.devices import gpus_of_jax, jax_environment, jax_takes_a_tpu
 from bisect_hooks.core.settings import DTYPES, EngineInfo, Setting, Settings
 
 
 def _environment(settings: Settings) -> dict[str, str]:
-    # JAX would take three quarters of a GPU at once, and leave the other side none.
-    variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
+    variables = jax_environment(settings)
     if settings.get("tensor_parallel", 1) > 1:
         variables["JAX_NUM_CPU_DEVICES"] = str(settings["tensor_parallel"])
     return variables

@@ -109,7 +109,7 @@ class Anatomy:
         gates = [linear for linear in first if graph.used_by(linear.output, *ACTIVATIONS)]
         if len(first) == 2 and len(gates) == 1:
             self._linear(layer, "gate", gates[0])
-            self._linear(layer, "up", first[first[0] is gates[0]])
+            self._linear(layer, "up", next(linear for linear in first if linear is not gates[0]))
         else:
             self.unfamiliar["an MLP without separate gate and up linears"] = None
         return down

@@ -35,8 +35,8 @@ def read_spec(anatomy: Anatomy) -> Spec:
             with anatomy.noting():
                 parts |= read(anatomy, layer)
         layers.append(LayerSpec(parts.pop("window", None), parts.pop("rope", None)))
-        parts |= {"qk_norm": (layer, "k_norm") in anatomy.norms}
-        parts |= {"post_norms": (layer, "post_mlp_norm") in anatomy.norms}
+        parts["qk_norm"] = (layer, "k_norm") in anatomy.norms
+        parts["post_norms"] = (layer, "post_mlp_norm") in anatomy.norms
         for key, value in parts.items():
             found.setdefault(key, []).append(value)
     with anatomy.noting():
@@ -77,7 +77,8 @@ def embedding(anatomy: Anatomy) -> tuple[Graph, int, float]:
     lookup = graph.made_by(rows, "EMBEDDING_LOOKUP", "GATHER", "GATHER_ND")
     if lookup is None:
         raise Unfamiliar("this embedding")
-    return graph, lookup.inputs[lookup.kind == "EMBEDDING_LOOKUP"], scale
+    table = lookup.inputs[1] if lookup.kind == "EMBEDDING_LOOKUP" else lookup.inputs[0]
+    return graph, table, scale
 
 
 def _width(anatomy: Anatomy, name: str) -> int:

@@ -16,6 +16,7 @@ from google.protobuf import empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.files import require_no_lfs_pointer
 from bisect_hooks.engines.litert.flatbuffer import DAMAGE, damaged
 from bisect_hooks.text import from_json_text, from_sentencepiece
 from bisect_hooks.text.tokenizer import TextTokenizer
@@ -45,8 +46,7 @@ def open_bundle(path: Path) -> Bundle:
             return _task(path, data)
     except (*DAMAGE, zipfile.BadZipFile, zlib.error, DecodeError, EOFError, OSError):
         raise damaged(path.name) from None
-    if data[:24] == b"version https://git-lfs.":
-        raise Refusal(f"{path.name} is only a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+    require_no_lfs_pointer(path, bytes(data[:32]))
     raise Refusal(
         f"{path.name} is not a .tflite, .task or .litertlm file. Check the path, or download it again."
     )

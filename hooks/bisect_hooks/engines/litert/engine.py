@@ -18,13 +18,14 @@ import numpy as np
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.core.names import label
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import Settings, first_given
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Origin, Request, Site, Tokens, Watch, Weight
 from bisect_hooks.engines.litert.anatomy import CACHE_NAMES, Anatomy
 from bisect_hooks.engines.litert.bundles import open_bundle
 from bisect_hooks.engines.litert.flatbuffer import edited
 from bisect_hooks.engines.litert.model import Model, length_of
+from bisect_hooks.engines.litert.precision import precision_of
 from bisect_hooks.engines.litert.session import Embedder, Session
 from bisect_hooks.engines.litert.weights import read_weights
 from bisect_hooks.text import load_tokenizer
@@ -38,13 +39,12 @@ def load(settings: Settings) -> Engine:
 
 class LiteRT(Engine):
     def __init__(self, settings: Settings) -> None:
-        for key in settings:
-            if key == "names" or key.startswith(("config.", "engine_args.")):
-                raise Refusal(
-                    f"A LiteRT model is a finished graph, so {key} has no use. Set it for the other side."
-                )
+        if key := first_given(settings, "names", "config.", "engine_args."):
+            raise Refusal(
+                f"A LiteRT model is a finished graph, so {key} has no use. Set it for the other side."
+            )
         self._accelerator = settings.get("accelerator", "cpu")
-        self._precision = _precision(settings, self._accelerator)
+        self._precision = precision_of(settings, "precision", self._accelerator == "gpu")
         self._bundle = open_bundle(Path(settings["model"]))
         self._model = Model(self._bundle.model, Path(settings["model"]).name, self._bundle.embedder)
         self._inline = settings.get("inline_composites", False) and bool(self._model.composites)
@@ -207,12 +207,3 @@ class LiteRT(Engine):
     def _offer(self, tap: Tap, site: Site, positions: np.ndarray, padded: np.ndarray) -> None:
         rows = padded[: len(positions)].reshape(len(positions), -1)
         tap(site, positions, rows, "float16" if rows.dtype == np.float16 else self._precision)
-
-
-def _precision(settings: Settings, accelerator: str) -> str:
-    asked = {settings[key] for key in ("precision", "dtype") if key in settings}
-    if len(asked) > 1 or "bfloat16" in asked:
-        raise Refusal(
-            "LiteRT computes in float32 or float16. Set precision to one of them, and leave out dtype."
-        )
-    return asked.pop() if asked else "float16" if accelerator == "gpu" else "float32"

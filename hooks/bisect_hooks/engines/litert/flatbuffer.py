@@ -94,11 +94,8 @@ def edited(model: Any, inline: bool, negated: Mapping[str, Mapping[str, int]]) -
         subgraph.tensors, subgraph.operators = list(subgraph.tensors), list(subgraph.operators)
         subgraph.outputs, signature.outputs = indices(subgraph.outputs), list(signature.outputs)
         for name, source in negated.get(signature.signatureKey.decode(), {}).items():
-            tensor, operator, entry = (
-                copy.copy(subgraph.tensors[source]),
-                schema.OperatorT(),
-                schema.TensorMapT(),
-            )
+            tensor = copy.copy(subgraph.tensors[source])
+            operator, entry = schema.OperatorT(), schema.TensorMapT()
             tensor.name = entry.name = name.encode()
             entry.tensorIndex = len(subgraph.tensors)
             operator.opcodeIndex = len(model.operatorCodes) - 1

@@ -106,12 +106,15 @@ class Session:
     def _buffers_of(self, graph: Graph) -> tuple[dict[str, Any], dict[str, Any]]:
         if graph.key not in self._buffers:
             names: Mapping[str, list[str]] = self.model.get_signature_list()[graph.key]
-            inputs, outputs = (
-                {name: create(graph.key, name) for name in names[side] if name not in self._cache}
-                for side, create in (
-                    ("inputs", self.model.create_input_buffer_by_name),
-                    ("outputs", self.model.create_output_buffer_by_name),
-                )
-            )
+            inputs = {
+                name: self.model.create_input_buffer_by_name(graph.key, name)
+                for name in names["inputs"]
+                if name not in self._cache
+            }
+            outputs = {
+                name: self.model.create_output_buffer_by_name(graph.key, name)
+                for name in names["outputs"]
+                if name not in self._cache
+            }
             self._buffers[graph.key] = inputs, outputs
         return self._buffers[graph.key]

@@ -14,7 +14,6 @@ INFO = EngineInfo(
             str,
             "The format of the arithmetic. Default: float32 on the CPU, float16 on the GPU.",
             ("float32", "float16"),
-            lossy=True,
         ),
         Setting(
             "inline_composites",

@@ -43,7 +43,8 @@ def read_weights(anatomy: Anatomy, layer: int | None, norm_offset: float, on_cpu
 
 def formats_of(anatomy: Anatomy, on_cpu: bool) -> dict[Place, tuple[str, str | None]]:
     """Of each matrix, without reading it: its format, and what its kernel rounds its input to."""
-    graph, found = anatomy.graph, dict[Place, tuple[str, str | None]]()
+    graph = anatomy.graph
+    found: dict[Place, tuple[str, str | None]] = {}
     with contextlib.suppress(Unfamiliar):
         found[None, "embed"] = _format(*embedding(anatomy)[:2]), None
     for place, linear in anatomy.linears.items():

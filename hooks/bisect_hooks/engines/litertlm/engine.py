@@ -17,19 +17,20 @@ from typing import Any
 
 import litert_lm
 
-from bisect_hooks.core.engine import Engine, Written, is_composite
+from bisect_hooks.core.engine import Engine, Written, is_composite, split_chat
 from bisect_hooks.core.errors import Refusal, if_it_crashes
 from bisect_hooks.core.releases import newer_than_tested
 from bisect_hooks.core.replies import Answer, ServerDescription
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, first_given
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch
 from bisect_hooks.engines.litert.bundles import mapped
+from bisect_hooks.engines.litert.precision import precision_of
 from bisect_hooks.engines.litertlm.answers import answer
 from bisect_hooks.engines.litertlm.formats import rounding_of_bundle
 from bisect_hooks.engines.litertlm.sessions import Sessions
 
-PACKAGE, NEWEST_TESTED = "litert-lm-api", "0.18.1"
+PACKAGE, NEWEST_TESTED = "litert-lm-api", "0.20.1"
 _CHECK_TEXT = "one two three four five"
 _CHECK_LIMIT = 0.25  # nats between a prefill and a decode: a lost or doubled token moves a score by several
 _TRY_LITERT = "To run the graph without LiteRT-LM, set engine=litert."
@@ -41,16 +42,13 @@ def load(settings: Settings) -> Engine:
 
 class LiteRTLM(Engine):
     def __init__(self, settings: Settings) -> None:
-        for key in settings:
-            if key in ("names", "tokenizer") or key.startswith("config."):
-                raise Refusal(
-                    f"LiteRT-LM takes everything from the bundle. Set {key} for the other side only."
-                )
+        if key := first_given(settings, "names", "tokenizer", "config."):
+            raise Refusal(f"LiteRT-LM takes everything from the bundle. Set {key} for the other side only.")
         self._path = Path(settings["model"])
         if mapped(self._path)[:8] != b"LITERTLM":
             raise Refusal(f"{self._path.name} is not a .litertlm bundle. {_TRY_LITERT}")
         self._backend = settings.get("backend", "cpu")
-        self._dtype = _dtype(settings, self._backend)
+        self._dtype = precision_of(settings, "activation_data_type", self._backend == "gpu")
         self._rounding = rounding_of_bundle(self._path, self._backend == "cpu", self._dtype)
         litert_lm.set_min_log_severity(litert_lm.LogSeverity.ERROR)
         arguments = {
@@ -139,17 +137,18 @@ class LiteRTLM(Engine):
 
     def _render(self, chat: Any) -> str:
         """As a conversation would: its own engine fills the template, from messages in its own form."""
-        messages, args = (
-            (chat["messages"], chat["template_args"]) if isinstance(chat, Mapping) else (chat, {})
-        )
-        args = dict(args)
+        messages, args = split_chat(chat)
         if args.pop("continue_final_message", False) or not args.pop("add_generation_prompt", True):
             raise Refusal("LiteRT-LM always starts a new turn of the model's. Give the prompt as text.")
         tools = [_Described(tool) for tool in args.pop("tools", None) or ()]
         with self._sessions.engine.create_conversation(
             messages=list(messages[:-1]), tools=tools, extra_context=args
         ) as conversation:
-            text = conversation.render_message_to_string(messages[-1])
+            try:
+                text = conversation.render_message_to_string(messages[-1])
+            except RuntimeError as error:  # 0.18.1 returns an empty text instead
+                print(error, file=sys.stderr)
+                text = ""
         if not text:
             raise Refusal(
                 "LiteRT-LM cannot fill the bundle's chat template; its log says why. It gives each content as a "
@@ -218,12 +217,3 @@ class _Described(litert_lm.Tool):
 
     def execute(self, param: Mapping[str, Any]) -> Any:
         raise NotImplementedError
-
-
-def _dtype(settings: Settings, backend: str) -> str:
-    asked = {settings[key] for key in ("activation_data_type", "dtype") if key in settings} - {"auto"}
-    if len(asked) > 1 or "bfloat16" in asked:
-        raise Refusal(
-            "LiteRT-LM computes in float32 or float16. Set activation_data_type, and leave out dtype."
-        )
-    return asked.pop() if asked else "float16" if backend == "gpu" else "float32"

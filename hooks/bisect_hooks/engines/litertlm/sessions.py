@@ -116,7 +116,8 @@ class Sessions:
         if not self.scoring_loses_a_token:
             return self.prefill_for(context)
         # With its last token twice, what is lost is the copy.
-        before, last = [] if context == self.start else self.prefill_for(context), self.spelling(context[-1:])
+        before = [] if context == self.start else self.prefill_for(context)
+        last = self.spelling(context[-1:])
         return None if before is None or last is None else [*before, last]
 
     def _replies(self, ask: Callable[[], T]) -> list[T]:

@@ -14,7 +14,6 @@ INFO = EngineInfo(
             str,
             "The format of the arithmetic. Default: float32 on the CPU, float16 on the GPU.",
             ("float32", "float16"),
-            lossy=True,
         ),
         Setting("max_num_tokens", int, "Positions in the KV cache. Default: the bundle's.", minimum=1),
         Setting(

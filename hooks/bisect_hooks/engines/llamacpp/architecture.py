@@ -80,7 +80,7 @@ def read_spec(file: GgufFile, metadata: Mapping[str, Any], vocab: int) -> Spec:
         activation="gelu_tanh" if kind.gemma or name == "gpt2" else "silu",
         gated=name != "gpt2",
         attn_softcap=(own.get("attn_logit_softcapping", 50.0) or None) if name == "gemma2" else None,
-        logit_softcap=own.get("final_logit_softcapping", 30.0 * (name == "gemma2")) or None,
+        logit_softcap=own.get("final_logit_softcapping", 30.0 if name == "gemma2" else None) or None,
         embed_scale=math.sqrt(hidden) if kind.gemma else 1.0,
         learned_positions="position_embd.weight" in tensors,
         tied="output.weight" not in tensors,
@@ -93,7 +93,7 @@ def _windows(kind: Architecture, own: Mapping[str, Any], count: int) -> list[int
     window = own.get("attention.sliding_window", kind.window) if kind.pattern else 0
     pattern = own.get("attention.sliding_window_pattern", kind.pattern)
     if not isinstance(pattern, list):
-        pattern = [not pattern or (index + 1) % pattern for index in range(count)]
+        pattern = [pattern == 0 or (index + 1) % pattern != 0 for index in range(count)]
     return [window if window and slides else None for slides in pattern[:count]]
 
 

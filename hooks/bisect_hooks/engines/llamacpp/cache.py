@@ -61,9 +61,9 @@ def read_cache(
         cursor = _Cursor(data[header:])
         try:
             entries = [
-                e
+                entry
                 for layers in _caches(spec)
-                for e in _entries(cursor, streams, rotations, layers, spec, types)
+                for entry in _entries(cursor, streams, rotations, layers, spec, types)
             ]
         except _Misread:
             continue
@@ -74,7 +74,8 @@ def read_cache(
 
 def _caches(spec: Spec) -> list[list[int]]:
     """Layers that slide have a second cache."""
-    full, sliding = ([i for i, x in enumerate(spec.layers) if bool(x.window) == s] for s in (False, True))
+    full = [index for index, layer in enumerate(spec.layers) if not layer.window]
+    sliding = [index for index, layer in enumerate(spec.layers) if layer.window]
     return [full, sliding] if sliding else [full]
 
 

@@ -7,7 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, composite_of, is_composite
+from bisect_hooks.core.engine import (
+    Composite,
+    Engine,
+    Tokenizer,
+    Written,
+    composite_of,
+    is_composite,
+    media_of,
+    not_taken,
+)
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.processed import Processed, digests_of
@@ -15,8 +24,7 @@ from bisect_hooks.core.releases import newer_than_tested
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.towers import offer_input
-from bisect_hooks.core.types import Description, Media, Note, Request, Tokens, Watch, Weight
-from bisect_hooks.core.wire import from_json
+from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.engines.llamacpp.generation import Generation
 from bisect_hooks.engines.llamacpp.graph import Graph
 from bisect_hooks.engines.llamacpp.library import Library
@@ -113,16 +121,17 @@ class LlamaCpp(Engine):
         return super().encode(prompt)
 
     def process(self, prompt: Composite, changes: Mapping[str, Any]) -> Processed | None:
+        if changes:  # libmtmd has no settings to change
+            return None
         chunks = self._chunks(prompt)
         pixels, count = pixels_of(chunks), sum(len(chunk.embeddings) for chunk in chunks)
-        made = Processed(
+        return Processed(
             (_NO_TOKEN,) * count,
             pixels,
             digests_of(pixels),
             placeholders=(_NO_TOKEN,),
             maker=f"libmtmd {self._library.version()}",
         )
-        return None if changes else made
 
     def weights(self, layer: int | None) -> Mapping[str, Weight]:
         model = self._model
@@ -145,12 +154,13 @@ class LlamaCpp(Engine):
     def _projector_for(self, prompt: Composite) -> Projector:
         if self._projector is None and any(each["kind"] == "image" for each in prompt["media"]):
             raise Refusal("llama.cpp needs a projector file for an image. Name it with mmproj=FILE.")
-        super().process(prompt, {})
+        if refusal := not_taken(self, prompt):
+            raise refusal
         assert self._projector is not None
         return self._projector
 
     def _chunks(self, prompt: Composite) -> list[Chunk]:
-        return self._projector_for(prompt).chunks([from_json(Media, each) for each in prompt["media"]])
+        return self._projector_for(prompt).chunks(media_of(prompt))
 
     def _images_of(self, request: Request, tap: Tap) -> dict[int, Chunk]:
         if not any(request.media) or (prompt := composite_of(request, 0)) is None:

@@ -11,12 +11,26 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal, if_it_crashes
+from bisect_hooks.core.files import require_no_lfs_pointer
 from bisect_hooks.engines.llamacpp.layouts import GgufInit
 from bisect_hooks.engines.llamacpp.library import Library
 from bisect_hooks.engines.llamacpp.naming import name_tensors
 from bisect_hooks.engines.llamacpp.splits import split_parts
 
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "u1 i1 u2 i2 u4 i4 f4 ? u8 i8 f8".split()))  # noqa: SIM905
+# numpy's type for each of GGUF's that is a number.
+_NUMBERS = {
+    0: "u1",
+    1: "i1",
+    2: "u2",
+    3: "i2",
+    4: "u4",
+    5: "i4",
+    6: "f4",
+    7: "?",
+    10: "u8",
+    11: "i8",
+    12: "f8",
+}
 _STRING, _ARRAY = 8, 9
 _AGAIN = "Download or convert it again."
 
@@ -102,8 +116,7 @@ def _check_start(path: Path) -> None:
             start = file.read(32)
     except OSError as error:
         raise Refusal(f"{path} cannot be read ({error.strerror}). {_AGAIN}") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise Refusal(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its folder.")
+    require_no_lfs_pointer(path, start)
     if not start.startswith(b"GGUF"):
         what = f"starts with {start[:8]!r}" if start else "is empty"
         raise Refusal(f"{path} is not a GGUF file: it {what}. {_AGAIN}")

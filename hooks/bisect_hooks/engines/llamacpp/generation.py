@@ -32,6 +32,9 @@ class Slot(NamedTuple):
     output: bool  # its logits are asked for
 
 
+_SEQUENCE, _POSITION, _, _OUTPUT = range(len(Slot._fields))  # the columns of an array of slots
+
+
 class Generation:
     def __init__(
         self, model: Model, context: int, graph: Graph, formats: Mapping[str, str], watch: Watch, tap: Tap
@@ -125,15 +128,18 @@ class Generation:
     ) -> None:
         slots = slots[tokens.start : tokens.stop]
         if reading.tensor in STATES:  # only what the step leaves behind
-            slots = slots[-1:][slots[-1:, 3] == 1]
+            last = slots[-1:]
+            slots = last[last[:, _OUTPUT] == 1]
         if len(values) != len(slots):  # after its attention, the last layer keeps only the rows with logits
-            slots = slots[slots[:, 3] == 1]
+            slots = slots[slots[:, _OUTPUT] == 1]
         if len(values) != len(slots):
             return
-        for sequence in np.unique(slots[:, 0]).tolist():
-            rows = slots[:, 0] == sequence
+        for sequence in np.unique(slots[:, _SEQUENCE]).tolist():
+            rows = slots[:, _SEQUENCE] == sequence
             at = site._replace(sequence=sequence, layer=reading.layer, tensor=reading.tensor)
-            self._tap(at, slots[rows, 1], values[rows], self._formats.get(reading.tensor, reading.format))
+            self._tap(
+                at, slots[rows, _POSITION], values[rows], self._formats.get(reading.tensor, reading.format)
+            )
 
     def _offer_cache(self, site: Site) -> None:
         model, spec = self._model, self._model.spec

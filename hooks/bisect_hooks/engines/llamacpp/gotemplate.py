@@ -150,7 +150,8 @@ def _assign(words: list[str], dot: Any, variables: ChainMap[str, Any]) -> Any:
     if words[1:2] not in ([":="], ["="]):
         return _evaluate(words, dot, variables)
     declared = (scope for scope in variables.maps if words[1] == "=" and words[0] in scope)
-    value = next(declared, variables)[words[0]] = _evaluate(words[2:], dot, variables)
+    value = _evaluate(words[2:], dot, variables)
+    next(declared, variables)[words[0]] = value
     return value
 
 
@@ -193,7 +194,12 @@ def _operand(term: list[str], dot: Any, variables: ChainMap[str, Any]) -> Any:
     if word[0] not in ").$":
         return _CONSTANTS[word] if word in _CONSTANTS else json.loads(word)
     start, *fields = word.split(".")
-    value = _evaluate(term[1:-1], dot, variables) if start == ")" else variables[start] if start else dot
+    if start == ")":
+        value = _evaluate(term[1:-1], dot, variables)
+    elif start:
+        value = variables[start]
+    else:
+        value = dot
     for name in filter(None, fields):
         value = value.get(name) if isinstance(value, Mapping) else value[name]
     return value

@@ -69,15 +69,35 @@ CONTEXT_LAYOUTS: tuple[Layout, ...] = (
     (*_SIZES, *_THREADS, *_KINDS, *_FLASH, *_ROPE, *_DEFRAG, *_CALLBACK, *_ABORT, *_FLAGS, *_UNIFIED),
     # b9222
     (
-        *(*_SIZES, *_RECURRENT, *_THREADS, *_CONTEXT_TYPE, *_KINDS, *_FLASH, *_ROPE, *_DEFRAG),
-        *(*_CALLBACK, *_ABORT, *_FLAGS, *_UNIFIED),
+        *_SIZES,
+        *_RECURRENT,
+        *_THREADS,
+        *_CONTEXT_TYPE,
+        *_KINDS,
+        *_FLASH,
+        *_ROPE,
+        *_DEFRAG,
+        *_CALLBACK,
+        *_ABORT,
+        *_FLAGS,
+        *_UNIFIED,
     ),
     # The build in llama-cpp-python 0.3.38
     (
-        *(*_SIZES, *_RECURRENT, *_fields(c_int32, n_outputs_max=0, n_outputs_max_per_seq=1), *_THREADS),
-        *(*_CONTEXT_TYPE, *_KINDS, *_FLASH, *_ROPE, *_CALLBACK),
-        *(*_fields(c_size_t, moe_cache_size=0), *_fields(c_float, moe_cache_cpu_share=0)),
-        *(*_ABORT, *_FLAGS, *_UNIFIED),
+        *_SIZES,
+        *_RECURRENT,
+        *_fields(c_int32, n_outputs_max=0, n_outputs_max_per_seq=1),
+        *_THREADS,
+        *_CONTEXT_TYPE,
+        *_KINDS,
+        *_FLASH,
+        *_ROPE,
+        *_CALLBACK,
+        *_fields(c_size_t, moe_cache_size=0),
+        *_fields(c_float, moe_cache_cpu_share=0),
+        *_ABORT,
+        *_FLAGS,
+        *_UNIFIED,
     ),
 )
 
@@ -95,7 +115,9 @@ MODEL_LAYOUTS: tuple[Layout, ...] = (
     (*_DEVICES, *_OVERRIDES, *_fields(c_uint8, use_mmap=1)),
     # The build in llama-cpp-python 0.3.38
     (
-        *(*_DEVICES, *_fields(c_int32, load_mode=(), lazy_mode=()), *_OVERRIDES),
+        *_DEVICES,
+        *_fields(c_int32, load_mode=(), lazy_mode=()),
+        *_OVERRIDES,
         *_fields(c_uint8, check_tensors=0, use_extra_bufts=1),
     ),
 )
@@ -131,16 +153,30 @@ class Tensor(ctypes.Structure):
 
 
 Tensor._fields_ = [
-    *(("type", c_int32), ("buffer", c_void_p), ("ne", c_int64 * 4), ("nb", c_size_t * 4), ("op", c_int32)),
-    *(("op_params", c_int32 * 16), ("flags", c_int32), ("src", POINTER(Tensor) * 10)),
-    *(("view_src", c_void_p), ("view_offs", c_size_t), ("data", c_void_p), ("name", c_char * 64)),
+    ("type", c_int32),
+    ("buffer", c_void_p),
+    ("ne", c_int64 * 4),
+    ("nb", c_size_t * 4),
+    ("op", c_int32),
+    ("op_params", c_int32 * 16),
+    ("flags", c_int32),
+    ("src", POINTER(Tensor) * 10),
+    ("view_src", c_void_p),
+    ("view_offs", c_size_t),
+    ("data", c_void_p),
+    ("name", c_char * 64),
 ]
 
 
 class Batch(ctypes.Structure):
     _fields_ = [
-        *(("n_tokens", c_int32), ("token", POINTER(c_int32)), ("embd", c_void_p), ("pos", POINTER(c_int32))),
-        *(("n_seq_id", POINTER(c_int32)), ("seq_id", POINTER(POINTER(c_int32))), ("logits", POINTER(c_int8))),
+        ("n_tokens", c_int32),
+        ("token", POINTER(c_int32)),
+        ("embd", c_void_p),
+        ("pos", POINTER(c_int32)),
+        ("n_seq_id", POINTER(c_int32)),
+        ("seq_id", POINTER(POINTER(c_int32))),
+        ("logits", POINTER(c_int8)),
     ]
 
 

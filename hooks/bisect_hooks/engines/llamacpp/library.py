@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -107,11 +107,10 @@ class Library:
         if_it_crashes(None)
         self.logger = _LOG(self._on_log)
         self.llama_log_set(self.logger, None)
-        if not self.ggml_backend_dev_count():  # a build whose backends are plug-ins
-            folder = Path(path).parent
-            for place in (folder, folder.parent / "bin", None):
-                if not self.ggml_backend_dev_count():
-                    self.ggml_backend_load_all_from_path(place and os.fsencode(place))
+        folder = Path(path).parent
+        for place in (folder, folder.parent / "bin", None):
+            if not self.ggml_backend_dev_count():  # a build whose backends are plug-ins
+                self.ggml_backend_load_all_from_path(place and os.fsencode(place))
         self.llama_backend_init()
 
     def __getattr__(self, name: str) -> Any:
@@ -148,9 +147,8 @@ class Library:
         """The first error that llama.cpp logged since the last call, without its functions' names."""
         first = self._errors[0] if self._errors else "it gave no reason"
         self._errors.clear()
-        return " ".join(re.sub(r"\b\w+_\w+: |error loading model[a-z ]*: ", "", first).split())[:300].rstrip(
-            "."
-        )
+        plain = re.sub(r"\b\w+_\w+: |error loading model[a-z ]*: ", "", first)
+        return " ".join(plain.split())[:300].rstrip(".")
 
     def _on_log(self, level: int, message: bytes, _: object) -> None:
         text = message.decode(errors="replace")
@@ -219,11 +217,19 @@ def _bind(path: str) -> dict[str, Any]:
         for name in ("ggml", "ggml-base"):
             with contextlib.suppress(OSError):
                 handles.append(ctypes.CDLL(str(Path(path).with_name(f"{name}.dll"))))
+    functions = typed_functions(handles, _FUNCTIONS)
+    for name, function in functions.items():
+        if function is None and name not in _OPTIONAL:
+            raise Refusal(f"{path} has no function {name}: it is no libllama, or too old. {_KNOWN}")
+    return functions
+
+
+def typed_functions(handles: Sequence[ctypes.CDLL], types: Mapping[str, tuple[Any, ...]]) -> dict[str, Any]:
+    """Each from the first library that has it, else None. `types` has its result, then its arguments."""
     functions = {}
-    for name, (result, *arguments) in _FUNCTIONS.items():
-        function = functions[name] = next((getattr(h, name) for h in handles if hasattr(h, name)), None)
+    for name, (result, *arguments) in types.items():
+        function = next((getattr(handle, name) for handle in handles if hasattr(handle, name)), None)
         if function is not None:
             function.restype, function.argtypes = result, arguments
-        elif name not in _OPTIONAL:
-            raise Refusal(f"{path} has no function {name}: it is no libllama, or too old. {_KNOWN}")
+        functions[name] = function
     return functions

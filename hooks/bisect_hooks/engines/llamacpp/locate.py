@@ -40,16 +40,10 @@ def files_of_build(library: str) -> list[Path]:
     """The library, ggml's beside it, and the programs by which it is found, whose links an upgrade moves."""
     path = Path(library)
     programs = map(Path, filter(None, map(shutil.which, _PROGRAMS)))
-    beside = (
-        [
-            path,
-            *path.parent.glob("*ggml*"),
-            *path.parent.glob("*mtmd*"),
-            *path.parent.parent.glob("bin/*ggml*"),
-        ]
-        if path.is_absolute()
-        else []
-    )
+    beside = []
+    if path.is_absolute():
+        folder = path.parent
+        beside = [path, *folder.glob("*ggml*"), *folder.glob("*mtmd*"), *folder.parent.glob("bin/*ggml*")]
     return [file for file in (*beside, *programs) if file.is_file() and os.access(file, os.R_OK)]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ from typing import Any
 import gguf
 
 from bisect_hooks.core.errors import Refusal, if_it_crashes
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, nearest_key
 from bisect_hooks.engines.llamacpp.architecture import read_spec
 from bisect_hooks.engines.llamacpp.file import GgufFile
 from bisect_hooks.engines.llamacpp.layouts import Override
@@ -30,7 +29,9 @@ _LARGEST = 2**31 - 1
 # Keys that llama.cpp reads though a file need not have them, with a value of the right type.
 _OPTIONAL_KEYS = {
     **dict.fromkeys(("rope.freq_base", "rope.freq_base_swa", "rope.scaling.factor"), 0.0),
-    **{"rope.scaling.type": "", "rope.scaling.original_context_length": 0, "attention.sliding_window": 0},
+    "rope.scaling.type": "",
+    "rope.scaling.original_context_length": 0,
+    "attention.sliding_window": 0,
 }
 _OVERRIDE_TYPES = (int, float, bool, str)  # in the order of their tags
 
@@ -101,25 +102,19 @@ class Model:
 
     def _configure(self, fields: Any, cells: int, sequences: int) -> None:
         settings = self._settings
-        fields.n_ctx, fields.n_seq_max, fields.kv_unified = (
-            cells + -cells % CELL_PADDING,
-            sequences,
-            sequences > 1,
-        )
+        fields.n_ctx = cells + -cells % CELL_PADDING
+        fields.n_seq_max, fields.kv_unified = sequences, sequences > 1
         for key in ("n_ctx", "n_batch", "n_ubatch", "swa_full"):
             setattr(fields, key, min(self.setting(key, getattr(fields, key)), _LARGEST))
         fields.n_threads_batch = fields.n_threads = self.threads
         fields.type_k, fields.type_v = map(type_number, self.cache_types)
         if "flash_attn" in settings:
-            setattr(
-                fields,
-                "flash_attn" if hasattr(fields, "flash_attn") else "flash_attn_type",
-                settings["flash_attn"],
-            )
+            name = "flash_attn" if hasattr(fields, "flash_attn") else "flash_attn_type"
+            setattr(fields, name, settings["flash_attn"])
         known = [name for name, type in fields._fields_ if type is not ctypes.c_void_p]
         for key, value in family(settings, "engine_args.").items():
             if key not in known:
-                nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+                nearest = nearest_key(key, known)
                 raise Refusal(f"llama_context_params has no {key} in this build. Did you mean {nearest}?")
             try:
                 setattr(fields, key, value)
@@ -138,7 +133,7 @@ def _changes(file: GgufFile, given: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in given.items():
         full = key if key in known else prefix + key
         if full not in known:
-            nearest = difflib.get_close_matches(key, [name.removeprefix(prefix) for name in known], 1, 0)[0]
+            nearest = nearest_key(key, [name.removeprefix(prefix) for name in known])
             raise Refusal(f"The GGUF's metadata has no key {key}. Did you mean config.{nearest}?")
         kind = type(known[full])
         changes[full] = value = float(value) if kind is float and type(value) is int else value
@@ -158,9 +153,9 @@ def _overrides(changes: Mapping[str, Any]) -> Any:
 
 
 def _explained(complaint: str) -> str:
-    if shapes := re.search(r"wrong shape; expected (\d+), (\d+)(?:, 1)*, got (\d+), (\d+)", complaint):
-        transposed = shapes.group(1, 2) == shapes.group(4, 3)
-        return f"{complaint}. {'It is transposed. ' * transposed}Convert the model again."
+    shapes = re.search(r"wrong shape; expected (\d+), (\d+)(?:, 1)*, got (\d+), (\d+)", complaint)
+    if shapes and shapes.group(1, 2) == shapes.group(4, 3):
+        return f"{complaint}. It is transposed. Convert the model again."
     if "unknown" in complaint:
         return f"{complaint}. Name a newer build with library=, or convert the model again."
     return f"{complaint}. Convert the model again."

@@ -122,11 +122,10 @@ def read_manifest(path: Path) -> OllamaModel | None:
         texts = {kind: blobs[kind].read_bytes().decode() for kind in small}
         messages, parameters = json.loads(texts.get("messages", "[]")), json.loads(texts.get("params", "{}"))
         messages = [{"role": turn["role"], "content": turn["content"]} for turn in messages]
-        renderer, parameters = (
-            json.loads(blob(manifest["config"]).read_bytes()).get("renderer"),
-            {**parameters},
-        )
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        renderer = json.loads(blob(manifest["config"]).read_bytes()).get("renderer")
+        if not isinstance(parameters, dict):
+            raise ValueError("its parameters are no table")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Refusal(f"Ollama's manifest {path} cannot be followed ({error!s:.200}). {_AGAIN}") from None
     if "model" not in blobs:
         raise Refusal(
@@ -168,6 +167,5 @@ def _turn_by_turn(template: GoTemplate, turns: list[dict[str, str]]) -> str:
 
 
 def _exchange(template: GoTemplate, exchange: dict[str, str], last_field: str | None) -> str:
-    return template.render(exchange, last_field) + (
-        "" if template.mentions("Response") else exchange["Response"]
-    )
+    text = template.render(exchange, last_field)
+    return text if template.mentions("Response") else text + exchange["Response"]

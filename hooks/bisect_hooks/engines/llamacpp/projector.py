@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from bisect_hooks.core.types import Media, Tokens
 from bisect_hooks.engines.llamacpp.file import GgufFile
 from bisect_hooks.engines.llamacpp.graph import CALLBACK
 from bisect_hooks.engines.llamacpp.layouts import Layout, Params, overlay
-from bisect_hooks.engines.llamacpp.library import Library
+from bisect_hooks.engines.llamacpp.library import Library, typed_functions
 from bisect_hooks.engines.llamacpp.model import Model
 from bisect_hooks.engines.llamacpp.numbers import format_of
 from bisect_hooks.media.files import image_of
@@ -57,6 +58,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "mtmd_get_output_embd": (POINTER(c_float), c_void_p),
     "llama_model_n_embd_inp": (c_int32, c_void_p),
 }
+_KEPT_PROMPTS = 8  # whose images stay encoded: every pass needs them, and the tower is most of the cost
 _IMAGE = 1  # a chunk's type
 _PIXELS = b"inp_raw"  # the node
 # After the text, some builds expect its length, and others two flags. This length reads as flags that suit us.
@@ -90,7 +92,7 @@ class Projector:
         self.format = coarsest(["float16", *(format_of(stored.type) for stored in file.tensors.values())])
         self._library, self._mtmd = library, _bind(library.path)
         self._pixels: list[np.ndarray] = []
-        self._last: tuple[Sequence[Media], list[Chunk]] | None = None
+        self._chunks_of = functools.lru_cache(_KEPT_PROMPTS)(self._encode_all)
         self._callback = CALLBACK(self._on_node)
         self._mtmd.mtmd_log_set(library.logger, None)
         params = self._mtmd.mtmd_context_params_default()
@@ -119,12 +121,14 @@ class Projector:
                 "The llamacpp engine cannot follow an image in this model: its projector reads none, or gives "
                 "its tokens positions on several axes. Give a text alone."
             )
-        if self._last is None or self._last[0] != media:
-            images = [image_of(each) for each in media]
-            if_it_crashes("libmtmd crashed on the image. Check the projector file's metadata.")
-            self._last = media, [chunk for image in images for chunk in self._encode(image)]
-            if_it_crashes(None)
-        return self._last[1]
+        return self._chunks_of(tuple(media))
+
+    def _encode_all(self, media: tuple[Media, ...]) -> list[Chunk]:
+        images = [image_of(each) for each in media]
+        if_it_crashes("libmtmd crashed on the image. Check the projector file's metadata.")
+        chunks = [chunk for image in images for chunk in self._encode(image)]
+        if_it_crashes(None)
+        return chunks
 
     def _encode(self, image: Any) -> list[Chunk]:
         mtmd = self._mtmd
@@ -202,11 +206,7 @@ def _bind(llama: str) -> Any:
         raise Refusal(
             f"There is no libmtmd beside {llama}, and mmproj needs it. Build llama.cpp with its tools."
         ) from None
-    bound = SimpleNamespace()
-    for key, (result, *arguments) in _FUNCTIONS.items():
-        function = next((getattr(handle, key) for handle in handles if hasattr(handle, key)), None)
-        if function is None:
-            raise Refusal(f"The libmtmd beside {llama} has no function {key}. {_KNOWN}")
-        function.restype, function.argtypes = result, arguments
-        setattr(bound, key, function)
-    return bound
+    functions = typed_functions(handles, _FUNCTIONS)
+    if missing := [key for key, function in functions.items() if function is None]:
+        raise Refusal(f"The libmtmd beside {llama} has no function {missing[0]}. {_KNOWN}")
+    return SimpleNamespace(**functions)

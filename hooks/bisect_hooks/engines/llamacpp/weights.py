@@ -12,6 +12,7 @@ from bisect_hooks.core.formats import widen
 from bisect_hooks.core.names import NORMS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Operation, Weight
+from bisect_hooks.decoder.rope import halves_from_neighbours
 from bisect_hooks.engines.llamacpp.architecture import ARCHITECTURES
 from bisect_hooks.engines.llamacpp.file import GgufFile
 from bisect_hooks.engines.llamacpp.naming import Name
@@ -72,8 +73,7 @@ class Conventions:
         q, kv = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         for name, part in zip(parts, np.split(values, [q, q + kv] if tensor == "qkv" else len(parts), axis)):
             if self._interleaved and name in ("q", "k", "q_rope", "k_rope", "k_cache"):
-                order = np.arange(part.shape[axis]).reshape(-1, spec.head_dim // 2, 2).swapaxes(1, 2)
-                part = part.take(order.ravel(), axis)
+                part = part.take(halves_from_neighbours(part.shape[axis], spec.head_dim), axis)
             yield name, part
 
 

@@ -24,8 +24,15 @@ _LLAMA3_SCALING: dict[str, Any] = {
 }
 # Keys that change the computation or the layout of weights in a way that we cannot undo.
 _NOT_UNDONE = (
-    *("quantization", "fused_qkv", "fused_mlp", "use_mrope", "use_untrainable_positional_embedding"),
-    *("attention_bias", "mlp_bias", "attention_sink", "moba"),
+    "quantization",
+    "fused_qkv",
+    "fused_mlp",
+    "use_mrope",
+    "use_untrainable_positional_embedding",
+    "attention_bias",
+    "mlp_bias",
+    "attention_sink",
+    "moba",
 )
 
 

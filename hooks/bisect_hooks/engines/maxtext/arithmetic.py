@@ -6,21 +6,20 @@ from collections.abc import Iterator, Mapping
 
 import jax
 
+from bisect_hooks.core.arithmetic import JAX_DEFAULT_MATMUL
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.types import Note
 from bisect_hooks.engines.maxtext.architecture import word
 from bisect_hooks.engines.maxtext.layout import Layout
 
-_DEFAULT_MATMUL = {"tpu": "bfloat16", "gpu": "tf32"}
-
 
 def matmul_format(platform: str, precision: str = "default") -> str:
     """What products round float32 inputs to. JAX has several words for each precision."""
     level = jax.lax.Precision(precision)
-    if platform not in _DEFAULT_MATMUL or level == jax.lax.Precision.HIGHEST:
+    if platform not in JAX_DEFAULT_MATMUL or level == jax.lax.Precision.HIGHEST:
         return "float32"
-    return _DEFAULT_MATMUL[platform] if level == jax.lax.Precision.DEFAULT else "tf32"
+    return JAX_DEFAULT_MATMUL[platform] if level == jax.lax.Precision.DEFAULT else "tf32"
 
 
 def tensor_formats(layout: Layout, platform: str) -> dict[str, str]:

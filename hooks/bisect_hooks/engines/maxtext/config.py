@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import importlib.util
 import math
 import os
@@ -15,7 +14,7 @@ import jax
 from omegaconf import OmegaConf
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.settings import COMMON, Settings, family
+from bisect_hooks.core.settings import COMMON, Settings, family, nearest_key
 
 Keys = Mapping[str, Any]
 
@@ -81,7 +80,7 @@ def initialize(file: Path, keys: Keys) -> Any:
     known = types.MaxTextConfig.model_fields
     for key in keys:
         if key.partition(".")[0] not in known:
-            nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+            nearest = nearest_key(key, known)
             raise Refusal(f"MaxText has no setting {key}. Did you mean {nearest}?")
     chosen = {**_LOCAL, **keys, "decode_sampling_strategy": "greedy"}
     if "hardware" not in chosen and chosen["skip_jax_distributed_system"]:

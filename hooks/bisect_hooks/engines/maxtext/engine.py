@@ -13,7 +13,7 @@ import jax
 from bisect_hooks.core.arithmetic import approximation_on
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, tokenizer_path
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.decoder.checkpoint import Checkpoint
@@ -80,7 +80,7 @@ class MaxText(Engine):
         if "tokenizer" not in settings and written.get("tokenizer_path"):
             return named_tokenizer(self._config.tokenizer_path, self._config.add_bos)
         if "tokenizer" in settings or checkpoint:
-            return load_tokenizer(Path(settings.get("tokenizer", settings["model"])))
+            return load_tokenizer(tokenizer_path(settings))
         return None
 
     def _describe(self, checkpoint: Checkpoint | None, keys: config.Keys) -> Description:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.names import CACHES, in_order
+from bisect_hooks.core.names import in_order
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site, Tokens, Watch
 from bisect_hooks.engines.maxtext.cache import CacheReader, bucket
@@ -97,7 +97,7 @@ class Series:
                 )
 
     def _offer_caches(self, site: Site, prompt: int) -> None:
-        if self._watch.tensors is None or set(CACHES) & set(self._watch.tensors):
+        if self._watch.wants_a_cache:
             for layer, name, positions, rows in self._caches.read(
                 self._state["cache"], site.sequence, prompt, site.step
             ):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.decoder.rope import halves_from_neighbours
 from bisect_hooks.engines.maxtext.architecture import GEMMA, GEMMA_BLOCK, interleaves
 
 Path = tuple[str, ...]
@@ -73,7 +74,7 @@ class Layout:
         """For each of our channels, MaxText's. None where they are the same."""
         if name not in _ROTATED or not interleaves(self.config.get_keys()):
             return None
-        return np.arange(width).reshape(-1, self.spec.head_dim // 2, 2).swapaxes(1, 2).reshape(-1)
+        return halves_from_neighbours(width, self.spec.head_dim)
 
     def ours(self, name: str, rows: np.ndarray) -> np.ndarray:
         """A tensor's rows [row, channel], with MaxText's conventions undone."""

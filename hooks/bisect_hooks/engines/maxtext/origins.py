@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 from bisect_hooks.core.names import CACHES, NORMS, label
+from bisect_hooks.core.source import source_of
 from bisect_hooks.core.types import Origin
 from bisect_hooks.engines.maxtext.layout import OUTSIDE, Layout, Path
 
@@ -19,7 +19,9 @@ def origins(layout: Layout) -> dict[str, Origin]:
     from maxtext.layers.normalizations import RMSNorm
 
     def maker(name: str) -> Any:
-        return (RMSNorm if name in NORMS else Embed if name == "embed" else DenseGeneral).__call__
+        if name in NORMS:
+            return RMSNorm.__call__
+        return Embed.__call__ if name == "embed" else DenseGeneral.__call__
 
     within: dict[str, tuple[Path, Any]] = {
         **{name: (path, maker(name)) for name, path in layout.modules.items()},
@@ -31,17 +33,12 @@ def origins(layout: Layout) -> dict[str, Origin]:
         "act": (("mlp",), MlpBlock.__call__),
         "out": ((), None),
     }
-    found = {name: Origin("/".join(path), _source(maker(name))) for name, path in OUTSIDE.items()}
+    found = {name: Origin("/".join(path), source_of(maker(name))) for name, path in OUTSIDE.items()}
     if layout.spec.tied:
         found["logits"] = Origin(found["embed"].name)
     for layer in range(len(layout.spec.layers)):
         prefix, index = layout.place(layer)
         suffix = "" if index is None else f"[{index}]"
         for name, (path, code) in within.items():
-            found[label(layer, name)] = Origin("/".join(prefix + path) + suffix, code and _source(code))
+            found[label(layer, name)] = Origin("/".join(prefix + path) + suffix, code and source_of(code))
     return found
-
-
-def _source(function: Any) -> str:
-    code = inspect.unwrap(function).__code__
-    return f"{code.co_filename}:{code.co_firstlineno}"

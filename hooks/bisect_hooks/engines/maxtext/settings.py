@@ -30,7 +30,7 @@ INFO = EngineInfo(
         Setting("max_prefill_predict_length", int, "Every prompt is padded to this length.", minimum=1),
         Setting("max_target_length", int, "Slots for the padded prompt and the new tokens.", minimum=2),
         Setting("scan_layers", bool, "Run the layers as one compiled loop."),
-        Setting("quantize_kvcache", bool, "Quantise the KV cache, as kv_quant_dtype says.", lossy=True),
+        Setting("quantize_kvcache", bool, "Quantise the KV cache, as kv_quant_dtype says."),
         Setting("load_parameters_path", str, "An Orbax checkpoint, such as FOLDER/0/items.", path=True),
         Setting("hardware", str, "cpu, gpu or tpu. Default: what JAX finds."),
     ),

@@ -19,13 +19,12 @@ def named_tokenizer(name: str, add_bos: bool) -> Tokenizer | None:
     """`name` is a `tokenizer_path`: a path, a file among MaxText's assets, or a hub id."""
     given = Path(name).expanduser()
     bundled = package() / "assets" / "tokenizers" / given.name
-    path = (
-        given
-        if given.exists()
-        else bundled
-        if "assets" in given.parts and bundled.exists()
-        else _on_hub(name)
-    )
+    if given.exists():
+        path = given
+    elif "assets" in given.parts and bundled.exists():
+        path = bundled
+    else:
+        path = _on_hub(name)
     if path.suffix == ".tiktoken":
         from maxtext.input_pipeline.tokenizer import TikTokenTokenizer
 

@@ -68,13 +68,16 @@ def _leaves(layout: Layout, layer: int | None) -> dict[str, tuple[Path, int | No
     """By our name: the parameter's path, and the layer's index on its scanned axis."""
     prefix, index = ((), None) if layer is None else layout.place(layer)
     return {
-        name: (
-            (*prefix, *module, "scale" if name in NORMS else "embedding" if name == "embed" else "kernel"),
-            index,
-        )
+        name: ((*prefix, *module, _parameter(name)), index)
         for name, module in (OUTSIDE if layer is None else layout.modules).items()
         if not (name == "logits" and layout.spec.tied)
     }
+
+
+def _parameter(name: str) -> str:
+    if name in NORMS:
+        return "scale"
+    return "embedding" if name == "embed" else "kernel"
 
 
 def _converted(layout: Layout, name: str, values: np.ndarray) -> np.ndarray:
@@ -98,9 +101,8 @@ def _restored(layout: Layout, name: str, values: np.ndarray) -> np.ndarray:
     elif name == "embed":
         values = values / np.float32(spec.embed_scale)
     elif name == "logits" and spec.tied:
-        values = values / np.float32(
-            math.sqrt(spec.hidden) if layout.config.normalize_embedding_logits else 1
-        )
+        if layout.config.normalize_embedding_logits:
+            values = values / np.float32(math.sqrt(spec.hidden))
     else:
         matrix = values.reshape(-1, spec.hidden) if name == "attn_out" else values.reshape(len(values), -1)
         values = matrix.T / np.float32(layout.fold(name))

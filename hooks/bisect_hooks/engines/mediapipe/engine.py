@@ -13,10 +13,10 @@ import numpy as np
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import NORMS
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import Settings, first_given
 from bisect_hooks.core.tap import HOST, Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
-from bisect_hooks.decoder.quantize import Quantized
+from bisect_hooks.decoder.quantize import Quantized, packed
 from bisect_hooks.engines.jax.network import Formats
 from bisect_hooks.engines.jax.passes import Generation, Model
 from bisect_hooks.engines.mediapipe.store import Matrix, Store
@@ -31,9 +31,8 @@ def load(settings: Settings) -> Engine:
 
 class MediaPipe(Engine):
     def __init__(self, settings: Settings) -> None:
-        for key in settings:
-            if key == "names" or key.startswith(("config.", "engine_args.")):
-                raise Refusal(f"The mediapipe engine has no use for {key}. Set it for the other side only.")
+        if key := first_given(settings, "names", "config.", "engine_args."):
+            raise Refusal(f"The mediapipe engine has no use for {key}. Set it for the other side only.")
         store = self._store = Store(Path(settings["model"]))
         self._tokenizer = (
             load_tokenizer(Path(settings["tokenizer"])) if "tokenizer" in settings else store.tokenizer
@@ -96,8 +95,5 @@ class MediaPipe(Engine):
 
 
 def _quantized(matrix: Matrix) -> Quantized:
-    codes = matrix.codes[:, None]
-    if matrix.bits == 4:
-        low, high = np.split((codes + 8).view(np.uint8), 2, axis=-1)
-        codes = low | high << 4
-    return Quantized(codes, matrix.scales[:, None, None], matrix.bits, matrix.codes.shape[1])
+    """Each row is one group."""
+    return packed(matrix.codes[:, None], matrix.scales[:, None, None], matrix.bits, matrix.codes.shape[1])

@@ -21,8 +21,12 @@ from bisect_hooks.engines.litert.flatbuffer import DAMAGE, damaged, is_weight_st
 _BITS = {schema.TensorType.INT8: 8, schema.TensorType.INT4: 4}
 _TILE = 4  # a GPU file holds [in / 4, out / 4, 4 in, 4 out]
 _SIZES = {  # by their field in TransformerParameters
-    **{3: "hidden_size", 4: "intermediate_size", 5: "head_dim", 6: "num_attention_heads"},
-    **{7: "num_hidden_layers", 9: "num_key_value_heads"},
+    3: "hidden_size",
+    4: "intermediate_size",
+    5: "head_dim",
+    6: "num_attention_heads",
+    7: "num_hidden_layers",
+    9: "num_key_value_heads",
 }
 # MediaPipe's C++ has these, not the file.
 _GEMMA = {"model_type": "gemma", "hidden_act": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "rope_theta": 1e4}

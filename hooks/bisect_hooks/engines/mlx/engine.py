@@ -5,13 +5,11 @@ mlx-lm prefills all but the last token, in chunks, and then runs that token alon
 
 from __future__ import annotations
 
-import difflib
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -25,8 +23,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from bisect_hooks.core.arithmetic import measured_matmul
 from bisect_hooks.core.engine import Engine, Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.model_files import token_ids
 from bisect_hooks.core.names import CACHES
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, nearest_key, tokenizer_path
+from bisect_hooks.core.source import source_of
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Rows, Site, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function, patched
@@ -41,7 +41,8 @@ from bisect_hooks.engines.mlx.cache import (
 )
 from bisect_hooks.engines.mlx.hooks import Watcher
 from bisect_hooks.engines.mlx.layout import find_layout, operations_of
-from bisect_hooks.engines.mlx.loading import LIBRARY, Wrapped, load_model, open_tokenizer, spec_of
+from bisect_hooks.engines.mlx.loading import LIBRARY, load_model, spec_of
+from bisect_hooks.engines.mlx.tokenizer import Wrapped, open_tokenizer
 from bisect_hooks.engines.mlx.weights import read_weights
 from bisect_hooks.modules.places import origins
 
@@ -66,7 +67,7 @@ def _loop_options(settings: Settings) -> dict[str, Any]:
     known = {k: p.default for k, p in inspect.signature(generate_step).parameters.items() if k not in _OURS}
     given = {key: settings[key] for key in _LOOP_KEYS if key in settings} | family(settings, "engine_args.")
     for key in given.keys() - known.keys():
-        nearest = difflib.get_close_matches(key, known, 1, 0)[0]
+        nearest = nearest_key(key, known)
         raise Refusal(f"The generation loop of {LIBRARY} takes no {key} from you. Did you mean {nearest}?")
     return {key: known[key] for key in _LOOP_KEYS} | given
 
@@ -103,7 +104,7 @@ class MlxEngine(Engine):
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        path = Path(self._settings.get("tokenizer", self._settings["model"]))
+        path = tokenizer_path(self._settings)
         return open_tokenizer(path, self._settings.get("trust_remote_code", False), self._stop)
 
     def _new_cache(self) -> list[Any]:
@@ -125,9 +126,8 @@ class MlxEngine(Engine):
             newest, layers = np.array([len(prompt) - 1 + len(chosen)]), self._model.layers
             in_order = dict(enumerate(caches)) if len(caches) == len(layers) else {}
             for layer, cache in (watcher.caches if hooked else in_order).items():
-                if any(watch.wants(layer, name) for name in CACHES) and (
-                    not hooked or layer in watcher.writers
-                ):
+                is_written = not hooked or layer in watcher.writers
+                if is_written and any(watch.wants(layer, name) for name in CACHES):
                     for entry in read_cache(by_position(cache)):
                         offer(layer, *entry)
                 for name, row in read_state(cache, layers[layer]) if hooked else ():
@@ -137,7 +137,8 @@ class MlxEngine(Engine):
 
         def choose(logprobs: Any) -> Any:
             chosen.append(mx.argmax(logprobs, axis=-1).item())
-            return mx.array([(request.forced[sequence] if request.forced else chosen)[len(chosen) - 1]])
+            step = len(chosen) - 1
+            return mx.array([request.forced[sequence][step] if request.forced else chosen[step]])
 
         hooked, watcher = tap.replaces or not watch.blind, Watcher(self._spec, offer, self._every_module)
         with watcher.watching(self._modules, self._places) if hooked else nullcontext():
@@ -167,13 +168,14 @@ class MlxEngine(Engine):
         with suppress(Refusal):  # it is raised again where text is needed
             if isinstance(self._tokenizer, Wrapped):
                 return self._tokenizer.stop_ids or None
-        return (self._stop,) if isinstance(self._stop, int) else tuple(self._stop or ()) or None
+        return token_ids(self._stop) or None
 
     def _describe(self) -> Description:
         floats = [p for _, p in tree_flatten(self._model.parameters()) if mx.issubdtype(p.dtype, mx.floating)]
         dtype, options = format_of(max(floats, key=lambda p: p.size).dtype), self._options
         borders = {"chunk": options["prefill_step_size"], "rotation": options["max_kv_size"]}
-        borders["cache_quantization"] = options["kv_bits"] and options["quantized_kv_start"]
+        if options["kv_bits"]:
+            borders["cache_quantization"] = options["quantized_kv_start"]
         return Description(
             engine="mlx",
             spec=self._spec,
@@ -208,10 +210,7 @@ class MlxEngine(Engine):
 
 def _source(module: Any) -> str | None:
     """MLX's own layers say nothing of a model."""
-    code = getattr(type(module).__call__, "__code__", None)
-    if code is None or type(module).__module__.startswith("mlx."):
-        return None
-    return f"{code.co_filename}:{code.co_firstlineno}"
+    return None if type(module).__module__.startswith("mlx.") else source_of(type(module).__call__)
 
 
 def _matmul_format() -> str:

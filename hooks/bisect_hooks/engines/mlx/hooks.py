@@ -156,9 +156,8 @@ class Watcher:
             return array  # the module has another use in this pass, as an absorbed projection has
         rows = self._offer(layer, tensor, self._positions, flat)
         if rows is not None:
-            flat[mx.array(rows.positions - self._positions[0])] = mx.array(widen(rows.values)).astype(
-                flat.dtype
-            )
+            given = mx.array(widen(rows.values)).astype(flat.dtype)
+            flat[mx.array(rows.positions - self._positions[0])] = given
             heads = flat.reshape(1, count, -1, array.shape[-1]).transpose(0, 2, 1, 3)
             array = heads if heads_first else flat.reshape(array.shape)
         self._flat.append(flat)

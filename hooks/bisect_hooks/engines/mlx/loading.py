@@ -1,9 +1,9 @@
-"""Loads a model and its tokenizer as mlx-lm does, and reads what its config means."""
+"""Loads a model as mlx-lm does, and reads what its config means."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,11 @@ import mlx_lm
 from mlx.utils import tree_map_with_path
 from mlx_lm import utils
 
-from bisect_hooks.core.engine import Tokenizer
 from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.files import read_json, require_no_bom
 from bisect_hooks.core.settings import Settings, family
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.decoder.checkpoint import read_json, require_no_bom
 from bisect_hooks.decoder.config import override, read_dequantized_spec
-from bisect_hooks.text import load_tokenizer
-from bisect_hooks.text.auto import Auto, has_vocabulary
 
 LIBRARY = f"mlx-lm {mlx_lm.__version__}"
 
@@ -91,28 +88,3 @@ def spec_of(config: Mapping[str, Any]) -> Spec | None:
         replace(layer, rope=layer.rope and replace(layer.rope, interleaved=True)) for layer in spec.layers
     )
     return replace(spec, layers=tuple(layers))
-
-
-def open_tokenizer(path: Path, remote_code: bool, stop: int | list[int] | None) -> Tokenizer | None:
-    if path.is_file():
-        return load_tokenizer(path)
-    if not has_vocabulary(path):
-        return None
-    try:
-        return Wrapped(utils.load_tokenizer(path, {"trust_remote_code": remote_code}, eos_token_ids=stop))
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise Refusal(
-            f"{LIBRARY} cannot load the tokenizer in {path}: {first_line(error)}. "
-            "Name another with -s tokenizer=PATH."
-        ) from error
-
-
-class Wrapped(Auto):
-    def __init__(self, wrapper: Any) -> None:
-        super().__init__(wrapper._tokenizer, wrapper.apply_chat_template)
-        self.stop_ids = tuple(sorted(wrapper.eos_token_ids - {None}))
-
-    def encode(self, text: str) -> Sequence[int]:
-        """mlx-lm adds no start token to a prompt that begins with one."""
-        start = self._tokenizer.bos_token
-        return self._tokenizer.encode(text, add_special_tokens=start is None or not text.startswith(start))

@@ -28,6 +28,7 @@ _PROPERTIES = {
     "threads": "INFERENCE_NUM_THREADS",
     "execution_mode": "EXECUTION_MODE_HINT",
 }
+_WHOLE_ROW = 2**20  # a group of at least this many channels stands for all of a row
 _WHERE_IT_WAS_RAISED = re.compile(r"Exception from |Check '.*' failed at ")
 
 
@@ -38,18 +39,9 @@ def load(settings: Settings) -> Engine:
 class OpenVINO:
     def __init__(self, settings: Settings) -> None:
         self.path = graph_file(Path(settings["model"]), (".xml", ".onnx"))
-        self._core, self._device = openvino.Core(), settings.get("device", "cpu").upper()
-        if not re.fullmatch(r"(CPU|GPU|NPU)(\.\d+)?", self._device) or not any(
-            each.startswith(self._device) for each in self._core.available_devices
-        ):
-            devices = ", ".join(self._core.available_devices)
-            raise Refusal(f"OpenVINO has no device {self._device} here. Set device to one of {devices}.")
-        self._properties = {
-            name: _TYPES.get(settings[key]) or str(settings[key]).upper()
-            for key, name in _PROPERTIES.items()
-            if key in settings
-        }
-        self._properties |= {name: _as_text(value) for name, value in family(settings, "properties.").items()}
+        self._core = openvino.Core()
+        self._device = _device(settings.get("device", "cpu").upper(), self._core.available_devices)
+        self._properties = _properties(settings)
         self._asked_dtype = settings.get("dtype")
         self._ir: IntermediateRepresentation | None = None
         if self.path.suffix.lower() == ".onnx":
@@ -62,9 +54,8 @@ class OpenVINO:
             self._ir = IntermediateRepresentation(self._read())
             self.graph = self._ir.graph
         self._untouched: Any = self._compile(self._read())
-        self._chosen = self._what_it_chose(self._untouched)
-        group = self._chosen.get("DYNAMIC_QUANTIZATION_GROUP_SIZE", 0)
-        self.input_format = f"int8/{group if group < 2**20 else 'row'}" if group else None
+        self._chosen = _what_it_chose(self._untouched)
+        self.input_format = self._input_format()
         self.cache_format = self._cache_format() if self.graph.states else None
 
     def describe(self) -> Description:
@@ -86,8 +77,11 @@ class OpenVINO:
         )
 
     def open(self, tensors: Sequence[str]) -> OpenVINOSession:
-        compiled, self._untouched = (None, self._untouched) if tensors else (self._untouched, None)
-        return OpenVINOSession(compiled or self._compile(self._showing(tensors) if tensors else self._read()))
+        if tensors:
+            return OpenVINOSession(self._compile(self._showing(tensors)))
+        compiled = self._untouched or self._compile(self._read())
+        self._untouched = None  # so that it is freed with its session
+        return OpenVINOSession(compiled)
 
     def _showing(self, tensors: Sequence[str]) -> Any:
         if self._ir:
@@ -106,12 +100,11 @@ class OpenVINO:
         with _refusing("compile the graph"):
             return self._core.compile_model(model, self._device, self._properties)
 
-    @staticmethod
-    def _what_it_chose(compiled: Any) -> dict[str, Any]:
-        wanted = ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
-        known = compiled.get_property("SUPPORTED_PROPERTIES")
-        found = {name: compiled.get_property(name) for name in wanted if name in known}
-        return {k: v.get_type_name() if isinstance(v, openvino.Type) else v for k, v in found.items()}
+    def _input_format(self) -> str | None:
+        group = self._chosen.get("DYNAMIC_QUANTIZATION_GROUP_SIZE")
+        if not group:
+            return None
+        return "int8/row" if group >= _WHOLE_ROW else f"int8/{group}"
 
     def _cache_format(self) -> str:
         kind = self._chosen.get("KV_CACHE_PRECISION", "")
@@ -142,6 +135,29 @@ class OpenVINOSession:
 
     def reset(self) -> None:
         self._request.reset_state()
+
+
+def _device(asked: str, available: Sequence[str]) -> str:
+    is_one_device = re.fullmatch(r"(CPU|GPU|NPU)(\.\d+)?", asked)  # and not AUTO, or several
+    if not is_one_device or not any(each.startswith(asked) for each in available):
+        raise Refusal(f"OpenVINO has no device {asked} here. Set device to one of {', '.join(available)}.")
+    return asked
+
+
+def _properties(settings: Settings) -> dict[str, str]:
+    ours = {
+        name: _TYPES.get(settings[key]) or str(settings[key]).upper()
+        for key, name in _PROPERTIES.items()
+        if key in settings
+    }
+    return ours | {name: _as_text(value) for name, value in family(settings, "properties.").items()}
+
+
+def _what_it_chose(compiled: Any) -> dict[str, Any]:
+    wanted = ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
+    known = compiled.get_property("SUPPORTED_PROPERTIES")
+    found = {name: compiled.get_property(name) for name in wanted if name in known}
+    return {k: v.get_type_name() if isinstance(v, openvino.Type) else v for k, v in found.items()}
 
 
 def _copy(tensor: Any) -> np.ndarray:

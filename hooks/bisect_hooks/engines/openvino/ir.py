@@ -12,7 +12,7 @@ import numpy as np
 
 from bisect_hooks.core.formats import FLOATS, coarsest
 from bisect_hooks.engines.exported.constants import INTEGERS, Constant
-from bisect_hooks.engines.exported.graph import Graph, Node, Port, fold
+from bisect_hooks.engines.exported.graph import Graph, Node, Port, fold, scope_in_name
 
 FORMATS = {
     "f64": "float32",
@@ -52,10 +52,9 @@ class IntermediateRepresentation:
     def _read(self) -> Graph:
         for port in (*self._model.inputs, *(result.input_value(0) for result in self._model.get_results())):
             if names := port.get_names():
-                self._names[_key(port)] = min(
-                    names, key=lambda name: (name.isdecimal(), name != "logits", name)
-                )
-        nodes, constants, formats = [], dict[str, Constant](), []
+                self._names[_key(port)] = _best_of(names)
+        constants: dict[str, Constant] = {}
+        nodes, formats = [], []
         for operator in self._model.get_ordered_ops():
             outputs = tuple(map(self._name, operator.outputs()))
             if operator.get_type_name() == "Constant":
@@ -69,7 +68,7 @@ class IntermediateRepresentation:
             elif node.kind not in ("Parameter", "Result"):
                 nodes.append(node)
             if node.kind == "MatMul":
-                formats.append(FORMATS.get(operator.get_output_element_type(0).get_type_name(), INTEGERS))
+                formats.append(_format_of(operator))
         return Graph(
             nodes,
             constants,
@@ -89,6 +88,15 @@ def _key(output: Any) -> tuple[int, int]:
     return output.get_node().get_instance_id(), output.get_index()
 
 
+def _best_of(names: Collection[str]) -> str:
+    """A tensor may have several names. `logits` is the one that we look for, and a bare number says nothing."""
+    return min(names, key=lambda name: (name.isdecimal(), name != "logits", name))
+
+
+def _format_of(operator: Any) -> str:
+    return FORMATS.get(operator.get_output_element_type(0).get_type_name(), INTEGERS)
+
+
 def _port(output: Any) -> Port:
     shape = output.get_partial_shape()
     sizes = [size.get_length() if size.is_static else None for size in shape] if shape.rank.is_static else []
@@ -100,9 +108,9 @@ def _node(operator: Any, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> N
     if kind == "MatMul":
         attributes["transposed"] = operator.get_attributes()["transpose_b"]
     elif kind == "Convert":
-        attributes["format"] = FORMATS.get(operator.get_output_element_type(0).get_type_name(), INTEGERS)
-    scope = name.removeprefix(_MODULE).split("/")[0] if name.startswith(_MODULE) else ""
-    scope = ".".join(name.split("/")[1:-1]) if name.startswith("/") else scope  # converted from ONNX
+        attributes["format"] = _format_of(operator)
+    is_from_torch = name.startswith(_MODULE)
+    scope = name.removeprefix(_MODULE).split("/")[0] if is_from_torch else scope_in_name(name)
     return Node(_AS_IN_ONNX.get(kind, kind), name, inputs, outputs, attributes, scope)
 
 
@@ -111,7 +119,7 @@ def _constant(operator: Any) -> Constant | None:
     kind = operator.get_output_element_type(0)
     if kind.get_type_name() not in FORMATS and not kind.is_integral():
         return None
-    format, shape = FORMATS.get(kind.get_type_name(), INTEGERS), tuple(operator.get_output_shape(0))
+    format, shape = _format_of(operator), tuple(operator.get_output_shape(0))
     return Constant(operator.get_friendly_name(), shape, format, functools.partial(_values, operator, shape))
 
 
@@ -124,7 +132,9 @@ def _values(operator: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 def _without_ones(node: Node, constants: dict[str, Constant]) -> Node:
     """A Gemm that came from ONNX multiplies its product and its bias by one."""
-    for operand, other in (node.inputs, node.inputs[::-1]) if node.kind == "Mul" else ():
+    if node.kind != "Mul":
+        return node
+    for operand, other in (node.inputs, node.inputs[::-1]):
         factor = constants.get(other)
         if factor and math.prod(factor.shape) == 1 and factor.floats().item() == 1:
             return replace(node, kind="Identity", inputs=(operand,))

@@ -2,9 +2,8 @@ from __future__ import annotations
 
 from bisect_hooks.core.settings import CHECKPOINT, EngineInfo, Setting
 
-NO_TELEMETRY = {
-    "CI": "true"
-}  # importing OpenVINO reports to Intel, and this is the one variable that stops it
+# Importing OpenVINO reports to Intel, and this is the one variable that stops it.
+NO_TELEMETRY = {"CI": "true"}
 
 INFO = EngineInfo(
     name="openvino",
@@ -20,7 +19,6 @@ INFO = EngineInfo(
             str,
             "The format of a stateful model's cache. Default: the device's own, which may be uint8.",
             ("float32", "bfloat16", "float16", "uint8"),
-            lossy=True,
         ),
         Setting("threads", int, "The threads that it may use.", minimum=1),
         # Some name a folder to write to, or one with compiled models to load.

@@ -22,7 +22,7 @@ from bisect_hooks.core.formats import widen
 from bisect_hooks.core.model_files import generation_to_obey
 from bisect_hooks.core.names import CACHES
 from bisect_hooks.core.sampling import process
-from bisect_hooks.core.settings import Settings, family
+from bisect_hooks.core.settings import Settings, family, first_given
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Description, Note, Request, Tokens, Watch, Weight
 from bisect_hooks.core.user_code import load_function
@@ -39,10 +39,8 @@ def load(settings: Settings) -> Engine:
     entry = load_function(settings["entry"])
     if inspect.signature(entry).parameters:
         model = entry(settings.copy() if isinstance(settings, dict) else dict(settings))
-    elif unread := [key for key in settings if key == "dtype" or key.startswith(("engine_args.", "config."))]:
-        raise Refusal(
-            f"The entry takes no argument, so {unread[0]} would do nothing. Let it take the settings."
-        )
+    elif unread := first_given(settings, "dtype", "config.", "engine_args."):
+        raise Refusal(f"The entry takes no argument, so {unread} would do nothing. Let it take the settings.")
     else:
         model = entry()
     return model if isinstance(model, Engine) else Loop(model, settings)
@@ -141,7 +139,7 @@ class Loop(Engine):
     def _caches(self, cache: Any, watch: Watch) -> list[Piece]:
         if not (self._cached and hasattr(self._model, "caches")):
             return []
-        if watch.tensors is not None and not set(watch.tensors) & set(CACHES):
+        if not watch.wants_a_cache:
             return []
         return [
             Piece(Point(name), layer, to_host(values))

@@ -1,15 +1,7 @@
 from __future__ import annotations
 
-import os
-
-from bisect_hooks.core.devices import gpus_of_jax, jax_takes_a_tpu
-from bisect_hooks.core.settings import EngineInfo, Setting, Settings
-
-
-def _environment(settings: Settings) -> dict[str, str]:
-    # A JAX model would take three quarters of a GPU at once, and leave the other side none.
-    return {"XLA_PYTHON_CLIENT_PREALLOCATE": os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
-
+from bisect_hooks.core.devices import gpus_of_jax, jax_environment, jax_takes_a_tpu
+from bisect_hooks.core.settings import EngineInfo, Setting
 
 INFO = EngineInfo(
     name="python",
@@ -22,7 +14,7 @@ INFO = EngineInfo(
         ),
     ),
     needs_model=False,
-    environment=_environment,
+    environment=jax_environment,
     exclusive=jax_takes_a_tpu,
     gpus=gpus_of_jax,
 )

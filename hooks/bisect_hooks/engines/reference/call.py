@@ -21,6 +21,7 @@ from bisect_hooks.engines.torch.layout import Member
 TWINS = 2  # before a row is doubted
 FURTHER_TWINS = 4  # before a row that is less than DOUBTFUL times over its allowance is blamed
 DOUBTFUL = 2.0
+_CONTRARY_SEED, _WIDE_SEED = 100, 200  # so that these twins draw other noise than the plain ones
 
 
 class Reached(BaseException):
@@ -37,9 +38,8 @@ class Run:
     points: dict[Key, Point] = field(default_factory=dict)
     values: dict[Key, np.ndarray] = field(default_factory=dict)  # of a twin, which makes no points of its own
     after_choice: set[Key] = field(default_factory=set)
-    overflows: dict[Key, Overflow] = field(
-        default_factory=dict
-    )  # the twin's first, by each point that follows it
+    # The twin's first overflow, by each point that follows it.
+    overflows: dict[Key, Overflow] = field(default_factory=dict)
     modules: dict[Key, str] = field(default_factory=dict)  # the path of the module that makes each point
     offered: dict[Key, int] = field(default_factory=dict)  # how many rows each point of a tower has
     until: Key | None = None  # the run ends here
@@ -80,13 +80,8 @@ class Call:
         kwargs: dict[str, Any],
         around: Surroundings,
     ) -> None:
-        self.unit, self._function, self._args, self._kwargs, self._around = (
-            unit,
-            function,
-            args,
-            kwargs,
-            around,
-        )
+        self.unit, self._around = unit, around
+        self._function, self._args, self._kwargs = function, args, kwargs
         self._before = self._snapshot()
         self._ran = False
         self.twins: list[Run] = []  # of the latest measurement
@@ -118,11 +113,10 @@ class Call:
             for number in range(TWINS + FURTHER_TWINS):
                 twin = self._add_twin(run, number, None)
                 if twin.scores and number == 0 and run.is_over():
-                    self._add_twin(run, number + 100, twin)
-                if (
-                    twin.overflow and run.is_over()
-                ):  # where the side's rows are finite, it computed them wider
-                    self._add_twin(run, number + 200, None, wide=True)
+                    self._add_twin(run, _CONTRARY_SEED + number, twin)
+                # Where the side's rows are finite, it computed them wider.
+                if twin.overflow and run.is_over():
+                    self._add_twin(run, _WIDE_SEED + number, None, wide=True)
                 if not run.is_over() or (number + 1 >= TWINS and not _is_doubtful(run)):
                     break
 
@@ -157,12 +151,10 @@ class Call:
             stack.enter_context(change)
             args, kwargs = self._args, self._kwargs
             if run.twin is not None:
-                wide = nullcontext(torch.float32) if run.twin.stays_wide else None
-                dtype = stack.enter_context(wide or self._around.in_side_format(self.unit))
-                args, kwargs = (
-                    [_cast(arg, dtype) for arg in args],
-                    {k: _cast(v, dtype) for k, v in kwargs.items()},
-                )
+                if not run.twin.stays_wide:
+                    dtype = stack.enter_context(self._around.in_side_format(self.unit))
+                    args = [_cast(arg, dtype) for arg in args]
+                    kwargs = {key: _cast(value, dtype) for key, value in kwargs.items()}
                 stack.enter_context(run.twin)
             self._around.begin(run)
             stack.callback(self._around.begin, None)
@@ -177,15 +169,12 @@ class Call:
 
 def _settle_choices(run: Run) -> None:
     """A near-tie can excuse what a module puts out beside its choice only where that choice really differs."""
-    for key, choice in run.points.items():
-        if choice.whole_numbers:
-            for other, point in run.points.items():
-                if (
-                    run.modules[other] == run.modules[key]
-                    and ":output" in other[1]
-                    and not point.whole_numbers
-                ):
-                    point.decide(choice.given.positions[choice.errors == 0])
+    choices = [point for point in run.points.values() if point.whole_numbers]
+    for choice in choices:
+        for key, point in run.points.items():
+            is_beside = run.modules[key] == run.modules[choice.key] and ":output" in key[1]
+            if is_beside and not point.whole_numbers:
+                point.decide(choice.given.positions[choice.errors == 0])
 
 
 def _is_doubtful(run: Run) -> bool:

@@ -51,9 +51,8 @@ def _where_the_rest_passes(call: Call, run: Run, foreign: bool, faulty: Collecti
         still = failing_without(set(suspects))
         # A convention may last through several points, such as a factor from a projection to the attention kernel.
         for _ in range(_LONGEST):
-            if not (
-                further := [tensor for tensor, point in still.items() if _may_be_convention(point, foreign)]
-            ):
+            further = [tensor for tensor, point in still.items() if _may_be_convention(point, foreign)]
+            if not further:
                 break
             suspects += further
             still = failing_without(set(suspects))
@@ -79,7 +78,7 @@ def _beside_a_fault(call: Call, run: Run, faulty: Collection[str]) -> Run:
         suspects = [
             key[1]
             for key in failing[:place]
-            if key[1] not in faulty and _may_be_convention(run.points[key], True)
+            if key[1] not in faulty and _may_be_convention(run.points[key], foreign=True)
         ]
         for count in range(1, min(len(suspects), _LONGEST) + 1):
             with call.aside():
@@ -100,7 +99,7 @@ def _span(call: Call, run: Run, tensors: set[str], end: Key) -> set[str]:
             for key, point in trial.points.items()
             if key != end
             and key not in run.failing()
-            and _may_be_convention(point, True)
+            and _may_be_convention(point, foreign=True)
             and point.failing.any()
         }
         if not carried:

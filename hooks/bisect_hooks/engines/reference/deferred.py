@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bisect_hooks.core.journal import remembered
 from bisect_hooks.core.mapping import release
+from bisect_hooks.core.products import weight_product
 from bisect_hooks.core.stacked import Stacked
 from bisect_hooks.engines.torch.arrays import to_host
 
 aten = torch.ops.aten
 _BLOCK = 1 << 20  # values that are widened at a time
+_PRODUCTS = {aten.mm.default, aten.addmm.default}
 _SAME = {aten.detach.default, aten.alias.default, aten.clone.default}
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
 _JOINS = {aten.stack.default, aten.cat.default}
@@ -89,11 +90,7 @@ class Deferred(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0]
-        if (
-            operator in (aten.mm.default, aten.addmm.default)
-            and isinstance(args[-1], Deferred)
-            and not kwargs
-        ):
+        if operator in _PRODUCTS and isinstance(args[-1], Deferred) and not kwargs:
             *bias, left = tree_map_only(Deferred, Deferred.read, args[:-1])
             if args[-1].dtype is torch.float32:
                 product = _product(left, args[-1].source, args[-1])
@@ -102,43 +99,46 @@ class Deferred(torch.Tensor):
             return torch.stack([rows @ args[1][index] for index, rows in enumerate(first)])
         if operator in _JOINS and _are_alike(first):
             parts = [part.source for part in first]
-            return Deferred(
-                _moved(operator, parts, args[1] % first[0].ndim if args[1:] else 0), first[0].casts
-            )
-        if isinstance(first, Deferred) and (result := first._without_reading(operator, args[1:], kwargs)):
-            return result[0]
-        if operator._schema.is_mutable and isinstance(first, Deferred):
-            raise RuntimeError("this model changes a weight in place, and the reference leaves them on disk")
+            axis = args[1] % first[0].ndim if len(args) > 1 else 0
+            return Deferred(_moved(operator, parts, axis), first[0].casts)
+        if isinstance(first, Deferred):
+            if (result := first._without_reading(operator, args[1:], kwargs)) is not None:
+                return result
+            if operator._schema.is_mutable:
+                raise RuntimeError(
+                    "this model changes a weight in place, and the reference leaves them on disk"
+                )
         args, kwargs = tree_map_only(Deferred, Deferred.read, (args, kwargs))
         return operator(*args, **kwargs)
 
-    def _without_reading(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any] | None:
-        """The operator's result, unless that takes all of this tensor in memory."""
+    def _without_reading(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The operator's result, or None if that takes all of this tensor in memory."""
         if operator in _SAME:
-            return (Deferred(self.source, self.casts),)
+            return Deferred(self.source, self.casts)
         if operator is aten._to_copy.default and str(kwargs.get("device") or "cpu") == "cpu":
             dtype = kwargs.get("dtype") or self.dtype
             if dtype.is_floating_point:
-                return (Deferred(self.source, self.casts if dtype is self.dtype else (*self.casts, dtype)),)
+                return Deferred(self.source, self.casts if dtype is self.dtype else (*self.casts, dtype))
         if operator in _VIEWS or operator in _RESHAPES:
             operator = aten.reshape.default if operator in _RESHAPES else operator
-            return (Deferred(_moved(operator, self.source, *args), self.casts),)
+            return Deferred(_moved(operator, self.source, *args), self.casts)
         if operator in _SPLITS:
             axis, parts, start = args[1] if args[1:] else 0, [], 0
             for part in operator(_like(self.source), *args):
                 stop = start + part.shape[axis]
                 parts.append(Deferred(_moved(aten.slice.Tensor, self.source, axis, start, stop), self.casts))
                 start = stop
-            return (parts,)
+            return parts
         if operator in (aten.embedding.default, aten.index.Tensor) and isinstance(self.source, torch.Tensor):
             rows = self._cast(operator(self.source, *args, **kwargs))
             self._release()
-            return (rows,)
+            return rows
         if operator is aten.index.Tensor and len(args[0]) == 1 and args[0][0].dtype is torch.int64:
-            chosen = [Deferred(_taken(self.source, int(n)), self.casts).read() for n in args[0][0].flatten()]
-            return (torch.stack(chosen).view(*args[0][0].shape, *self.shape[1:]),) if chosen else None
+            [experts] = args[0]
+            chosen = [Deferred(_taken(self.source, int(n)), self.casts).read() for n in experts.flatten()]
+            return torch.stack(chosen).view(*experts.shape, *self.shape[1:]) if chosen else None
         if operator is aten.equal.default and self.ndim == 2 and args[0].shape == self.shape:
-            return (_are_equal(self, args[0]),)
+            return _are_equal(self, args[0])
         return None
 
     def _cast(self, values: torch.Tensor, copy: bool = False) -> torch.Tensor:
@@ -152,10 +152,14 @@ class Deferred(torch.Tensor):
 
 
 def from_file(values: np.ndarray, dtype: torch.dtype) -> Deferred:
+    bits = without_copying(values.view(np.int16) if dtype is torch.bfloat16 else values)
+    return Deferred(bits.view(dtype))
+
+
+def without_copying(values: np.ndarray) -> torch.Tensor:
     with warnings.catch_warnings():  # that the mapped file is read-only
         warnings.simplefilter("ignore")
-        bits = torch.from_numpy(values.view(np.int16) if dtype is torch.bfloat16 else values)
-    return Deferred(bits.view(dtype))
+        return torch.from_numpy(values)
 
 
 def _like(source: _Source) -> torch.Tensor:
@@ -230,7 +234,7 @@ def _views(source: _Source) -> Iterator[torch.Tensor]:
 
 
 def _as_array(view: torch.Tensor) -> np.ndarray:
-    return (view.view(torch.int16) if view.dtype is torch.bfloat16 else view).numpy()
+    return view.view(torch.int16).numpy().view(np.uint16) if view.dtype is torch.bfloat16 else view.numpy()
 
 
 def _product(left: torch.Tensor, right: _Source, weight: Deferred) -> torch.Tensor:
@@ -250,8 +254,9 @@ def _product(left: torch.Tensor, right: _Source, weight: Deferred) -> torch.Tens
         return result.numpy()
 
     # A cast to the file's own format, or from there to float32, changes no value.
-    roundings = [dtype for dtype in weight.casts if dtype not in (right.dtype, torch.float32)]
-    return torch.from_numpy(remembered(compute, f"mm {roundings}", _as_array(right), left.detach().numpy()))
+    casts = [dtype for dtype in weight.casts if dtype not in (right.dtype, torch.float32)]
+    roundings = tuple(str(dtype).removeprefix("torch.") for dtype in casts)
+    return torch.from_numpy(weight_product(left.detach().numpy(), _as_array(right).T, roundings, compute))
 
 
 def _are_equal(first: Deferred, second: torch.Tensor) -> bool:

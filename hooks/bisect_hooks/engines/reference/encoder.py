@@ -19,6 +19,7 @@ from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Description, Operation, Output, Request, Weight
 from bisect_hooks.core.wire import to_json
 from bisect_hooks.engines.reference.fingerprints import AsHeld
+from bisect_hooks.engines.reference.ranks import AsRank
 from bisect_hooks.engines.reference.side import is_foreign
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
 from bisect_hooks.engines.reference.towers import as_refusal
@@ -28,7 +29,7 @@ from bisect_hooks.engines.torch.encoder import EncoderEngine
 from bisect_hooks.modules.readout import offer_output
 
 
-class ReferenceEncoder(EncoderEngine):
+class ReferenceEncoder(EncoderEngine, AsRank):
     def __init__(self, model: Any, weights: StoredWeights, settings: Settings) -> None:
         super().__init__(model, settings)
         self._stored, self._as_held = weights, AsHeld(self)

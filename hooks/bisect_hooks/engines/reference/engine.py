@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -26,8 +27,9 @@ from bisect_hooks.engines.reference.fingerprints import AsHeld
 from bisect_hooks.engines.reference.loading import load_reference
 from bisect_hooks.engines.reference.operations import operations_of
 from bisect_hooks.engines.reference.quantized import HeldWeights
+from bisect_hooks.engines.reference.ranks import AsRank
 from bisect_hooks.engines.reference.replay import Learned, Replay
-from bisect_hooks.engines.reference.side import Stretch, is_foreign, stretches
+from bisect_hooks.engines.reference.side import LONG_PASS, Stretch, is_foreign, stretches
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
 from bisect_hooks.engines.reference.tower_span import TowerSpan, with_pixels_of_side
 from bisect_hooks.engines.reference.towers import (
@@ -54,7 +56,7 @@ def load(settings: Settings) -> Engine:
     return (ReferenceEngine if generates(model, settings) else ReferenceEncoder)(model, weights, settings)
 
 
-class ReferenceEngine(TorchEngine):
+class ReferenceEngine(TorchEngine, AsRank):
     def __init__(self, model: Any, weights: StoredWeights, settings: Settings) -> None:
         self._stored = weights
         super().__init__(model, settings, every_module=True)
@@ -173,6 +175,8 @@ class ReferenceEngine(TorchEngine):
         inputs: Inputs,
         ran: Ran | None,
     ) -> None:
+        if stretch.prompt_length >= LONG_PASS:
+            gc.collect()  # a cycle holds the KV cache of the pass before
         generation = _Following(stretch.as_request(stepwise), replay, _aliases_without_rows(stretch.trace))
         steps_at_once = 1 if stepwise else len(stretch.steps)
         with ExitStack() as stack:

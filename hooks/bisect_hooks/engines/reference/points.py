@@ -68,14 +68,12 @@ class Point:
         if self.whole_numbers:
             # With three scores level, the side may have gone one step further than this twin.
             changed = _count_of_others(values, self.expected)
-            self._undecided |= (changed > 0) & (
-                _count_of_others(self.given.values, self.expected) <= 2 * changed + 1
-            )
+            changed_by_side = _count_of_others(self.given.values, self.expected)
+            self._undecided |= (changed > 0) & (changed_by_side <= 2 * changed + 1)
             return
         if after_choice:
-            if (
-                median(errors) > CEILING / MARGIN
-            ):  # ties in most rows; the ceiling is a bound on rounding only
+            # Then most rows have ties, and the ceiling is a bound on rounding only.
+            if median(errors) > CEILING / MARGIN:
                 self._ceiling = np.inf
             typical = np.maximum(self.usual, self._twin_errors if contrary else 0.0)
             if not contrary and len(errors) > 2:

@@ -8,13 +8,11 @@ explains is never used: the reference must not inherit a fault.
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,11 +20,12 @@ import torch
 from torch import nn
 
 from bisect_hooks.core.formats import coarsest, integer_format, quantization_step, widen
-from bisect_hooks.core.names import TOWER, unlabel
-from bisect_hooks.core.tensorfile import TensorFile
+from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Fingerprint, Weight
+from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.reference.by_name import holding_by_name
+from bisect_hooks.engines.reference.deferred import without_copying
+from bisect_hooks.engines.reference.layer_files import layer_file
 from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.layout import Layout
 from bisect_hooks.engines.torch.towers.structure import Part
@@ -58,10 +57,7 @@ class HeldWeights:
         self._folder, self._stored = folder, stored
         self._by_name = partial(holding_by_name, model, layout, stored)
         self._runs_torch = side.manifest.description.engine == "torch"
-        self._prints: dict[int | None, dict[str, Fingerprint]] = {}
-        for text, held in side.manifest.weights.items():
-            layer, name = unlabel(text)
-            self._prints.setdefault(layer, {})[name] = held
+        self._prints = side.manifest.weights_by_layer()
         self._placed: dict[nn.Module, dict[nn.Parameter, list[Placement]]] = {}
 
     def input_format(self, layer: int | None) -> str:
@@ -93,11 +89,11 @@ class HeldWeights:
         return self._stored.holding({p: with_placements(stored[p], own) for p, own in placed.items()})
 
     def _weights(self, layer: int | None, module: nn.Module) -> dict[str, Weight]:
-        path = Path(self._folder) / f"{layer}.safetensors" if self._folder else None
-        if path is None or not path.is_file():
+        file = layer_file(self._folder, layer)
+        if file is None:
             return {}
         # A tied table may be quantised once for looking up, and in another way for the logits.
-        file, other = TensorFile(path), "logits" if isinstance(module, nn.Embedding) else "embed"
+        other = "logits" if isinstance(module, nn.Embedding) else "embed"
         return {
             name: Weight(**{**json.loads(fields), "values": file[name]})
             for name, fields in file.metadata.items()
@@ -109,10 +105,9 @@ def tower_values(
     folder: str | None, parameters: Mapping[str, nn.Parameter]
 ) -> dict[nn.Parameter, torch.Tensor]:
     """A tower's weights have been matched already, so they are placed by name. `parameters` are by path."""
-    path = Path(folder) / "None.safetensors" if folder else None
-    if path is None or not path.is_file():
+    file = layer_file(folder, None)
+    if file is None:
         return {}
-    file = TensorFile(path)
     return {
         parameter: torch.tensor(widen(file[TOWER + name]))
         for name, parameter in parameters.items()
@@ -123,11 +118,11 @@ def tower_values(
 def projection_values(folder: str | None, parts: Sequence[Part]) -> dict[nn.Parameter, torch.Tensor]:
     """Of the decoder's modules that read the encoder. They run with it, but their weights are in the layers' files."""
     values = {}
-    for part in parts if folder else ():
-        path = Path(f"{folder}/{part.layer}.safetensors")
-        if not path.is_file():
+    for part in parts:
+        file = layer_file(folder, part.layer)
+        if file is None:
             continue
-        file, parameter = TensorFile(path), part.module.get_parameter("weight")
+        parameter = part.module.get_parameter("weight")
         for name, fields in file.metadata.items():
             if json.loads(fields)["name"] == f"{part.path}.weight" and file.shapes[name] == parameter.shape:
                 values[parameter] = torch.tensor(widen(file[name]))
@@ -143,9 +138,7 @@ def place(weight: Weight, parameters: Mapping[Any, torch.Tensor]) -> Iterator[Pl
         # A step is 3.5 times the mean error of rounding.
         step = float(np.linalg.norm(quantization_step(matrix[:_BLOCK], *grid)))
         limit = min(step / max(float(np.linalg.norm(matrix[:_BLOCK])), 1e-30), _FURTHEST)
-        with warnings.catch_warnings():  # that the mapped file is read-only
-            warnings.simplefilter("ignore")
-            rows = torch.from_numpy(matrix)
+        rows = without_copying(matrix)
         for turned, transposed in product((False, True), repeat=2):
             found = _place(rows.T if turned else rows, parameters, transposed, limit)
             if found:

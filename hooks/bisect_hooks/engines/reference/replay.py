@@ -25,7 +25,7 @@ from bisect_hooks.core.arithmetic import split_roundings
 from bisect_hooks.core.distance import FLOOR, median, norms
 from bisect_hooks.core.formats import coarsest, roundoff, widen
 from bisect_hooks.core.measured import Explanation, Measured, Reproduction, to_rows
-from bisect_hooks.core.names import BY_POSITION, STATES, label
+from bisect_hooks.core.names import BY_POSITION, STATES, is_within, label
 from bisect_hooks.core.tap import HOST, Arrays
 from bisect_hooks.core.trace_writer import TraceWriter
 from bisect_hooks.core.types import Origin, Rows, Shard, Site
@@ -37,7 +37,7 @@ from bisect_hooks.engines.reference.conventions import without_conventions
 from bisect_hooks.engines.reference.pairs import PAIRED, in_reference_order
 from bisect_hooks.engines.reference.points import LEAST_ROUNDINGS, Key, Point
 from bisect_hooks.engines.reference.quantized import HeldWeights
-from bisect_hooks.engines.reference.side import Given, Stretch
+from bisect_hooks.engines.reference.side import LONG_PASS, Given, Stretch
 from bisect_hooks.engines.reference.state_layouts import StateLayouts
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
@@ -152,6 +152,8 @@ class Replay:
         for key, point in run.points.items():
             self._learned.usual_errors[key] = point.usual
             self._write(point)
+        if self._generation.end - self._generation.start >= LONG_PASS:
+            self._stretch.trace.release()
         return run.output
 
     def _read(self, site: Site, positions: np.ndarray, values: Any, arrays: Arrays) -> Given | None:
@@ -183,17 +185,13 @@ class Replay:
             step = int(point.given.steps[point.failing][0])
             is_new = key[1] in STATES or path not in modules
             modules.add(path)
-            if (
-                not is_new
-                or len(done) >= MOST_EXPLAINED
-                or any(e.tensor == key[1] and e.step <= step for e in done)
-            ):
+            shown_earlier = any(found.tensor == key[1] and found.step <= step for found in done)
+            if not is_new or shown_earlier or len(done) >= MOST_EXPLAINED:
                 continue
             causes: list[Reproduction] = []
             if self._is_inside(key):
-                module = call.unit.module.get_submodule(path[len(call.unit.path) + 1 :])
                 positions = range(self._generation.first, self._generation.end)
-                causes = explain(Culprit(call, run, point, path, module, stretch, self._watcher, positions))
+                causes = explain(Culprit(call, run, point, path, stretch, self._watcher, positions))
             done.append(Explanation(stretch.request, stretch.sequence, step, *key, tuple(causes)))
 
     def _spans_steps(self) -> bool:
@@ -228,7 +226,7 @@ class Replay:
 
     def _is_inside(self, key: Key) -> bool:
         """Whether the call under way makes this point, so that its twin can measure it."""
-        return bool(self._unit and f"{self._module_of(key)}.".startswith(f"{self._unit.path}."))
+        return self._unit is not None and is_within(self._module_of(key), self._unit.path)
 
     def _module_of(self, key: Key) -> str:
         origin = self._origins.get(label(key[0], key[1].partition(":call")[0]))

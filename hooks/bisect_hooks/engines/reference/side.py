@@ -15,6 +15,8 @@ from bisect_hooks.core.tap import read_through_alias
 from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Request, Rows, Site
 
+LONG_PASS = 256  # positions: from here on, it is worth the time to give memory back early
+
 
 @dataclass(frozen=True)
 class Given:

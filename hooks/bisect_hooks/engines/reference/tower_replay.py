@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map
 from bisect_hooks.core.distance import FLOOR, median, norms
 from bisect_hooks.core.formats import FLOATS, coarsest, roundoff, widen
 from bisect_hooks.core.measured import Explanation, Measured, TowerPoint, to_rows, to_tower_rows
-from bisect_hooks.core.names import TOWER
+from bisect_hooks.core.names import TOWER, is_within
 from bisect_hooks.core.tap import HOST, Arrays, read_through_alias
 from bisect_hooks.core.towers import tower_site
 from bisect_hooks.core.trace import Trace
@@ -32,7 +32,7 @@ from bisect_hooks.engines.reference.weights import StoredWeights
 from bisect_hooks.engines.torch.arrays import version_of
 from bisect_hooks.engines.torch.layout import Member
 from bisect_hooks.engines.torch.state import substituted
-from bisect_hooks.engines.torch.towers.structure import Part, Towers, is_within
+from bisect_hooks.engines.torch.towers.structure import Part, Towers
 from bisect_hooks.engines.torch.towers.watcher import Batch, TowerWatcher, with_first_tensor
 
 # In u, for the code between a tower's modules, which has no twin. It may pool or normalise.
@@ -203,12 +203,15 @@ class TowerReplay:
         return run.output
 
     def _explain(self, call: Call, run: Run, unit: Part) -> None:
-        for key in run.failing()[:1] if len(self.explanations) < MOST_EXPLAINED else ():
-            if is_within(path := run.modules[key], unit.path):
-                module = unit.module.get_submodule(path[len(unit.path) + 1 :])
-                stretch = Stretch(self._side, *self._place, range(1))
-                causes = explain(Culprit(call, run, run.points[key], path, module, stretch, None, range(0)))
-                self.explanations.append(Explanation(*self._place, 0, *key, tuple(causes)))
+        """The first failing point, if it is the unit's own work."""
+        failing = run.failing()
+        if not failing or len(self.explanations) >= MOST_EXPLAINED:
+            return
+        key = failing[0]
+        if is_within(path := run.modules[key], unit.path):
+            stretch = Stretch(self._side, *self._place, range(1))
+            causes = explain(Culprit(call, run, run.points[key], path, stretch, None, range(0)))
+            self.explanations.append(Explanation(*self._place, 0, *key, tuple(causes)))
 
     def _point(self, key: Key, rows: Rows, expected: np.ndarray) -> Point:
         lengths = norms(expected)
@@ -217,16 +220,15 @@ class TowerReplay:
         inside = self._unit is not None and is_within(self._module_of(key), self._unit.path)
         u = roundoff(coarsest([self._description.dtype, self._description.matmul, rows.format]))
         floor = np.full(len(scale), max(u * (LEAST_ROUNDINGS if inside else OUTER_ROUNDINGS), FLOOR))
-        if held := self._held.get(
-            f"{self._module_of(key)}.weight"
-        ):  # a twin rounds no table that is looked up
+        # A twin rounds no table that is looked up.
+        if held := self._held.get(f"{self._module_of(key)}.weight"):
             floor = np.maximum(floor, OUTER_ROUNDINGS * roundoff(self._unknown_format([held])))
         given = Given(np.zeros(len(scale), np.int64), rows.positions, rows.values, rows.format)
         return Point(key, given, expected, scale, floor, whole_numbers=False)
 
     def _module_of(self, key: Key) -> str:
         origin = self._origins.get(self._makers.get(key[1], key[1]))
-        return origin.module or "" if origin else key[1].removeprefix(TOWER)
+        return (origin.module or "") if origin else key[1].removeprefix(TOWER)
 
     def _write(self, point: Point, offered: int) -> None:
         name, given, module = point.key[1], point.given, self._module_of(point.key)

@@ -22,16 +22,15 @@ from bisect_hooks.core.trace import Trace
 from bisect_hooks.core.types import Description, Rows
 from bisect_hooks.engines.reference.call import TWINS, Reached
 from bisect_hooks.engines.reference.points import LEAST_ROUNDINGS, MARGIN
+from bisect_hooks.engines.reference.roots import Around, keeping_outputs, wrap_roots
 from bisect_hooks.engines.reference.side import Stretch
 from bisect_hooks.engines.reference.twin import Arithmetic, Twin
 from bisect_hooks.engines.reference.weights import StoredWeights
-from bisect_hooks.engines.torch.state import substituted
+from bisect_hooks.engines.torch.arrays import is_float
 from bisect_hooks.engines.torch.towers.inputs import Inputs
 from bisect_hooks.engines.torch.towers.structure import Towers
 
 _OF_THE_SEQUENCE = ("inputs_embeds", "attention_mask", "position_ids")  # a decoder's arguments
-
-Around = Callable[..., Any]  # in place of a root's call: it gets the root, that call, and the arguments
 
 
 def with_pixels_of_side(own: Inputs, shown: Inputs) -> Inputs:
@@ -70,7 +69,7 @@ class TowerSpan:
     def judge(self, drive: Callable[[], None]) -> None:
         """`drive` starts the generation."""
         with self._weights.rounded(list(self._towers.parameters().values()), lambda name: torch.float32):
-            own = self._embeddings(drive, self._keeping)
+            own = self._embeddings(drive, keeping_outputs(self.outputs))
             given = Stretch(self._side, *self._place, range(1)).given(
                 None, "embed", np.arange(len(own)), own.shape[1]
             )
@@ -92,7 +91,8 @@ class TowerSpan:
         self.points.append(TowerPoint(*self._place, EMBEDDINGS, "", None, None, False, tuple(self.outputs)))
         self.rows.append(to_tower_rows(site, positions, errors, allowances))
         if (errors > allowances).any():
-            measured = Measured(0 * positions, positions, expected, actual, scale, allowances, given.format)
+            steps = np.zeros_like(positions)
+            measured = Measured(steps, positions, expected, actual, scale, allowances, given.format)
             self.rows.append(to_rows(site, measured))
 
     def _embeddings(self, drive: Callable[[], None], around: Around) -> np.ndarray:
@@ -100,23 +100,16 @@ class TowerSpan:
         found: list[torch.Tensor] = []
 
         def stop(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-            found.append(next(filter(_is_float, (*args, *kwargs.values()))))
+            found.append(next(filter(is_float, (*args, *kwargs.values()))))
             raise Reached
 
         with ExitStack() as stack, torch.no_grad(), suppress(Reached):
-            for part in self._towers.parts:
-                if part.path in self._towers.roots:
-                    call = partial(around, part, part.module._call_impl)
-                    stack.enter_context(substituted(vars(part.module), "_call_impl", call))
+            wrap_roots(stack, self._towers, around)
             if decoder := self._towers.decoder:
                 stack.enter_context(decoder.module.register_forward_pre_hook(_one_way_in, with_kwargs=True))
             stack.enter_context(self._first_layer.register_forward_pre_hook(stop, with_kwargs=True))
             drive()
         return found[0][0].float().numpy()
-
-    def _keeping(self, root: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.outputs.setdefault(root.path, []).append(output := call(*args, **kwargs))
-        return output
 
     def _as_twin(self, seed: int, root: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         dtype, twin = getattr(torch, self._arithmetic.dtype), Twin(self._arithmetic, seed)
@@ -156,13 +149,9 @@ def _arithmetic_of(side: Description) -> Arithmetic:
 def _one_way_in(decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
     """What reaches later layers past the first one's input would be the reference's own, and not the side's."""
     for key, value in kwargs.items():
-        if key not in _OF_THE_SEQUENCE and any(map(_is_float, tree_leaves(value))):
+        if key not in _OF_THE_SEQUENCE and any(map(is_float, tree_leaves(value))):
             raise Refusal(f"its decoder is also given {key}, which a side does not show")
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
-
-
 def _cast(values: Any, dtype: torch.dtype) -> Any:
-    return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if _is_float(each) else each, values)
+    return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if is_float(each) else each, values)

@@ -15,6 +15,7 @@ import transformers
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.names import TOWER
 from bisect_hooks.engines.reference.call import Reached
+from bisect_hooks.engines.reference.roots import keeping_outputs, wrap_roots
 from bisect_hooks.engines.reference.tower_replay import TowerReplay
 from bisect_hooks.engines.reference.tower_span import TowerSpan
 from bisect_hooks.engines.torch.state import substituted
@@ -47,19 +48,12 @@ def run_towers(
     """`drive` starts the generation, which ends where the decoder would begin. `recorded` are the side's points."""
     ran = Ran(replay)
 
-    def keep(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        ran.outputs.setdefault(path, []).append(output := call(*args, **kwargs))
-        return output
-
     def stop() -> None:
         raise Reached
 
     with ExitStack() as stack, torch.no_grad(), as_refusal():
         replay.install(stack)
-        for part in towers.parts:
-            if part.path in towers.roots:
-                keeping = partial(keep, part.path, part.module._call_impl)
-                stack.enter_context(substituted(vars(part.module), "_call_impl", keeping))
+        wrap_roots(stack, towers, keeping_outputs(ran.outputs))
         replay.watcher.on_decoder = stop
         with suppress(Reached):
             drive()

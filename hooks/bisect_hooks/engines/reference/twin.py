@@ -1,6 +1,7 @@
 """The twin: a module in a side's own format, in which each inexact result is moved a little at random.
 
-How far it lands from the float32 result is how far an honest implementation may land.
+How far it lands from the float32 result is how far an honest implementation may land. Sizes are
+given in u, the largest relative error of one rounding in that format.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from bisect_hooks.core.arithmetic import split_roundings
 from bisect_hooks.core.formats import integer_format, roundoff
 from bisect_hooks.core.types import Description
+from bisect_hooks.engines.torch.arrays import is_float
 
 FLOAT32_ROUNDINGS = 4  # in u: a float32 sum rounds more than once
 TIE_MARGIN = 4  # scores are level within this many times their noise
+_FEW_CHANNELS = 8  # more hardly ever cancel all at once
+_CANCELLED = 0.25  # of the size of its terms: above this, the margin over a twin covers their rounding
 _LARGE = 1 << 17  # values
 _NOISE_VALUES = 1 << 18
 _HALF = ("bfloat16", "float16")
@@ -54,9 +58,7 @@ class Arithmetic:
     exact_scores: bool  # attention keeps its scores in float32
     attention_accumulate: str = "float32"
     # These may differ from layer to layer, and count only where they are coarser than `dtype`.
-    attention_inputs: str = (
-        "float32"  # what attention's products round their operands to, as in a narrow cache
-    )
+    attention_inputs: str = "float32"  # what attention rounds its operands to, as in a narrow cache
     inputs: str = "float32"  # what products with a weight round their other operand to
     weights: str = "float32"  # what the weights are rounded to, where the reference lacks the side's own
     convolution: str = "float32"
@@ -139,21 +141,15 @@ class Twin(TorchDispatchMode):
             return self._moved(args[0].to(self._wide), operator)
         if kind not in ("product", "arithmetic") or kwargs.get("dtype") is not None:
             return operator(*args, **kwargs)
-        floats = [
-            arg for arg in args if isinstance(arg, torch.Tensor) and arg.is_floating_point() and arg.ndim
-        ]
+        floats = [arg for arg in args if _is_float_array(arg)]
         narrow = [arg.dtype is self._narrow for arg in floats]
         # A product with one operand from the reference's own float32 cache is narrow on the side all the same.
         if not narrow or not (any(narrow) if kind == "product" else all(narrow)):
             return operator(*args, **kwargs)
-        if max(arg.numel() for arg in floats) > _LARGE or (
-            kind == "product" and self._narrow is torch.float32
-        ):
+        is_large = max(arg.numel() for arg in floats) > _LARGE
+        if is_large or (kind == "product" and self._narrow is torch.float32):
             return self._of_large(operator, kind, floats, args, kwargs)
-        wide = [
-            self._operand(arg, kind, self._wide) if any(arg is each for each in floats) else arg
-            for arg in args
-        ]
+        wide = self._operands(args, kind, self._wide)
         result = self._product(operator, wide, kwargs) if kind == "product" else operator(*wide, **kwargs)
         if not isinstance(result, torch.Tensor) or not result.is_floating_point():
             return result
@@ -163,11 +159,7 @@ class Twin(TorchDispatchMode):
         """Cheaply: only a product is moved, with one draw for each channel. The rest round by themselves."""
         if kind != "product" and not self._approximates(operator):
             return operator(*args, **kwargs)
-        operands = [
-            self._operand(arg, kind, torch.float32) if any(arg is each for each in floats) else arg
-            for arg in args
-        ]
-        result = self._product(operator, operands, kwargs)
+        result = self._product(operator, self._operands(args, kind, torch.float32), kwargs)
         roundings = self._roundings(operator, kind, floats)
         noise = self._noise(result if result.numel() <= _LARGE else result[(0,) * (result.ndim - 1)])
         rounded = result.mul_(1 + self._u * roundings * noise).to(self._narrow)
@@ -184,10 +176,24 @@ class Twin(TorchDispatchMode):
         *bias, left, right = args
         if not self.attending or name not in _BATCHED:
             left, right = self._rounded(left, arithmetic.inputs), self._rounded(right, arithmetic.weights)
-            return self._with_split_sums(operator(*bias, left, right, **kwargs), left, right)
+            result = self._where_row_cancels(operator(*bias, left, right, **kwargs), left, right)
+            return self._with_split_sums(result, left, right)
         rounded = [self._rounded(operand, arithmetic.attention_inputs) for operand in (left, right)]
         result = operator(*bias, *rounded, **kwargs)
         return self._rounded(result, arithmetic.attention_accumulate, right.shape[-2] ** 0.5)
+
+    def _where_row_cancels(self, result: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
+        """A row of few channels, such as a classifier's, can be far smaller than its terms.
+
+        Their rounding then shows: a runtime may record the input in a narrow format, and yet multiply it unrounded.
+        """
+        if right.shape[-1] > _FEW_CHANNELS:
+            return result
+        terms = (left.square() @ right.square()).sqrt()
+        cancels = result.norm(dim=-1, keepdim=True) < _CANCELLED * terms.norm(dim=-1, keepdim=True)
+        if not cancels.any():
+            return result
+        return torch.where(cancels, result + self._u * terms * self._noise(result), result)
 
     def _with_split_sums(self, result: Any, left: torch.Tensor, right: torch.Tensor) -> Any:
         """The parts may be large where their sum cancels, which counts in a row of few channels, such as a gate's."""
@@ -224,6 +230,9 @@ class Twin(TorchDispatchMode):
     def _in_tf32(self, tensor: torch.Tensor) -> torch.Tensor:
         """Some kernels cut the bits off and do not round, so that every operand shrinks."""
         return tensor * (1 + roundoff("tf32") * (self._noise(tensor) - 1))
+
+    def _operands(self, args: Any, kind: str, dtype: torch.dtype) -> list[Any]:
+        return [self._operand(arg, kind, dtype) if _is_float_array(arg) else arg for arg in args]
 
     def _operand(self, tensor: torch.Tensor, kind: str, dtype: torch.dtype) -> torch.Tensor:
         tensor = tensor.to(dtype)
@@ -279,6 +288,10 @@ class Twin(TorchDispatchMode):
             chosen.narrow(axis, k - 1, 1).copy_(torch.where(level, places.narrow(axis, k, 1), loser))
             return scores.gather(axis, chosen), chosen
         return result
+
+
+def _is_float_array(value: Any) -> bool:
+    return is_float(value) and value.ndim > 0
 
 
 @functools.cache

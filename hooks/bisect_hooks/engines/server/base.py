@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bisect_hooks.core.engine import Chat, Messages
+from bisect_hooks.core.engine import Chat, Messages, split_chat
 from bisect_hooks.core.replies import Choice, Reply, ServerDescription, Token
 from bisect_hooks.core.types import Tokens
 from bisect_hooks.engines.server.connection import Connection
@@ -68,9 +68,7 @@ def is_ids(prompt: object) -> bool:
 
 def chat_fields(chat: Any) -> dict[str, Any]:
     """A conversation, and what else its template gets, as the OpenAI API and its usual additions take them."""
-    messages, args = (
-        (chat["messages"], dict(chat["template_args"])) if isinstance(chat, Mapping) else (chat, {})
-    )
+    messages, args = split_chat(chat)
     fields = {key: args.pop(key) for key in _OWN_FIELDS if key in args}
     if args:
         fields["chat_template_kwargs"] = args
@@ -85,7 +83,7 @@ def _in_api_form(message: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(function.get("arguments"), str):
             function["arguments"] = json.dumps(function.get("arguments") or {}, ensure_ascii=False)
         calls.append({"id": f"call{number:05}", "type": "function", **call, "function": function})
-    return {**message, **({"tool_calls": calls} if calls else {})}
+    return {**message, "tool_calls": calls} if calls else dict(message)
 
 
 def count(value: Any) -> int | None:

@@ -38,9 +38,8 @@ class LlamaServer(Server):
     def _tokenize(self, prompt: str | Messages | Chat) -> Sequence[int]:
         if not isinstance(prompt, str):
             prompt = self.connection.ask("/apply-template", self._named | base.chat_fields(prompt))["prompt"]
-        return self.connection.ask("/tokenize", {**self._named, "content": prompt, "add_special": True})[
-            "tokens"
-        ]
+        body = {**self._named, "content": prompt, "add_special": True}
+        return self.connection.ask("/tokenize", body)["tokens"]
 
     def _complete(self, prompt: Input, steps: int, cache: bool, scored: int) -> Reply:
         ids: Any = prompt if base.is_ids(prompt) else self._tokenize(prompt)  # type: ignore[arg-type]

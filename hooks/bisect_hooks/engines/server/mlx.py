@@ -33,9 +33,8 @@ class MlxServer(OpenAI):
         if base.is_ids(prompt):
             raise self.connection.refusal(base.TAKES_NO_IDS)
         answer = self._ask(prompt, steps, 0, {"logprobs": True, "top_logprobs": TOP})
-        first = answer["choices"][0]
-        choices = [_likeliest(one) for one in reply_of(answer).choices]
-        return replace(reply_of(answer), choices=base.ending(choices, first.get("finish_reason") == "stop"))
+        reply, stopped = reply_of(answer), answer["choices"][0].get("finish_reason") == "stop"
+        return replace(reply, choices=base.ending([_likeliest(one) for one in reply.choices], stopped))
 
 
 def _likeliest(listed: Choice) -> Choice:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from bisect_hooks.core.engine import split_chat
 from bisect_hooks.core.replies import Reply, ServerDescription
 from bisect_hooks.core.types import Note
 from bisect_hooks.engines.server import base
@@ -64,6 +64,6 @@ class Ollama(Server):
 
 def _chat_fields(chat: Any) -> dict[str, Any]:
     """Of what a template may get, Ollama takes the tools, and whether to think. The tokens tell if more was needed."""
-    messages, args = (chat["messages"], chat["template_args"]) if isinstance(chat, Mapping) else (chat, {})
+    messages, args = split_chat(chat)
     names = {"tools": "tools", "enable_thinking": "think"}
     return {"messages": list(messages), **{names[key]: args[key] for key in names if key in args}}

@@ -59,10 +59,8 @@ class Tokenizing(OpenAI):
 
 def reply_of(answer: Mapping[str, Any]) -> Reply:
     first, usage = answer["choices"][0], answer.get("usage") or {}
-    choices, message = (
-        _choices(first.get("logprobs") or {}),
-        first.get("message") or {"content": first["text"]},
-    )
+    choices = _choices(first.get("logprobs") or {})
+    message = first.get("message") or {"content": first["text"]}
     text = message.get("content") or ""
     # Beyond a stop token, tokens that are counted and not listed (thoughts, say) leave the others' places unknown.
     unlisted = (base.count(usage.get("completion_tokens")) or 0) - len(choices)

@@ -8,19 +8,19 @@ import torch
 
 from bisect_hooks.core.formats import round_to
 from bisect_hooks.core.replies import Rounding
-from bisect_hooks.core.user_code import load_function
+from bisect_hooks.core.user_code import load_function, patched
 
 NARROWEST = 32  # narrower weights, such as a convolution's taps, are never quantised
 
 
 def round_model(model: Any, rounding: Rounding, own_patch: str | None) -> Any:
     if own_patch is not None:
-        changed = load_function(own_patch)(model)
-        model = changed if isinstance(changed, torch.nn.Module) else model
+        model = patched(load_function(own_patch), model, torch.nn.Module, "generate")
     head = getattr(model.get_output_embeddings(), "weight", None)
     for weight in model.parameters():
         if weight.ndim > 1 and weight.shape[-1] >= NARROWEST and weight.is_floating_point():
-            weight.copy_(_rounded(weight, (weight is head and rounding.head) or rounding.weights))
+            format = rounding.head if weight is head and rounding.head else rounding.weights
+            weight.copy_(_rounded(weight, format))
     for module in model.modules():
         if any(weight.ndim > 1 for weight in module.parameters(recurse=False)):
             module.register_forward_hook(lambda _, args, output: _rounded(output, rounding.activations))

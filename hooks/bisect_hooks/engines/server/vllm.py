@@ -34,12 +34,11 @@ class Vllm(Tokenizing):
         first, reply = answer["choices"][0], reply_of(answer)
         # A stop string ends the text too, and `stop_reason` then holds it.
         stopped = first.get("finish_reason") == "stop" and not isinstance(first.get("stop_reason"), str)
-        listed = (first.get("prompt_logprobs") or [])[-scored:] if scored else []
-        return replace(
-            reply,
-            choices=base.ending(reply.choices, stopped),
-            prompt_choices=tuple(map(_prompt_choice, prompt[-scored:], listed)),
-        )
+        reply = replace(reply, choices=base.ending(reply.choices, stopped))
+        if not scored:
+            return reply
+        listed = (first.get("prompt_logprobs") or [])[-scored:]
+        return replace(reply, prompt_choices=tuple(map(_prompt_choice, prompt[-scored:], listed)))
 
 
 def _prompt_choice(token: Any, listed: Mapping[str, Any]) -> Choice:

@@ -18,7 +18,7 @@ from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.types import Description, Request, Tokens
 from bisect_hooks.engines.batched.arguments import read_config
-from bisect_hooks.engines.batched.engine import BatchedEngine, Take, default_sampling, penalties
+from bisect_hooks.engines.batched.engine import BatchedEngine, Take, default_sampling, penalties, stop_ids
 from bisect_hooks.engines.sglang import loading
 from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.text.auto import Auto
@@ -100,9 +100,8 @@ class SglangEngine(BatchedEngine):
             answer = asyncio.ensure_future(
                 self._engine.async_generate(input_ids=ids, sampling_params=greedy, rid=list(names))
             )
-            while (
-                not answer.done()
-            ):  # a rank sends a pass's rows before its tokens, and waits until they are read
+            # A rank sends a pass's rows before its tokens, and waits until they are read.
+            while not answer.done():
                 await asyncio.wait([answer], timeout=_POLL_SECONDS)
                 while ready := cast(list[Connection], wait(self._lines, 0)):
                     take(self._receive(ready[0])[1])
@@ -143,5 +142,4 @@ class SglangEngine(BatchedEngine):
     def _stop_ids(self) -> Tokens | None:
         """SGLang stops at its tokenizer's end token, and at those of both configs."""
         own = getattr(self._manager.tokenizer, "eos_token_id", None)
-        ids = {own, *(self._manager.model_config.hf_eos_token_id or ())}
-        return tuple(sorted(token for token in ids if token is not None)) or None
+        return stop_ids(own, *(self._manager.model_config.hf_eos_token_id or ()))

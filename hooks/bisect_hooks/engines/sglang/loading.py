@@ -17,9 +17,9 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import is_cpu
 
 from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import Settings, tokenizer_path
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.engines.batched.arguments import own_arguments, tokenizer_path
+from bisect_hooks.engines.batched.arguments import own_arguments
 from bisect_hooks.engines.sglang.scheduler import run_scheduler
 from bisect_hooks.text.auto import has_vocabulary
 

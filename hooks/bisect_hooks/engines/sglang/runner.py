@@ -17,7 +17,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from bisect_hooks.engines.batched.paged import Pages
 from bisect_hooks.engines.batched.runner import Listener, Runner, Span, spans_of, wrap
-from bisect_hooks.engines.batched.storage import Storage, storage_of
+from bisect_hooks.engines.batched.storage import CacheStorage, cache_storage
 from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.torch.state import substituted
 
@@ -33,12 +33,10 @@ class SglangRunner(Runner):
         self._runner, self.model, self.dtype = runner, runner.model, runner.dtype
         self.rank, self.ranks = get_parallel().tp_group.rank_in_group, get_parallel().tp_group.world_size
         self._spans: list[Span] = []
-        self._indices: dict[
-            int, torch.Tensor
-        ] = {}  # by sequence: each token's index in the pool, in this pass
-        self._earlier: dict[
-            tuple[int, int], torch.Tensor
-        ] = {}  # by layer and sequence: those last asked about
+        # By sequence: each token's index in the pool, in this pass.
+        self._indices: dict[int, torch.Tensor] = {}
+        # By layer and sequence: the indices that `swapped_slots` last saw.
+        self._earlier: dict[tuple[int, int], torch.Tensor] = {}
 
     def follow(self, stack: ExitStack, names: Sequence[str], listener: Listener) -> None:
         numbers = {name: number for number, name in enumerate(names)}
@@ -69,12 +67,12 @@ class SglangRunner(Runner):
     def is_attention(self, module: Any) -> bool:
         return isinstance(module, RadixAttention)
 
-    def storage(self, attention: Any) -> Storage:
+    def storage(self, attention: Any) -> CacheStorage:
         stored = self._runner.kv_cache_dtype
         if stored == self.dtype:
-            return Storage()
+            return CacheStorage()
         scales = attention.k_scale_float or 1.0, attention.v_scale_float or 1.0
-        return storage_of(format_of(stored), attention.head_dim, scales, stored)
+        return cache_storage(format_of(stored), attention.head_dim, scales, stored)
 
     def pages(self, attention: Any, span: Span) -> Pages | None:
         pool, layer, slots = self._runner.token_to_kv_pool, attention.layer_id, self._indices[span.sequence]

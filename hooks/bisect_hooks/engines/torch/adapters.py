@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,8 +21,17 @@ from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.types import Note, Update, Weight
 from bisect_hooks.core.updates import merged, split_like
 from bisect_hooks.engines.torch.peft_loading import load_adapter, require_weights_only
+from bisect_hooks.engines.torch.towers.structure import Towers, has_encoder
 
 _TRAINED_IN_PLACE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Stamp(NamedTuple):
+    """It changes when a parameter is replaced or written to."""
+
+    address: int
+    version: int
+    rows: int
 
 
 class Adapter:
@@ -32,7 +41,7 @@ class Adapter:
         self.kinds: dict[str, Update] = {}  # by a parameter's path
         self.notes: list[Note] = []
         self._layers: dict[str, Any] = {}  # PEFT's, by path
-        self._before: dict[str, tuple[int, int, int]] = {}
+        self._before: dict[str, _Stamp] = {}  # by a parameter's path
 
     def load(self, model: Any, settings: Settings) -> None:
         """Before any patch, which finds PEFT's own layers in the model."""
@@ -50,12 +59,19 @@ class Adapter:
         for path, layer in list(_outermost(model)):
             self._layers[path] = layer
             parent, _, name = path.rpartition(".")
-            setattr(model.get_submodule(parent), name, _face(layer))
+            setattr(model.get_submodule(parent), name, _stand_in(layer))
             self.kinds |= {f"{path}.{own}": kind for own, kind in _kinds(layer)}
         if self._layers:
             self._find_replaced(model)
             self._try_merging()
         return model
+
+    def require_decoder_only(self, model: Any, towers: Towers) -> None:
+        """The replay of an encoder takes in the decoder's projections of it, and knows no adapter."""
+        if self.kinds and (has_encoder(model) or self.kinds.keys() & towers.parameters().keys()):
+            raise Refusal(
+                "An adapter on an encoder-decoder or a tower cannot be judged. Compare the adapter's merge."
+            )
 
     def updates(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
         """For those of one layer's `weights` that the adapter changes."""
@@ -81,13 +97,13 @@ class Adapter:
             module = model.get_submodule(owner)
             may_be_trained = owner in self._layers or module in tables or own == "bias"
             if may_be_trained and stamp != self._before.get(path, stamp):
-                rows = max(stamp[2] - self._before[path][2], 0) if module in tables else 0
+                rows = max(stamp.rows - self._before[path].rows, 0) if module in tables else 0
                 self.kinds[path] = replace(self.kinds.get(path, Update()), replaces=True, added_rows=rows)
 
     def _try_merging(self) -> None:
-        for kind, (path, layer) in {
-            type(layer): (path, layer) for path, layer in self._layers.items()
-        }.items():
+        one_of_each_kind = {type(layer): path for path, layer in self._layers.items()}
+        for kind, path in one_of_each_kind.items():
+            layer = self._layers[path]
             try:
                 for own, _ in _kinds(layer):
                     _added(layer, own)
@@ -98,11 +114,10 @@ class Adapter:
                 ) from error
 
 
-def _stamps(model: Any) -> Iterator[tuple[str, tuple[int, int, int]]]:
-    """By a parameter's path: what changes if it is replaced or written to, and its number of rows."""
+def _stamps(model: Any) -> Iterator[tuple[str, _Stamp]]:
     for path, parameter in model.named_parameters(remove_duplicate=False):
         if type(parameter) is nn.Parameter and parameter.dtype in _TRAINED_IN_PLACE and parameter.ndim:
-            yield path, (parameter.data_ptr(), parameter._version, len(parameter))
+            yield path, _Stamp(parameter.data_ptr(), parameter._version, len(parameter))
 
 
 def _is_tuner(module: Any) -> bool:
@@ -143,16 +158,17 @@ def _chain(layer: Any) -> list[Any]:
     return chain
 
 
-def _face(layer: Any) -> nn.Module:
+def _stand_in(layer: Any) -> nn.Module:
+    """A module of the stock class, with the stock parameters, that calls PEFT's layer."""
     stock = _chain(layer)[-1]
-    face = object.__new__(type(stock))
-    vars(face).update(vars(stock))
-    vars(face).update(vars(nn.Module()))  # hooks of its own
-    face.training = stock.training
+    stand_in = object.__new__(type(stock))
+    vars(stand_in).update(vars(stock))
+    vars(stand_in).update(vars(nn.Module()))  # hooks of its own
+    stand_in.training = stock.training
     for table in ("_parameters", "_buffers", "_modules"):
-        getattr(face, table).update(getattr(stock, table))
-    vars(face)["forward"] = layer.__call__
-    return face
+        getattr(stand_in, table).update(getattr(stock, table))
+    vars(stand_in)["forward"] = layer.__call__
+    return stand_in
 
 
 def _tuners(layer: Any) -> list[Any]:
@@ -163,24 +179,27 @@ def _tuners(layer: Any) -> list[Any]:
 def _kinds(layer: Any) -> Iterator[tuple[str, Update]]:
     """By the stock module's name for each parameter that is updated."""
     chain = _chain(layer)
-    if chain[1:] and not any(map(_is_tuner, chain)) and chain[-1] is not layer.original_module:
+    if len(chain) > 1 and not any(map(_is_tuner, chain)) and chain[-1] is not layer.original_module:
         yield from ((own, Update(replaces=True)) for own, _ in chain[-1].named_parameters())
     for tuner in _tuners(layer):
         own = getattr(tuner, "parameter_name", "weight")
         if not _is_lora(tuner):
             yield own, Update()
-        elif names := [name for name in tuner.active_adapters if name in tuner.r]:
-            only = names[0]
-            yield (
-                own,
-                Update() if names[1:] else Update(tuner.r[only], tuner.lora_alpha[only], tuner.scaling[only]),
-            )
+        elif len(names := _active_loras(tuner)) == 1:
+            [only] = names
+            yield own, Update(tuner.r[only], tuner.lora_alpha[only], tuner.scaling[only])
+        elif names:
+            yield own, Update()
         if own == "weight" and not _is_plain_lora(tuner) and getattr(chain[-1], "bias", None) is not None:
             yield "bias", Update()
 
 
 def _is_lora(tuner: Any) -> bool:
     return type(tuner).__module__.startswith("peft.tuners.lora.")
+
+
+def _active_loras(tuner: Any) -> list[str]:
+    return [name for name in tuner.active_adapters if name in tuner.r]
 
 
 def _is_plain_lora(tuner: Any) -> bool:
@@ -207,7 +226,7 @@ def _added(layer: Any, own: str) -> torch.Tensor | None:
 
 def _product(lora: Any) -> torch.Tensor | None:
     """It needs no weight, so the base may be quantised."""
-    names = [name for name in lora.active_adapters if name in lora.r]
+    names = _active_loras(lora)
     if hasattr(lora, "get_delta_weight"):
         parts = [lora.get_delta_weight(name).float() for name in names]
     else:  # the layers for GPTQ and AWQ cannot merge

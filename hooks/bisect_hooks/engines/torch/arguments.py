@@ -21,15 +21,24 @@ def judged_arguments(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     """
     kind: Any = type(module)
     parameters, values = _parameter_names(kind), [*args, *kwargs.values()]
-    keys = [*parameters[: len(args)], *[""] * (len(args) - len(parameters)), *kwargs]
-    order = sorted(
-        range(len(keys)), key=lambda n: parameters.index(keys[n]) if keys[n] in parameters else n + 99
-    )
+    unnamed = [""] * (len(args) - len(parameters))  # those that go to `*args`
+    keys = [*parameters[: len(args)], *unnamed, *kwargs]
+
+    def rank(place: int) -> int:
+        return parameters.index(keys[place]) if keys[place] in parameters else len(parameters) + place
+
     return {
-        n: keys[n] or f"input{n}"
-        for n in order
-        if isinstance(values[n], torch.Tensor) and not _TABLES.search(keys[n])
+        place: keys[place] or f"input{place}"
+        for place in sorted(range(len(keys)), key=rank)
+        if isinstance(values[place], torch.Tensor) and not _TABLES.search(keys[place])
     }
+
+
+def as_call(
+    values: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """`values` stand for `[*args, *kwargs.values()]`. Returns them as positional and keyword arguments again."""
+    return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
 
 
 @functools.cache

@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+from typing import TypeGuard
+
 import numpy as np
 import torch
 
 from bisect_hooks.core.formats import widen
 from bisect_hooks.core.tap import Arrays
 
+HALF_FLOATS = (torch.float16, torch.bfloat16)
+PLAIN_FLOATS = (*HALF_FLOATS, torch.float32, torch.float64)  # a weight in any other format is quantised
+
 
 def format_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_float(value: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def cast_keeping_masks(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A mask hides a position by its format's least value, which a score in a wider format could outweigh."""
+    hidden = tensor == torch.finfo(tensor.dtype).min
+    return tensor.to(dtype).masked_fill(hidden, torch.finfo(dtype).min)
+
+
+def has_heads_first(value: object) -> bool:
+    """Projections lay tokens out before heads, so heads come first only in a transposed view."""
+    return isinstance(value, torch.Tensor) and value.ndim == 4 and value.stride(1) < value.stride(2)
 
 
 def to_host(tensor: torch.Tensor) -> np.ndarray:

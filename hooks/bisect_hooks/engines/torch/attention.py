@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from bisect_hooks.core.names import INDEXER_CACHE, PADDING
+from bisect_hooks.engines.torch.arguments import as_call
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Layout, Member
 from bisect_hooks.engines.torch.members import MemberWatcher
@@ -30,12 +31,8 @@ class AttentionWatcher:
     def __init__(
         self, generation: Generation, members: MemberWatcher, layout: Layout, key_width: int
     ) -> None:
-        self._generation, self._members, self._layout, self._key_width = (
-            generation,
-            members,
-            layout,
-            key_width,
-        )
+        self._generation, self._members = generation, members
+        self._layout, self._key_width = layout, key_width
         self._stack = ExitStack()
         self.cache: Any = None
         self._given_cache: dict[int, dict[str, Member]] = {}  # by layer and path
@@ -101,12 +98,14 @@ class AttentionWatcher:
         values[:2] = self._offer("k_cache:input", values[0]), self._offer("v_cache:input", values[1])
         for cache in ("k_cache", "v_cache"):
             self._members.note_origin(layer, cache, self._members.running[-1], cache)
-        return update(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+        args, kwargs = as_call(values, args, kwargs)
+        return update(*args, **kwargs)
 
     def _update_indexer(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Entries that pool several tokens have no position, and are judged by the module that reads them."""
-        layer, by_token = self._generation.layer, kwargs.get("group_size", args[4] if args[4:] else 1) == 1
-        by_token = by_token and not self._generation.padded  # a padded batch's are packed to the left
+        layer = self._generation.layer
+        group_size = kwargs.get("group_size", args[4] if len(args) > 4 else 1)
+        by_token = group_size == 1 and not self._generation.padded  # a padded batch's are packed to the left
         if layer is not None and args and by_token and kwargs.get("name", "indexer") == "indexer":
             args = (self._offer(f"{INDEXER_CACHE}:input", args[0]), *args[1:])
             self._members.note_origin(layer, INDEXER_CACHE, self._members.running[-1], INDEXER_CACHE)

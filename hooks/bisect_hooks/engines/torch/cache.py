@@ -6,7 +6,7 @@ latest positions. One that rolls too early therefore shows wrong entries.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,10 +17,13 @@ from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Layout
 
 
+def cache_of_pass(kwargs: Mapping[str, Any], output: Mapping[str, Any]) -> Any:
+    """The cache that the model returned, else the one that it was given, else None."""
+    found = (place.get(name) for place in (output, kwargs) for name in ("past_key_values", "cache"))
+    return next((cache for cache in found if cache is not None), None)
+
+
 def offer_cache(generation: Generation, cache: Any, layout: Layout, watch: Watch) -> None:
-    """Every class makes one promise: slots are in time order, and fill from the first. With fewer slots than
-    tokens it keeps the latest. We read by that promise, so a cache that breaks it shows wrong entries.
-    """
     batch, end = len(generation.request.sequences), generation.end
     for number, layer in enumerate(layout.layers):
         # The first static caches lived in the attention modules.

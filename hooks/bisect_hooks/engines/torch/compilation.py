@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,15 +33,21 @@ _UNSEEN = Note(
 )
 
 
+class _Wrapper(NamedTuple):
+    """What torch.compile returned for a module, and where a patch put it."""
+
+    parent: torch.nn.Module
+    name: str
+    compiled: Any
+
+
 class Compilation:
     def __init__(self, patched: bool = False) -> None:
         self._patched = patched
         self._notes: tuple[Note, ...] = ()
         self._options: dict[str, Any] | None = None  # of the first call of torch.compile
         self._graphs_before = 0
-        self._wrappers: list[
-            tuple[torch.nn.Module, str, Any]
-        ] = []  # each with its parent, and its name there
+        self._wrappers: list[_Wrapper] = []
         self._inspection: Inspection | None = None
 
     @property
@@ -83,7 +89,7 @@ class Compilation:
     def enter(
         self, stack: ExitStack, model: Any, layout: Layout, generation: Generation, asked: Compiling | None
     ) -> torch.nn.Module:
-        """For one run; None is for one with hooks inside. Returns the module on which to hook its passes."""
+        """For one run, which is not compiled if `asked` is None. Returns the module on which to hook its passes."""
         uncompiled = partial(_uncompiled, stack)
         if not self.is_on:
             if self._patched:  # it may compile on first use
@@ -131,7 +137,8 @@ class Compilation:
         try:
             yield
             found, graphs = self._inspection, _graphs_so_far() - self._graphs_before
-            (Compiled(graphs, found.parts, tuple(found.wrong)) if found else Compiled(graphs)).write(folder)
+            compiled = Compiled(graphs, found.parts, tuple(found.wrong)) if found else Compiled(graphs)
+            compiled.write(folder)
         finally:
             self._inspection = None
             forget()
@@ -161,7 +168,7 @@ class Compilation:
         for parent in list(model.modules()):
             for name, child in list(parent._modules.items()):
                 if isinstance(child, torch._dynamo.OptimizedModule):
-                    self._wrappers.append((parent, name, child))
+                    self._wrappers.append(_Wrapper(parent, name, child))
                     setattr(parent, name, child._orig_mod)
         return model
 

@@ -71,9 +71,8 @@ def as_loaded(config: Any) -> dict[str, Any]:
         values["text_config"] = as_loaded(config.text_config)
     else:
         values.update({usual: values[own] for usual, own in config.attribute_map.items() if own in values})
-        values.setdefault(
-            "num_attention_heads", getattr(config, "num_attention_heads", 1)
-        )  # none if recurrent
+        heads = getattr(config, "num_attention_heads", 1)  # a recurrent model has none
+        values.setdefault("num_attention_heads", heads)
     if RELEASE < (5, 0):
         declared = inspect.signature(type(config).__init__).parameters
         for key in {"rope_parameters", "layer_types"} - set(declared):

@@ -15,13 +15,12 @@ from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.types import Description, Note
 from bisect_hooks.engines.torch import hub_kernels
 from bisect_hooks.engines.torch.arithmetic import arithmetic_on
-from bisect_hooks.engines.torch.arrays import format_of
+from bisect_hooks.engines.torch.arrays import PLAIN_FLOATS, format_of
 from bisect_hooks.engines.torch.attributes import attributes_of
 from bisect_hooks.engines.torch.layout import Layout
 from bisect_hooks.engines.torch.offloaded import computing_device
 from bisect_hooks.engines.torch.origins import find_origins
 from bisect_hooks.engines.torch.rope import ROTATE, rotating_namespaces
-from bisect_hooks.engines.torch.weights import PLAIN
 
 _COMPILED_CACHES = ("static", "hybrid", "sliding_window")  # on an accelerator, by transformers itself
 
@@ -80,7 +79,8 @@ def usual_dtype(model: Any) -> torch.dtype:
     """transformers goes by the first weight, which may be one of the few that it keeps in float32."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in model.parameters():
-        sizes[parameter.dtype] += parameter.numel() * (parameter.dtype in PLAIN)
+        if parameter.dtype in PLAIN_FLOATS:
+            sizes[parameter.dtype] += parameter.numel()
     return max(sizes, key=sizes.__getitem__) if sizes.total() else model.dtype
 
 

@@ -11,7 +11,14 @@ from typing import Any
 
 import torch
 
-from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, is_composite
+from bisect_hooks.core.engine import (
+    Composite,
+    Engine,
+    Tokenizer,
+    Written,
+    is_composite,
+    require_in_vocabulary,
+)
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.formats import coarsest, widen
 from bisect_hooks.core.processed import Processed
@@ -22,16 +29,15 @@ from bisect_hooks.engines.torch.arrays import to_host
 from bisect_hooks.engines.torch.attributes import CONFIG, plain_attributes
 from bisect_hooks.engines.torch.compilation import Compilation
 from bisect_hooks.engines.torch.description import describe_model, usual_dtype
-from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
-from bisect_hooks.engines.torch.processor import Processor
+from bisect_hooks.engines.torch.offloaded import autocasting, in_memory, input_device
 from bisect_hooks.engines.torch.quantized.model import QuantizedModules, decompress
 from bisect_hooks.engines.torch.state import Snapshot
-from bisect_hooks.engines.torch.tokenizer import open_tokenizer
+from bisect_hooks.engines.torch.tokenizer import open_processor, open_tokenizer
 from bisect_hooks.engines.torch.towers.inputs import Inputs, as_arguments, batch_of, padded_texts
 from bisect_hooks.engines.torch.towers.run import offer_inputs, tower_weights
 from bisect_hooks.engines.torch.towers.structure import find_towers
 from bisect_hooks.engines.torch.towers.watcher import TowerWatcher
-from bisect_hooks.modules.readout import offer_output, read_steps
+from bisect_hooks.modules.readout import kind_of_logits, offer_output, read_steps
 
 
 class EncoderEngine(Engine):
@@ -53,9 +59,7 @@ class EncoderEngine(Engine):
         self._quantized = QuantizedModules(model, (), Path(settings["model"]), usual_dtype(model))
         self._towers = find_towers(model, generates=False)
         self._steps = read_steps(Path(settings["model"]))
-        self._text_files = Path(settings.get("tokenizer", settings["model"]))
-        self._remote_code = bool(settings.get("engine_args.trust_remote_code"))
-        self._processor = Processor(self._text_files, self._remote_code)
+        self._processor = open_processor(settings)
         self._tokenizer: Tokenizer | None = None
         self._reads_text = "input_ids" in inspect.signature(type(model).forward).parameters
         self._description = self._describe(unloaded, unused)
@@ -66,7 +70,7 @@ class EncoderEngine(Engine):
 
     def tokenizer(self) -> Tokenizer | None:
         if self._tokenizer is None and self._reads_text:
-            self._tokenizer = open_tokenizer(self._text_files, self._remote_code)
+            self._tokenizer = open_tokenizer(self._settings)
         return self._tokenizer
 
     def encode(self, prompt: Written) -> Tokens:
@@ -98,7 +102,8 @@ class EncoderEngine(Engine):
             raise self._no_text()
         offer_inputs(tap, request.index, inputs)
         with ExitStack() as stack:
-            self._compilation.enter_encoder(stack, watched := tap.replaces or not watch.blind)
+            watched = tap.replaces or not watch.blind
+            self._compilation.enter_encoder(stack, watched)
             if watched:
                 batch = batch_of(request.index, request.sequences)
                 TowerWatcher(self._towers, tap, batch, self._description, watch.tiles).install(stack)
@@ -122,11 +127,7 @@ class EncoderEngine(Engine):
         arguments |= as_arguments(inputs, batch.width, model)
         if self._steps and model.base_model is not model:
             arguments["output_hidden_states"] = True
-        with torch.no_grad(), ExitStack() as stack:
-            if self._autocast:
-                stack.enter_context(
-                    torch.autocast(computing_device(model).type, getattr(torch, self._autocast))
-                )
+        with torch.no_grad(), autocasting(model, self._autocast):
             try:
                 output = self._output_of(model(**arguments))
             except (ValueError, TypeError) as error:
@@ -150,17 +151,14 @@ class EncoderEngine(Engine):
         output = found.get("logits", torch.cat(embeddings) if embeddings else next(iter(found.values())))
         gives = "embedding" if output.ndim == 2 else "features"
         if "logits" in found:
-            gives = "labels" if output.ndim > 2 else "label" if output.shape[-1] > 1 else "score"
+            gives = kind_of_logits(output.shape)
         self._description = replace(self._description, gives=gives)
         return output
 
     def _check_text(self, texts: Sequence[Tokens]) -> None:
         config = self._model.config.get_text_config()
-        vocab, longest = getattr(config, "vocab_size", None), max(map(len, texts))
-        if vocab and (outside := [token for tokens in texts for token in tokens if not 0 <= token < vocab]):
-            raise Refusal(
-                f"Token id {outside[0]} is outside the model's vocabulary. Use ids from 0 to {vocab - 1}."
-            )
+        require_in_vocabulary(texts, getattr(config, "vocab_size", None))
+        longest = max(map(len, texts))
         for path, module in self._model.named_modules():
             if isinstance(module, torch.nn.Embedding) and "position" in path and "vision" not in path:
                 # Some tables begin after the padding's id, or after a few spare rows.

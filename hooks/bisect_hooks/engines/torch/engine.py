@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from bisect_hooks.core.compiled import Compiling
 from bisect_hooks.core.engine import Composite, Engine, Tokenizer, Written, is_composite
-from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.operators import Probe
 from bisect_hooks.core.processed import Processed
@@ -25,24 +24,19 @@ from bisect_hooks.core.user_code import load_function, patched
 from bisect_hooks.engines.torch import hooks
 from bisect_hooks.engines.torch.adapters import Adapter
 from bisect_hooks.engines.torch.attention import AttentionWatcher
-from bisect_hooks.engines.torch.cache import offer_cache
+from bisect_hooks.engines.torch.cache import cache_of_pass, offer_cache
 from bisect_hooks.engines.torch.compilation import Compilation
 from bisect_hooks.engines.torch.config import prefill_in_chunks, spec_of
 from bisect_hooks.engines.torch.description import describe_decoder, uncompiled_notes, usual_dtype
 from bisect_hooks.engines.torch.dispatch import OperatorWatcher
+from bisect_hooks.engines.torch.drive import call_generate, check_length
 from bisect_hooks.engines.torch.encoder import EncoderEngine
 from bisect_hooks.engines.torch.generation import Generation, Speculates
-from bisect_hooks.engines.torch.greedy import (
-    generation_of,
-    lookup_of_patch,
-    make_greedy,
-    stop_ids,
-    unseen_settings,
-)
+from bisect_hooks.engines.torch.greedy import make_greedy, unseen_settings
 from bisect_hooks.engines.torch.layout import find_layout
 from bisect_hooks.engines.torch.loading import load_model
 from bisect_hooks.engines.torch.model_class import generates, runs_towers
-from bisect_hooks.engines.torch.offloaded import computing_device, in_memory, input_device
+from bisect_hooks.engines.torch.offloaded import in_memory
 from bisect_hooks.engines.torch.operators import OperatorLog
 from bisect_hooks.engines.torch.peaks import PeakWatcher
 from bisect_hooks.engines.torch.processor import NO_TEXT, Processor
@@ -51,14 +45,8 @@ from bisect_hooks.engines.torch.quantized.weighing import weigh
 from bisect_hooks.engines.torch.ranks import RankTap, exchange, rank_count, whole_widths
 from bisect_hooks.engines.torch.speculation import Speculation, drafting_options
 from bisect_hooks.engines.torch.state import Snapshot
-from bisect_hooks.engines.torch.tokenizer import open_tokenizer
-from bisect_hooks.engines.torch.towers.inputs import (
-    Inputs,
-    first_tokens,
-    generate_of,
-    generation_arguments,
-    start_token,
-)
+from bisect_hooks.engines.torch.tokenizer import open_processor, open_tokenizer
+from bisect_hooks.engines.torch.towers.inputs import Inputs, first_tokens, start_token
 from bisect_hooks.engines.torch.towers.run import offer_inputs, tower_weights, watch_towers
 from bisect_hooks.engines.torch.towers.structure import Towers, find_towers, has_encoder
 from bisect_hooks.engines.torch.weights import read_weights
@@ -107,35 +95,23 @@ class TorchEngine(Engine):
         self._compilation = compilation or Compilation()
         self._cache_index: dict[int, int] = {}  # as the last watched run found it
         self._model, self._settings = model, settings
-        self.rank, self.ranks = torch.distributed.get_rank() if ranks > 1 else 0, ranks
+        if ranks > 1:
+            self.rank, self.ranks = torch.distributed.get_rank(), ranks
         self._autocast: str | None = settings.get("autocast")
-        decompress(model, Path(settings["model"]))
+        folder = Path(settings["model"])
+        decompress(model, folder)
         self._towers = find_towers(model, generates=True) if runs_towers(model, settings) else Towers((), ())
-        # The replay of an encoder takes in the decoder's projections of it, and knows no adapter.
-        if self._adapter.kinds and (
-            has_encoder(model) or self._adapter.kinds.keys() & self._towers.parameters().keys()
-        ):
-            raise Refusal(
-                "An adapter on an encoder-decoder or a tower cannot be judged. Compare the adapter's merge."
-            )
+        self._adapter.require_decoder_only(model, self._towers)
         self._spec = spec_of(model, with_towers=bool(self._towers.roots))
         self._reads_text = has_encoder(model) and model.main_input_name == "input_ids"
-        self._layout = find_layout(
-            model,
-            self._spec,
-            settings.get("names", {}),
-            every_module or (ranks == 1 and bool(self._spec.unsupported)),
-        )
-        self._stop_ids, self._generation = stop_ids(model), generation_of(model, Path(settings["model"]))
-        lookup = lookup_of_patch(model, Path(settings["model"]))
-        self._generation = {key: value for key, value in self._generation.items() if key not in lookup}
-        self._options = make_greedy(model, settings.get("cache", "default"), self._spec.vocab)
-        self._options |= lookup | drafting_options(model, settings)
+        every_module = every_module or (ranks == 1 and bool(self._spec.unsupported))
+        self._layout = find_layout(model, self._spec, settings.get("names", {}), every_module)
+        self._greedy = make_greedy(model, folder, settings.get("cache", "default"), self._spec.vocab)
+        self._options = self._greedy.arguments | drafting_options(model, settings)
         self._drafts: dict[int, Drafts] = {}  # by request
         if "prefill_chunk" in settings:
             prefill_in_chunks(model, settings["prefill_chunk"])
-        layer_paths = [layer.path for layer in self._layout.layers]
-        self._quantized = QuantizedModules(model, layer_paths, Path(settings["model"]), usual_dtype(model))
+        self._quantized = QuantizedModules(model, self._layout.layer_paths, folder, usual_dtype(model))
         self._description = self._describe(unloaded, unused)
         self._probe = Probe()
         self._watchers: list[OperatorWatcher] = []
@@ -205,16 +181,14 @@ class TorchEngine(Engine):
 
     @cached_property
     def processor(self) -> Processor:
-        path = Path(self._settings.get("tokenizer", self._settings["model"]))
-        return Processor(path, bool(self._settings.get("engine_args.trust_remote_code")))
+        return open_processor(self._settings)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        path = Path(self._settings.get("tokenizer", self._settings["model"]))
-        return open_tokenizer(path, bool(self._settings.get("engine_args.trust_remote_code")))
+        return open_tokenizer(self._settings)
 
     def _generate(self, request: Request, watch: Watch, tap: Tap) -> list[Tokens]:
-        self._check_length(request)
+        check_length(self._layout, request)
         aliases = self._description.aliases if self._layout.members else None
         try:
             return self._run_watched(Generation(request, tap, aliases), watch, tap)
@@ -235,8 +209,8 @@ class TorchEngine(Engine):
             raise Refusal(f"This model's encoder reads no text. Give it {self.processor.file_options()}.")
         with ExitStack() as stack:
             watcher, hooked = None, tap.replaces or not watch.blind
-            changed = hooked or self._watchers or self._probe.keep_float32
-            compiling = None if changed else self._probe.compiling or Compiling()
+            runs_our_code = hooked or self._watchers or self._probe.keep_float32  # which is never compiled
+            compiling = None if runs_our_code else self._probe.compiling or Compiling()
             outside = self._compilation.enter(stack, self._model, self._layout, generation, compiling)
             if self._towers.roots:
                 offer_inputs(tap, request.index, inputs)
@@ -248,7 +222,7 @@ class TorchEngine(Engine):
                 self._cache_index = generation.cache_index
                 wants = (lambda layer, tensor: True) if tap.replaces else watch.wants
                 watcher = hooks.install(stack, self._layout, self._description, generation, wants)
-            end = partial(self._end, generation, watch, watcher)
+            end = partial(self._end_pass, generation, watch, watcher)
             stack.enter_context(outside.register_forward_hook(end, with_kwargs=True))
             if self._probe.keep_float32:
                 keep_in_float32(stack, self._model, self._layout, self._probe.keep_float32)
@@ -260,35 +234,10 @@ class TorchEngine(Engine):
     def _drive(
         self, generation: Generation, inputs: Sequence[Inputs], outside: torch.nn.Module | None = None
     ) -> None:
-        """`outside` takes the model's hooks, where they would be compiled with it."""
-        model, passes = self._model, self._model if outside is None else outside
-        pad = self._options["pad_token_id"]
-        tokens = generation.inputs(pad, input_device(model))
-        with ExitStack() as stack:
-            options = self._options | stack.enter_context(generation.following(model))
-            stack.enter_context(
-                passes.register_forward_pre_hook(partial(_begin, generation), with_kwargs=True)
-            )
-            if self._autocast:
-                stack.enter_context(
-                    torch.autocast(computing_device(model).type, getattr(torch, self._autocast))
-                )
-            try:
-                generate_of(model)(
-                    **generation_arguments(model, generation.request, tokens, inputs, pad),
-                    **options,
-                    max_new_tokens=generation.request.steps,
-                    logits_processor=transformers.LogitsProcessorList([generation]),
-                )
-            except (ValueError, ImportError) as error:
-                if generation.end:  # the model had begun to run, so this is a crash and not a setting
-                    raise
-                raise Refusal(
-                    f"transformers {transformers.__version__} cannot generate with these settings: "
-                    f"{first_line(error)}. Try another cache or attention."
-                ) from error
+        passes = self._model if outside is None else outside
+        call_generate(self._model, generation, inputs, self._options, self._autocast, passes)
 
-    def _end(
+    def _end_pass(
         self,
         generation: Generation,
         watch: Watch,
@@ -301,8 +250,9 @@ class TorchEngine(Engine):
         if not generation.ends_step:
             return
         if (self._probe.compiling or not watch.blind) and self._options.get("use_cache", True):
-            places = (place.get(name) for place in (output, kwargs) for name in ("past_key_values", "cache"))
-            cache = next((cache for cache in places if cache is not None), watcher and watcher.cache)
+            cache = cache_of_pass(kwargs, output)
+            if cache is None and watcher:
+                cache = watcher.cache
             offer_cache(generation, cache, self._layout, watch)
             if watcher:
                 generation.once_settled(watcher.offer_states)
@@ -312,15 +262,6 @@ class TorchEngine(Engine):
         generation.offer_columns(
             None, "logits", output["logits"][:, -count:], generation.end - count, made_in
         )
-
-    def _check_length(self, request: Request) -> None:
-        table, longest = self._layout.position_table, max(map(len, request.sequences))
-        limit = table.num_embeddings - getattr(table, "offset", 0) if table is not None else None
-        if limit is not None and longest + request.steps - 1 > limit:
-            raise Refusal(
-                f"A prompt of {longest} tokens and {request.steps} steps do not fit the {limit} positions that "
-                "the model has learned. Shorten the prompt or lower --steps."
-            )
 
     def _describe(self, unloaded: Sequence[str], unused: Sequence[str]) -> Description:
         model = self._model
@@ -335,16 +276,11 @@ class TorchEngine(Engine):
         return replace(
             common,
             spec=self._spec,
-            stop_ids=self._stop_ids,
-            generation=self._generation,
+            stop_ids=self._greedy.stop_ids,
+            generation=self._greedy.generation,
             notes=notes,
             unloaded=tuple(self._quantized.unloaded(unloaded)),
             towers=self._towers.roots,
             decoder_start=start_token(model) if self._reads_text else (),
             updates=self._adapter.kinds,
         )
-
-
-def _begin(generation: Generation, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    tokens = kwargs.get("decoder_input_ids", args[0] if args else kwargs.get("input_ids"))
-    generation.begin_pass((kwargs["inputs_embeds"] if tokens is None else tokens).shape[1])

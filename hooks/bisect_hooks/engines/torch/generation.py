@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,14 +15,21 @@ from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import label
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.types import Request, Site
-from bisect_hooks.engines.torch.arrays import TORCH, from_host, version_of, writable_copy
+from bisect_hooks.engines.torch.aliases import SeenTensors
+from bisect_hooks.engines.torch.arrays import TORCH, from_host, is_float, writable_copy
 from bisect_hooks.engines.torch.state import substituted
 
-MOST_PADDING = 64
+MOST_PADDING = 64  # columns that are recorded
 
 
 class Speculates(Exception):
     """`generate` has chosen its speculative loop, and has not run the model yet."""
+
+
+class _SequenceRows(NamedTuple):
+    sequence: int
+    skip: int  # columns of padding
+    positions: np.ndarray  # of the columns after those
 
 
 class Generation:
@@ -34,7 +40,7 @@ class Generation:
         self.request, self._tap, self._aliases = request, tap, aliases
         self.layer: int | None = None  # that is running
         self.cache_index: dict[int, int] = {}  # by layer, where that is not its own number
-        self._seen: dict[int, tuple[weakref.ref, int, str]] = {}  # by id: the array, its version, its label
+        self._seen = SeenTensors()  # in the pass under way
         self._width = max(map(len, request.sequences))
         self._padding = [self._width - len(tokens) for tokens in request.sequences]
         self.step = 0
@@ -42,7 +48,7 @@ class Generation:
         self.start = self.end = 0  # the columns of the forward pass under way
         self.first = 0  # the first of them that the layer under way is given
         self.offered: set[tuple[int | None, str]] = set()  # in that pass
-        self._rows: list[tuple[int, int, np.ndarray]] = []
+        self._rows: list[_SequenceRows] = []
 
     def inputs(self, pad: int, device: torch.device) -> dict[str, torch.Tensor]:
         rows = list(zip(self._padding, self.request.sequences))
@@ -55,7 +61,7 @@ class Generation:
 
     @contextmanager
     def following(self, model: Any) -> Iterator[dict[str, Any]]:
-        """Round the call of `generate`, for which it gives further arguments."""
+        """Call `generate` inside this block, with the further arguments that it yields."""
 
         def speculate(*args: Any, **kwargs: Any) -> None:
             raise Speculates
@@ -73,7 +79,7 @@ class Generation:
         self.start = self.first = self.end - length
         self._rows = self._unpadded(self.start, self.end)
         self.offered.clear()
-        self._seen.clear()
+        self._seen = SeenTensors()
 
     def enter_layer(self, layer: int, hidden: Any) -> None:
         """Layers that write no cache may be given only the last tokens, whose logits are wanted."""
@@ -120,7 +126,7 @@ class Generation:
 
         `heads_first` settles the order of a 4-D tensor's axes when there are as many heads as tokens.
         """
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+        if not is_float(tensor):
             return tensor
         return self._offer(layer, name, tensor, partial(self._by_token, heads_first=heads_first))
 
@@ -131,15 +137,12 @@ class Generation:
 
         With `by_head`, a matrix may have several rows for each token, one after another.
         """
-        by_key = tensor.ndim == 4 and tensor.shape[2:] == (
-            self.end - self.first,
-            self.end,
-        )  # such as a bias on attention scores
+        queries, keys = self.end - self.first, self.end
+        by_key = tensor.ndim == 4 and tensor.shape[2:] == (queries, keys)  # such as a bias on the scores
         if tensor.is_complex() or tensor.dtype is torch.bool or by_key:
             return tensor
-        reference, version, earlier = self._seen.get(id(tensor), (None, 0, ""))
-        same = reference is not None and reference() is tensor and version == version_of(tensor)
-        if same and (layer, name) not in self.offered and self.is_alias(label(layer, name), earlier):
+        earlier = self._seen.name_of(tensor)
+        if earlier and (layer, name) not in self.offered and self.is_alias(label(layer, name), earlier):
             self.offered.add((layer, name))
             return tensor
         return self._offer(layer, name, tensor, partial(self._by_any_token_axis, by_head=by_head))
@@ -147,7 +150,7 @@ class Generation:
     def remember(self, layer: int | None, name: str, tensor: torch.Tensor) -> None:
         """If `tensor` turns up again unchanged, it is an alias of this name."""
         if self._aliases is not None and (layer, name) in self.offered:
-            self._seen[id(tensor)] = weakref.ref(tensor), version_of(tensor), label(layer, name)
+            self._seen.add(tensor, label(layer, name))
 
     def is_alias(self, own: str, earlier: str) -> bool:
         if self._aliases is None or self._tap.replaces:
@@ -228,10 +231,12 @@ class Generation:
                 own = tensor[sequence] if tensor.shape[:1] == (len(self._padding),) else tensor
                 yield sequence, positions[-1:], own.reshape(1, -1)
 
-    def _unpadded(self, start: int, end: int) -> list[tuple[int, int, np.ndarray]]:
-        """Each sequence with tokens in these columns, how many columns to skip, and the positions of the rest."""
+    def _unpadded(self, start: int, end: int) -> list[_SequenceRows]:
+        """Of each sequence that has tokens in these columns."""
         return [
-            (sequence, max(padding - start, 0), np.arange(max(start - padding, 0), end - padding))
+            _SequenceRows(
+                sequence, max(padding - start, 0), np.arange(max(start - padding, 0), end - padding)
+            )
             for sequence, padding in enumerate(self._padding)
             if end > padding
         ]

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from bisect_hooks.core.compiled import Operator, Part, is_within
-from bisect_hooks.engines.torch.layout import Layout
+from bisect_hooks.core.compiled import Operator, Part
+from bisect_hooks.core.names import is_within
+from bisect_hooks.engines.torch.layout import Layout, layer_of
 from bisect_hooks.engines.torch.rope import ROTATE
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .+\n(.*)')
@@ -21,7 +22,7 @@ _BEFORE_PROJECTION = {"attn_out": "attn", "mlp_out": "act"}
 
 class GraphNames:
     def __init__(self, model: Any, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._layer_paths = layout, layout.layer_paths
         # By a module's path.
         self._inputs = {m.path: m.input for m in layout.members if m.input and m.layer is not None}
         self._outputs = {m.path: m.output for m in layout.members if m.output}
@@ -75,7 +76,7 @@ class GraphNames:
         return _ROTATED[self._outputs[paths[node]]]
 
     def _layer(self, path: str) -> int | None:
-        return next((n for n, layer in enumerate(self._layout.layers) if is_within(path, layer.path)), None)
+        return layer_of(path, self._layer_paths)
 
     def _attention_around(self, path: str) -> str | None:
         layer = self._layer(path)
@@ -92,13 +93,13 @@ def _reached_from(node: Node) -> Iterator[Node]:
             yield later
 
 
-def operator_of(node: Node) -> Operator | None:
+def operator_of(node: Node) -> Operator:
     """With the line that calls it, outside torch itself."""
     torch_folder = Path(torch.__file__).parent
     frames = [
-        frame
-        for frame in _FRAME.findall(node.stack_trace or "")
-        if torch_folder not in Path(frame[0]).parents
+        (file, number, code)
+        for file, number, code in _FRAME.findall(node.stack_trace or "")
+        if torch_folder not in Path(file).parents
     ]
     file, number, code = frames[-1] if frames else ("", "0", "")
     return Operator(getattr(node.target, "__name__", str(node.target)), file, int(number), code.strip())

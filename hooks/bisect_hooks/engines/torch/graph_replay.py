@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
 from bisect_hooks.core.formats import roundoff
+from bisect_hooks.engines.torch.arrays import HALF_FLOATS
 from bisect_hooks.engines.torch.generation import Generation
 
 # A fused kernel rounds less often than the operators that it stands for. So in a half format a value is wrong only if
@@ -19,13 +20,12 @@ ROUNDINGS = 4  # in u
 TIMES_UNCOMPILED = 3
 WITHOUT_FLOAT32 = 16  # in u, for operators that take only their own format
 FLOOR = 5e-5  # float32 sums in another order, and another library's exp and tanh
-_HALF = (torch.float16, torch.bfloat16)
 _HIDDEN = -1e30  # any lower value is a mask's
 
 
 @dataclass(frozen=True)
 class WrongRows:
-    """The first of them."""
+    """Where the first wrong row of a value is, and how many `rows` are wrong."""
 
     sequence: int
     position: int | None
@@ -38,7 +38,7 @@ def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("example_value"), torch.Tensor)
 
 
-class Replay:
+class GraphReplay:
     def __init__(self, module: GraphModule, graph: Graph, exposed: Sequence[Node], format: str) -> None:
         self._module, self._graph, self._exposed = module, graph, exposed
         self._roundoff = roundoff(format)
@@ -70,7 +70,7 @@ class Replay:
             if node in doubted:
                 precise[node] = expected.clone()
 
-        _Run(self._module, self._graph, compiled, self._written, doubt).run(*self.copies(inputs))
+        _StepByStep(self._module, self._graph, compiled, self._written, doubt).run(*self.copies(inputs))
         if doubted and least > FLOOR:
             try:
                 _InFloat32(self._module, self._graph, compiled, self._written, keep).run(*self.copies(inputs))
@@ -85,7 +85,7 @@ class Replay:
                 yield node, rows
 
 
-class _Run(Interpreter):
+class _StepByStep(Interpreter):
     def __init__(
         self,
         module: GraphModule,
@@ -108,7 +108,7 @@ class _Run(Interpreter):
         return (result if n in self._written else torch.empty_like(result)).copy_(self._compiled[n])
 
 
-class _InFloat32(_Run):
+class _InFloat32(_StepByStep):
     def placeholder(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().placeholder(target, args, kwargs)
         return value if isinstance(value, torch.nn.Parameter) else _widened(value)  # weights, one at a time
@@ -120,8 +120,8 @@ class _InFloat32(_Run):
 
 def _widened(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.float() if value.dtype in _HALF else value
-    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+        return value.float() if value.dtype in HALF_FLOATS else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALF_FLOATS else value
 
 
 def _is_float(node: Node) -> bool:
@@ -143,8 +143,9 @@ def _first_over(
         if failing := torch.nonzero(errors > allowance).flatten().tolist():
             error = errors[failing[0]]
             size = float(error) if error.isfinite() else None
-            # Such as the rows that experts are given, which are in no order of tokens.
-            lumped = len(positions) == 1 < generation.end - generation.first and expected.shape[1:2] != (1,)
+            # A tensor without a row for each token, such as what an expert is given, counts as one row.
+            pass_has_several = generation.end - generation.first > 1
+            lumped = len(positions) == 1 and pass_has_several and expected.shape[1:2] != (1,)
             return WrongRows(
                 sequence, None if lumped else positions[failing[0]], size, allowance, len(failing)
             )

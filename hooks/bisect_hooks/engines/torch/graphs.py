@@ -17,10 +17,11 @@ from unittest.mock import patch
 import torch
 from torch.fx import GraphModule, Node
 
-from bisect_hooks.core.compiled import Compiling, Miscompiled, Part, in_any_layer, is_within
+from bisect_hooks.core.compiled import Compiling, Miscompiled, Part, in_any_layer
+from bisect_hooks.core.names import is_within
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.graph_names import GraphNames, operator_of
-from bisect_hooks.engines.torch.graph_replay import Replay, is_tensor
+from bisect_hooks.engines.torch.graph_replay import GraphReplay, is_tensor
 from bisect_hooks.engines.torch.layout import Layout
 
 
@@ -64,7 +65,7 @@ class Inspection:
         ]
         returned = len(graph.output_node().args[0])
         _also_return(module, {node.name for node in exposed})
-        compiled, replay = backend(module, examples), Replay(module, graph, exposed, self._asked.format)
+        compiled, replay = backend(module, examples), GraphReplay(module, graph, exposed, self._asked.format)
 
         def run(*inputs: Any) -> Any:
             generation, now = self._generation, self._running()

@@ -11,9 +11,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from bisect_hooks.core.types import Description
+from bisect_hooks.engines.torch.arrays import has_heads_first
 from bisect_hooks.engines.torch.attention import AttentionWatcher
 from bisect_hooks.engines.torch.generation import Generation
-from bisect_hooks.engines.torch.layout import Layout, Point
+from bisect_hooks.engines.torch.layout import HookPoint, Layout
 from bisect_hooks.engines.torch.members import MemberWatcher
 from bisect_hooks.engines.torch.rope import RopeWatcher
 from bisect_hooks.engines.torch.state import substituted
@@ -66,19 +67,20 @@ def _leave_layer(generation: Generation, *_: Any) -> None:
     generation.layer = None
 
 
-def _is_turn_of(generation: Generation, point: Point) -> bool:
+def _is_turn_of(generation: Generation, point: HookPoint) -> bool:
     """A module that layers share has a hook for each of them."""
     return point.layer is None or generation.layer in (None, point.layer)
 
 
-def _after(generation: Generation, point: Point, module: Any, args: tuple[Any, ...], output: Any) -> Any:
+def _after(generation: Generation, point: HookPoint, module: Any, args: tuple[Any, ...], output: Any) -> Any:
     if not _is_turn_of(generation, point):
         return None
     tensor = output[0] if isinstance(output, tuple | list) and output else output
     if len(point.tensors) > 1:
         result = _offer_fused(generation, point, tensor)
     else:
-        result = generation.offer(point.layer, point.tensors[0], tensor, _heads_first(args))
+        heads_first = bool(args) and has_heads_first(args[0])
+        result = generation.offer(point.layer, point.tensors[0], tensor, heads_first)
     if result is tensor:
         return None
     if tensor is output:
@@ -86,12 +88,7 @@ def _after(generation: Generation, point: Point, module: Any, args: tuple[Any, .
     return [result, *output[1:]] if isinstance(output, list) else (result, *output[1:])
 
 
-def _heads_first(args: tuple[Any, ...]) -> bool:
-    """Projections lay tokens out before heads, so heads come first only in a transposed view."""
-    return bool(args) and getattr(args[0], "ndim", 0) == 4 and args[0].stride(1) < args[0].stride(2)
-
-
-def _offer_fused(generation: Generation, point: Point, tensor: torch.Tensor) -> torch.Tensor:
+def _offer_fused(generation: Generation, point: HookPoint, tensor: torch.Tensor) -> torch.Tensor:
     unit, left = divmod(tensor.shape[-1], sum(point.shares))
     if left:
         return tensor
@@ -101,7 +98,7 @@ def _offer_fused(generation: Generation, point: Point, tensor: torch.Tensor) -> 
 
 
 def _before(
-    generation: Generation, point: Point, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    generation: Generation, point: HookPoint, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if not _is_turn_of(generation, point):
         return None
@@ -113,7 +110,7 @@ def _before(
 
 
 def _watch_linear(
-    generation: Generation, point: Point, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    generation: Generation, point: HookPoint, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     with _Linears(partial(generation.offer, point.layer, point.tensors[0])):
         return forward(*args, **kwargs)

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from bisect_hooks.core.errors import Refusal
-from bisect_hooks.core.names import IN_LAYER
+from bisect_hooks.core.names import IN_LAYER, is_within
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.engines.torch.towers.structure import CONTAINERS, caller_of, is_within, tower_roots
+from bisect_hooks.engines.torch.towers.structure import caller_of, is_bare_container, tower_roots
 from bisect_hooks.modules.places import ACTIVATIONS, Place, find_places
 
 _POSITION_TABLES = ("wpe", "embed_positions", "position_embeddings")
@@ -20,7 +20,7 @@ _BLOCK_OUTPUTS = {"attention": "attn_out", "mlp": "mlp_out", "moe": "mlp_out"}
 
 
 @dataclass(frozen=True)
-class Point:
+class HookPoint:
     """A module whose output (or input) is one of our tensors, or several side by side."""
 
     layer: int | None
@@ -41,7 +41,7 @@ class Member:
     path: str
     module: nn.Module
     caller: str  # the path of the module whose code makes its inputs
-    output: str | None  # the name of its first output; None where a Point has that, or it is not watched
+    output: str | None  # the name of its first output; None where a HookPoint has that, or it is not watched
     input: str | None
 
 
@@ -49,7 +49,7 @@ class Member:
 class Layer:
     path: str
     module: nn.Module
-    attention: Point | None
+    attention: HookPoint | None
     experts: tuple[str, nn.Module] | None  # with its path
 
 
@@ -57,10 +57,14 @@ class Layer:
 class Layout:
     trunk: str  # the path of the text model: embeddings, layers and final norm
     layers: tuple[Layer, ...]
-    points: tuple[Point, ...]
+    points: tuple[HookPoint, ...]
     members: tuple[Member, ...]  # none for an architecture that the built-in decoder knows
     position_table: nn.Module | None
     rotates: bool
+
+    @property
+    def layer_paths(self) -> list[str]:
+        return [layer.path for layer in self.layers]
 
 
 def is_other_modality(path: str) -> bool:
@@ -70,6 +74,11 @@ def is_other_modality(path: str) -> bool:
 def is_in_tower(path: str, roots: Sequence[str]) -> bool:
     """Some models keep a tower inside their decoder, where only its name tells it."""
     return is_other_modality(path) or any(is_within(path, root) for root in roots)
+
+
+def layer_of(path: str, layers: Sequence[str]) -> int | None:
+    """The number of the layer that a module lies in. `layers` are their paths."""
+    return next((number for number, layer in enumerate(layers) if is_within(path, layer)), None)
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:
@@ -95,7 +104,7 @@ def find_layout(model: Any, spec: Spec, names: Mapping[str, str], every_module: 
         point for place in places for point in _points(place, modules[place.path], spec, places, every_module)
     ]
     if not any(point.tensors == ("embed",) for point in points):
-        points.insert(0, Point(None, ("embed",), roots[0], modules[roots[0]], "input"))
+        points.insert(0, HookPoint(None, ("embed",), roots[0], modules[roots[0]], "input"))
 
     layers = []
     for number, root in enumerate(roots):
@@ -104,25 +113,25 @@ def find_layout(model: Any, spec: Spec, names: Mapping[str, str], every_module: 
         experts = (paths["experts"], modules[paths["experts"]]) if "experts" in paths else None
         layers.append(Layer(root, modules[root], attention, experts))
     tables = [getattr(modules[trunk], name, None) for name in _POSITION_TABLES]
+    has_rotary = any(is_rotary(module) or hasattr(module, "rotary_dim") for module in modules.values())
     return Layout(
         trunk,
         tuple(layers),
         tuple(points),
-        tuple(_members(model, modules, roots, points)) if every_module else (),
-        next((table for table in tables if isinstance(table, nn.Embedding)), None),
-        any(_is_rotary(module) or hasattr(module, "rotary_dim") for module in modules.values())
-        or (not spec.unsupported and any(layer.rope for layer in spec.layers)),
+        members=tuple(_members(model, modules, roots, points)) if every_module else (),
+        position_table=next((table for table in tables if isinstance(table, nn.Embedding)), None),
+        rotates=has_rotary or (not spec.unsupported and any(layer.rope for layer in spec.layers)),
     )
 
 
-def _is_rotary(module: nn.Module) -> bool:
+def is_rotary(module: nn.Module) -> bool:
     return "rotary" in type(module).__name__.lower()
 
 
 def _points(
     place: Place, module: nn.Module, spec: Spec, places: list[Place], every_module: bool
-) -> Iterator[Point]:
-    point = Point(place.layer, place.tensors, place.path, module, owns_weight=True)
+) -> Iterator[HookPoint]:
+    point = HookPoint(place.layer, place.tensors, place.path, module, owns_weight=True)
     if place.named:
         yield replace(point, owns_weight=hasattr(module, "weight"))
     elif place.role in _BLOCK_OUTPUTS:
@@ -135,7 +144,7 @@ def _points(
         # A router that is more than a Linear has chosen its experts by the time it returns.
         yield replace(point, at="output" if type(module) is nn.Linear else "linear")
     elif place.input:
-        yield Point(place.layer, (place.input,), place.path, module, "input")
+        yield HookPoint(place.layer, (place.input,), place.path, module, "input")
         # What flows on is the block's output, which a patch may have changed after the projection.
         in_block = any(p.role in _BLOCK_OUTPUTS and place.path.startswith(f"{p.path}.") for p in places)
         yield replace(point, at="weight" if in_block else "output")
@@ -143,12 +152,12 @@ def _points(
         yield replace(point, owns_weight=place.role != "out")
     elif every_module or place.layer is None or place.role in ("experts", "rope"):
         return
-    elif not (_is_rotary(module) or isinstance(module, nn.Dropout | nn.Identity)):
+    elif not (is_rotary(module) or isinstance(module, nn.Dropout | nn.Identity)):
         yield replace(point, owns_weight=False)  # such as a module that a patch added
 
 
 def _members(
-    model: Any, modules: Mapping[str, nn.Module], roots: list[str], points: list[Point]
+    model: Any, modules: Mapping[str, nn.Module], roots: list[str], points: list[HookPoint]
 ) -> Iterator[Member]:
     """A name with a colon belongs to what stands before the colon: see `names.shown`."""
     stack, numbers = roots[0].rpartition(".")[0], {root: number for number, root in enumerate(roots)}
@@ -156,17 +165,13 @@ def _members(
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     left_out: list[str] = []
     for path, module in modules.items():
-        if not path or f"{stack}.".startswith(f"{path}.") or path.startswith(tuple(left_out)):
+        if is_within(stack, path) or path.startswith(tuple(left_out)):
             continue
         # Each expert gets its own few tokens, and a RoPE table is judged where attention uses it.
-        if _is_rotary(module) or path.endswith(".experts"):
+        if is_rotary(module) or path.endswith(".experts"):
             left_out.append(f"{path}.")
         is_bias_table = isinstance(module, nn.Embedding) and path.endswith("bias")  # by pairs of positions
-        if (
-            _is_rotary(module)
-            or is_bias_table
-            or (isinstance(module, CONTAINERS) and "forward" not in vars(type(module)))
-        ):
+        if is_rotary(module) or is_bias_table or is_bare_container(module):
             continue
         root = ".".join(path.split(".")[: stack.count(".") + 2])
         layer = numbers.get(root)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 
 from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.files import require_no_bom, shard_names
 from bisect_hooks.core.settings import Settings, family, nested
 from bisect_hooks.core.tensorfile import TensorFile
-from bisect_hooks.decoder.checkpoint import require_no_bom
 from bisect_hooks.engines.torch import hub_kernels
 from bisect_hooks.engines.torch.config import RELEASE, load_config
 from bisect_hooks.engines.torch.layout import is_other_modality
@@ -24,13 +23,29 @@ from bisect_hooks.modules import adapter_files
 
 # What transformers and torch raise over a config, a setting or a file that they cannot use.
 _BAD_INPUT = (OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError, AssertionError)
+_SHARED_WITH_DRAFT = ("dtype", "device", "attention", "engine_args.trust_remote_code")
 
 
-def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list[str]]:
-    """The model, the weights that transformers did not find and filled by itself, and those that it passed over."""
+class Loaded(NamedTuple):
+    model: Any
+    unloaded: list[str]  # the weights that transformers did not find, and filled by itself
+    unused: list[str]  # the checkpoint's tensors that it passed over
+
+
+def load_model(settings: Settings, ranks: int = 1) -> Loaded:
+    hub_kernels.guard(_engine_args(settings))
+    return _load(settings, ranks)
+
+
+def load_draft(settings: Settings) -> Any:
+    """After the side's own model. It is part of that side, so the same code from the hub may run, and no other."""
+    shared = {key: settings[key] for key in _SHARED_WITH_DRAFT if key in settings}
+    return _load({"model": settings["draft"], **shared}, ranks=1).model
+
+
+def _load(settings: Settings, ranks: int) -> Loaded:
     folder = Path(settings["model"])
     _check_files(folder)
-    hub_kernels.guard(_engine_args(settings))
     transformers.utils.logging.disable_progress_bar()
     device = _device(settings["device"]) if "device" in settings else None
     arguments = {"use_safetensors": True, "trust_remote_code": False, **_engine_args(settings)}
@@ -63,7 +78,9 @@ def load_model(settings: Settings, ranks: int = 1) -> tuple[Any, list[str], list
     )
     if ranks > 1:
         check_sharded(model)
-    return (model if device is None else model.to(device)).eval(), missing, sorted(report["unexpected_keys"])
+    if device is not None:
+        model = model.to(device)
+    return Loaded(model.eval(), missing, sorted(report["unexpected_keys"]))
 
 
 def _engine_args(settings: Settings) -> dict[str, Any]:
@@ -115,10 +132,7 @@ def _check_files(folder: Path) -> None:
         adapter_files.open_adapter(folder)
     index = folder / "model.safetensors.index.json"
     if index.is_file() and not (folder / "model.safetensors").is_file():
-        try:
-            files = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise Refusal(f"{index} is cut short or damaged. Copy or download it again.") from None
+        files = [folder / name for name in shard_names(index)]
     else:
         files = list(folder.glob("model*.safetensors"))
     if not files:

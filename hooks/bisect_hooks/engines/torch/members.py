@@ -11,7 +11,7 @@ import torch
 
 from bisect_hooks.core.names import label
 from bisect_hooks.core.types import Origin
-from bisect_hooks.engines.torch.arguments import judged_arguments
+from bisect_hooks.engines.torch.arguments import as_call, judged_arguments
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.layout import Layout, Member
 from bisect_hooks.engines.torch.origins import source_of
@@ -36,17 +36,11 @@ class MemberWatcher:
             name = f"{member.path} ({what})" if what else member.path
             self._origins[label(layer, tensor)] = Origin(name, source_of(member.module), member.path)
 
-    def _before(
-        self,
-        member: Member,
-        module: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+    def _before(self, member: Member, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_turn_of(member):
             return None
         if member.layer is not None and member.path == self._layout.layers[member.layer].path:
-            self.running.clear()  # of what a replay that failed left behind
+            self.running.clear()  # a replay that failed may have left some behind
         self.running.append(member)
         values = [*args, *kwargs.values()]
         self.on_enter(member, values)
@@ -62,7 +56,7 @@ class MemberWatcher:
                 self._origins[label(member.layer, name)] = origin
         if not self._offer(member, values, names):
             return None
-        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+        return as_call(values, args, kwargs)
 
     def _after(self, member: Member, module: Any, args: tuple[Any, ...], output: Any) -> Any:
         if not self._is_turn_of(member):
@@ -73,9 +67,9 @@ class MemberWatcher:
         values = list(output) if several else [output]
         names = {0: member.output} if member.output else {}
         # What attention returns beside its output is its weights, which are large and which most kernels lack.
-        names |= {
-            n: f"{member.name}:output{n}" for n in range(1, len(values)) if getattr(values[n], "ndim", 9) <= 3
-        }
+        for number, value in enumerate(values[1:], 1):
+            if isinstance(value, torch.Tensor) and value.ndim <= 3:
+                names[number] = f"{member.name}:output{number}"
         for number, name in names.items():
             self.note_origin(member.layer, name, member, f"output {number}" if number else "")
         if not self._offer(member, values, names):

@@ -24,7 +24,7 @@ def class_for(settings: Settings, config: Any) -> Any:
             f"transformers {transformers.__version__} has no model class {asked}. Check model_class."
         )
     named = next(filter(None, map(_model_class, config.architectures or ())), None)
-    if named is None or getattr(config, "auto_map", None) and settings.get("engine_args.trust_remote_code"):
+    if named is None or (getattr(config, "auto_map", None) and settings.get("engine_args.trust_remote_code")):
         return _by_config(config, settings)
     if asked or _pools(settings) or config_has_encoder(config):
         return named

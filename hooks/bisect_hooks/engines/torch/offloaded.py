@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -23,13 +23,19 @@ def input_device(model: Any) -> torch.device:
     if model.device.type != "meta":
         return model.device
     hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
-    return torch.device(next(filter(_is_set, (getattr(h, "execution_device", None) for h in hooks)), "cpu"))
+    devices = (getattr(hook, "execution_device", None) for hook in hooks)
+    return torch.device(next((device for device in devices if device is not None), "cpu"))  # 0 is a GPU
 
 
 def computing_device(model: Any) -> torch.device:
     """An accelerator, if any part of the model runs on one."""
     places = {*getattr(model, "hf_device_map", {}).values()} - {"cpu", "disk"}
     return torch.device(min(places, key=str)) if places else input_device(model)
+
+
+def autocasting(model: Any, format: str | None) -> AbstractContextManager[Any]:
+    """`format` is the `autocast` setting."""
+    return torch.autocast(computing_device(model).type, getattr(torch, format)) if format else nullcontext()
 
 
 @contextmanager
@@ -50,7 +56,3 @@ def in_memory(model: Any, layers: Sequence[Any] = (), layer: int | None = None) 
 
 def _is_offloaded(module: Any) -> bool:
     return bool(getattr(getattr(module, "_hf_hook", None), "offload", False))
-
-
-def _is_set(device: Any) -> bool:
-    return device is not None  # 0 is a GPU

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import bisect_hooks
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.operators import SKETCH, Contents, Frame, Log, Result, Scope
+from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.torch.dispatch import (
     OperatorWatcher,
     arguments_of,
@@ -81,12 +83,14 @@ class OperatorLog(OperatorWatcher):
             return operator(*args, **kwargs)
         name = operator.overloadpacket.__name__
         read = list(tensors_in((args, kwargs)))
-        inputs = [] if name.endswith("_like") or name.startswith("new_") else list(map(self._place_of, read))
+        reads_only_shapes = name.endswith("_like") or name.startswith("new_")
+        inputs = [] if reads_only_shapes else [self._place_of(tensor) for tensor in read]
         result = operator(*args, **kwargs)
         if is_attention(name):
             for step in _steps_of_attention(arguments_of(operator, args, kwargs)):
                 self._add(step, name, (), ())
-        for tensor in [result[0]] if is_attention(name) and isinstance(result, tuple) else tensors_in(result):
+        made = result[0] if is_attention(name) and isinstance(result, tuple) else result
+        for tensor in tensors_in(made):
             if set(inputs) == {_WEIGHT}:
                 self._places[tensor] = _WEIGHT
             elif tensor.numel() and "empty" not in name:
@@ -175,17 +179,18 @@ class OperatorLog(OperatorWatcher):
 
 
 def _frames() -> tuple[Frame, ...]:
-    """Of the model's code that called the operator. None if the caller is a hook of ours."""
+    """Of the model's code that called the operator. Empty if the caller is a hook of ours."""
     found: list[Frame] = []
     frame: Any = sys._getframe(2)
     while frame and len(found) < 2:
         file = frame.f_code.co_filename
         if file.startswith(_OURS) and not found:
             return ()
-        is_models = not file.startswith((_TORCH, _OURS, "<")) and "utils" not in Path(file).parts[-2:-1]
-        if is_models and all(file != earlier.file for earlier in found):
+        is_model_code = not file.startswith((_TORCH, _OURS, "<")) and Path(file).parent.name != "utils"
+        if is_model_code and all(file != earlier.file for earlier in found):
             found.append(Frame(file, frame.f_lineno, linecache.getline(file, frame.f_lineno).strip()))
-            if frame.f_code.co_name == "forward" and "activations" not in file or "modeling_" in file:
+            is_a_forward = frame.f_code.co_name == "forward" and "activations" not in file
+            if is_a_forward or "modeling_" in file:
                 break
         frame = frame.f_back
     return tuple(found)
@@ -205,13 +210,13 @@ def _comparable(tensor: torch.Tensor) -> tuple[torch.Tensor, str, int]:
     if hidden.any() and (hidden | (values == 0)).all():
         return (~hidden).float(), "mask", 0
     lost = ~hidden & ~(values.abs() < 1e15)
-    return values.masked_fill(hidden | lost, 0), str(tensor.dtype).removeprefix("torch."), int(lost.sum())
+    return values.masked_fill(hidden | lost, 0), format_of(tensor.dtype), int(lost.sum())
 
 
 def _sketch(values: torch.Tensor) -> torch.Tensor:
     """Sums with random signs, which keep the distance between two rows of values."""
     signs = _signs().to(values.device)
-    signs = signs.repeat(-(-len(values) // _SIGNS)) if len(values) > _SIGNS else signs
+    signs = signs.repeat(math.ceil(len(values) / _SIGNS)) if len(values) > _SIGNS else signs
     signed = torch.nn.functional.pad(values * signs[: len(values)], (0, -len(values) % SKETCH))
     return signed.view(-1, SKETCH).sum(0)
 

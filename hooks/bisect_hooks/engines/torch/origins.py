@@ -11,13 +11,8 @@ from bisect_hooks.core.types import Origin
 from bisect_hooks.engines.torch.layout import Layout, text_modules
 from bisect_hooks.engines.torch.towers.structure import caller_of
 
-_LIBRARIES = (
-    "torch",
-    "transformers",
-    "accelerate",
-    "kernels",
-    "bisect_hooks",
-)  # other code in a model is a patch's
+# Any other code in a model is a patch's.
+_LIBRARIES = ("torch", "transformers", "accelerate", "kernels", "bisect_hooks")
 
 
 def wrapped_functions(function: Any) -> Iterator[FunctionType]:
@@ -57,18 +52,16 @@ def find_origins(model: Any, layout: Layout, rotate: dict[int, Any]) -> dict[str
         for name in point.tensors:
             key = label(point.layer, name)
             # A block's output goes by its projection, unless a patch has touched the block.
-            if point.at == "weight":
-                if not layout.members and not _patched(_code_of(modules[origins[key].name])):
-                    origins[key] = origin
-            else:
-                origins[key] = origin
+            if point.at == "weight" and (layout.members or _patched(_code_of(modules[origins[key].name]))):
+                continue
+            origins[key] = origin
+    between_modules = [] if layout.members else [*CACHES]
+    if layout.rotates:
+        between_modules += ["q_rope", "k_rope"]
     for number, layer in enumerate(layout.layers):
         if layer.attention is not None:
             path, forward = layer.attention.path, layer.attention.module.forward
-            for name in (
-                *(() if layout.members else CACHES),
-                *(("q_rope", "k_rope") if layout.rotates else ()),
-            ):
+            for name in between_modules:
                 code = [forward] if name in CACHES else [rotate.get(number), forward]
                 origins.setdefault(label(number, name), Origin(f"{path} ({name})", _source(code), path))
     return origins

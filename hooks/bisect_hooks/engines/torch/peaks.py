@@ -13,7 +13,7 @@ from bisect_hooks.core.formats import FLOAT16_MAX
 from bisect_hooks.core.operators import PRODUCTS, SCORES, Peak, Peaks
 from bisect_hooks.engines.torch.dispatch import OperatorWatcher, arguments_of, is_attention, repeated_to
 from bisect_hooks.engines.torch.generation import Generation
-from bisect_hooks.engines.torch.layout import Layout, text_modules
+from bisect_hooks.engines.torch.layout import Layout, layer_of, text_modules
 
 QUERIES_AT_ONCE = 256
 _OTHERS = ("sum", "cumsum", "prod", "cumprod", "linalg_vector_norm", "var", "_to_copy")
@@ -23,7 +23,7 @@ _NO_LARGER = ("clone", "where", "masked_fill", "neg", "abs", "clamp", "maximum",
 class PeakWatcher(OperatorWatcher):
     def __init__(self, model: Any, layout: Layout) -> None:
         super().__init__()
-        self._modules, self._layers = text_modules(model), [layer.path for layer in layout.layers]
+        self._modules, self._layers = text_modules(model), layout.layer_paths
         self._running: list[str] = []  # paths, outermost first
         self._peaks: dict[tuple[str, str], float] = {}  # by path and operator
         self._first: tuple[str, str] | None = None
@@ -37,9 +37,7 @@ class PeakWatcher(OperatorWatcher):
     def write(self, folder: Path) -> None:
         peaks = []
         for (path, operator), value in self._peaks.items():
-            layer = next(
-                (n for n, root in enumerate(self._layers) if f"{path}.".startswith(f"{root}.")), None
-            )
+            layer = layer_of(path, self._layers)
             name = path if layer is None else path[len(self._layers[layer]) + 1 :]
             is_first = (path, operator) == self._first
             peaks.append(Peak(layer, path, name, operator, value, is_first))

@@ -32,9 +32,8 @@ def load_adapter(model: Any, folder: Path) -> list[Note]:
                 "Check that the adapter was made for this model."
             ) from error
     messages = [str(each.message) for each in warned if "adapter keys" in str(each.message)]
-    return [
-        Note("adapter", f"PEFT warns: {message[:200]}{'...' * bool(message[200:])}") for message in messages
-    ]
+    shortened = [message if len(message) <= 200 else f"{message[:200]}..." for message in messages]
+    return [Note("adapter", f"PEFT warns: {message}") for message in shortened]
 
 
 def require_weights_only(wrapper: Any) -> None:

@@ -16,12 +16,11 @@ from unittest.mock import patch
 import numpy as np
 import transformers
 
-from bisect_hooks.core.engine import Composite, composite_of
+from bisect_hooks.core.engine import Composite, composite_of, media_of
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.processed import FED_RATE, Processed, digests_of
 from bisect_hooks.core.settings import family
 from bisect_hooks.core.types import Media, Request, Tokens
-from bisect_hooks.core.wire import from_json
 from bisect_hooks.media.files import image_of, sound_of
 from bisect_hooks.text.auto import has_vocabulary
 from bisect_hooks.text.chat import bounded
@@ -104,30 +103,36 @@ class Processor:
             new = type(old).from_dict(json.loads(old.to_json_string()) | family(changes, f"{kind}."))
             if old is other._processor:
                 other._processor = new
-            for name in (name for name in _PARTS[kind] if hasattr(other._processor, name)):
-                setattr(other._processor, name, new)
+            for name in _PARTS[kind]:
+                if hasattr(other._processor, name):
+                    setattr(other._processor, name, new)
         return other
 
     def made(self, prompt: Composite) -> Processed:
         if self._last is None or self._last[0] != prompt:
-            media = [from_json(Media, each) for each in prompt["media"]]
+            media = media_of(prompt)
             with self._refusing("take this prompt"):
-                self._last = prompt, self._with_media(prompt, media) if media else self._pair(prompt)
+                made = self._with_media(prompt, media) if media else self._pair(prompt)
+            self._last = prompt, made
         return self._last[1]
 
     def text_of(self, prompt: Composite) -> str:
         """With a mark where each file goes."""
-        media = [from_json(Media, each) for each in prompt["media"]]
+        media = media_of(prompt)
         with self._refusing("take this prompt"):
-            return (
-                self._chat(prompt) if prompt["messages"] else self._with_placeholders(prompt["text"], media)
-            )
+            if prompt["messages"]:
+                return self._chat(prompt)
+            return self._with_placeholders(prompt["text"], media)
 
     def placeholder_ids(self, prompt: Composite) -> set[int]:
         """The tokens in whose place the model puts what it makes of the prompt's files."""
         kinds = {each["kind"] for each in prompt["media"]}
-        tokenizer, found = getattr(self._processor, "tokenizer", None) if kinds else None, set()
-        for name in (f"{kind}_token" for kind in kinds if tokenizer):
+        tokenizer = getattr(self._processor, "tokenizer", None) if kinds else None
+        if not tokenizer:
+            return set()
+        found = set()
+        for kind in kinds:
+            name = f"{kind}_token"
             # A processor's own may be the mark that it looks for in a text, and not what it puts there.
             if token := getattr(tokenizer, name, None) or getattr(self._processor, name, None):
                 found.add(self._tokenizer.convert_tokens_to_ids(str(token)))
@@ -194,9 +199,8 @@ class Processor:
         text = self.text_of(prompt)
 
         if not isinstance(self._processor, transformers.ProcessorMixin):
-            made = self._processor(
-                files.pop("images", None) or files.pop("audio"), **files, return_tensors="np"
-            )
+            first_argument = files.pop("images", None) or files.pop("audio")
+            made = self._processor(first_argument, **files, return_tensors="np")
         else:
             start = getattr(getattr(self._processor, "tokenizer", None), "bos_token", None)
             # As transformers does it: a template may have written the start token already.
@@ -225,9 +229,11 @@ class Processor:
         return files
 
     def _cut_short(self, media: Sequence[Media], sounds: Sequence[np.ndarray]) -> Iterator[str]:
-        for each, samples in zip((each for each in media if each.kind == "audio"), sounds):
+        files = [each for each in media if each.kind == "audio"]
+        for each, samples in zip(files, sounds):
             part = self.part("audio")
-            if len(samples) > (window := getattr(part, "n_samples", None) or len(samples)):
+            window = getattr(part, "n_samples", None)
+            if window and len(samples) > window:
                 yield (
                     f"{Path(each.path).name} lasts {len(samples) / part.sampling_rate:.0f} s, and the processor's "
                     f"window is {window / part.sampling_rate:.0f} s. What comes after may not have been heard."
@@ -257,17 +263,17 @@ class Processor:
         token = str(getattr(self._processor, f"{kind}_token", None) or "")
         if not token or not getattr(self._processor, "chat_template", None):
             return token
-        with_file, without = (
-            self._tokenizer.tokenize(
-                self._chat(Composite(text="", pair=None, messages=[message], template_args={}, media=[]))
-            )
-            for message in (
-                {"role": "user", "content": [{"type": kind}, {"type": "text", "text": "a"}]},
-                {"role": "user", "content": [{"type": "text", "text": "a"}]},
-            )
-        )
-        added = self._tokenizer.get_added_vocab()
-        return "".join(p for p in with_file if p in added and p not in without and p.strip()) or token
+        word = {"type": "text", "text": "a"}
+        with_file, without = self._pieces_of_chat([{"type": kind}, word]), self._pieces_of_chat([word])
+        special = self._tokenizer.get_added_vocab()
+        marks = [piece for piece in with_file if piece in special and piece not in without and piece.strip()]
+        return "".join(marks) or token
+
+    def _pieces_of_chat(self, content: Sequence[Mapping[str, str]]) -> list[str]:
+        """Of a chat in which the user says only this."""
+        messages = [{"role": "user", "content": content}]
+        chat = Composite(text="", pair=None, messages=messages, template_args={}, media=[])
+        return self._tokenizer.tokenize(self._chat(chat))
 
     @contextmanager
     def _refusing(self, what: str) -> Iterator[None]:

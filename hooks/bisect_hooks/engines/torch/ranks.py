@@ -20,10 +20,19 @@ from bisect_hooks.modules.places import INPUT_OF
 
 # The tensors that may be split by channel, each with the one whose linear tells its whole width.
 _AS_WIDE_AS = {
-    **dict.fromkeys(("q", "q_norm", "q_rope"), "q"),
-    **dict.fromkeys(("k", "k_norm", "k_rope", "k_cache"), "k"),
-    **dict.fromkeys(("v", "v_cache"), "v"),
-    **{name: name for name in ("attn", "gate", "up", "act")},
+    "q": "q",
+    "q_norm": "q",
+    "q_rope": "q",
+    "k": "k",
+    "k_norm": "k",
+    "k_rope": "k",
+    "k_cache": "k",
+    "v": "v",
+    "v_cache": "v",
+    "attn": "attn",
+    "gate": "gate",
+    "up": "up",
+    "act": "act",
 }
 
 

@@ -39,7 +39,8 @@ class RopeWatcher:
         self._watches_cache = True
 
     def install(self, stack: ExitStack, layout: Layout, layers: Iterable[int]) -> None:
-        namespaces, self._watches_cache = {}, not layout.members  # else the AttentionWatcher does
+        self._watches_cache = not layout.members  # else the AttentionWatcher does
+        namespaces = {}
         for number in layers:
             if (attention := layout.layers[number].attention) is not None:
                 module, enter = attention.module, partial(self._enter, number)
@@ -52,7 +53,9 @@ class RopeWatcher:
 
     def _enter(self, layer: int, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._layer = layer
-        for cache in (*args, *kwargs.values()) if self._watches_cache else ():
+        if not self._watches_cache:
+            return
+        for cache in (*args, *kwargs.values()):
             if hasattr(cache, "get_seq_length") and hasattr(cache, "update"):
                 update = partial(self._update, cache.update)
                 self._during_layer.enter_context(substituted(vars(cache), "update", update))
@@ -69,17 +72,19 @@ class RopeWatcher:
         if (
             layer is None
             or (layer, "q_rope") in self._generation.offered
-            or not isinstance(result, tuple)
-            or len(result) != 2
+            or not self._are_whole_heads(result)
         ):
-            return result
-        if any(getattr(part, "ndim", 0) != 4 or part.shape[-1] != self._head_dim for part in result):
             return result
         heads_first = kwargs.get("unsqueeze_dim", 1) == 1
         return tuple(
             self._generation.offer(layer, name, part, heads_first)
             for name, part in zip(("q_rope", "k_rope"), result)
         )
+
+    def _are_whole_heads(self, result: Any) -> bool:
+        if not isinstance(result, tuple) or len(result) != 2:
+            return False
+        return all(getattr(part, "ndim", 0) == 4 and part.shape[-1] == self._head_dim for part in result)
 
     def _update(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if args and (self._layer, "k_rope") not in self._generation.offered:

@@ -24,10 +24,8 @@ INFO = EngineInfo(
             "Shard over this many ranks. Default: all that torchrun started.",
             minimum=1,
         ),
-        Setting(
-            "autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16"), lossy=True
-        ),
-        Setting("compile", object, "torch.compile the model: true, or a backend's name.", lossy=True),
+        Setting("autocast", str, "Run under torch.autocast with this format.", ("bfloat16", "float16")),
+        Setting("compile", object, "torch.compile the model: true, or a backend's name."),
         Setting(
             "model_class",
             str,

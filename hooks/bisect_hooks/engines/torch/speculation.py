@@ -20,8 +20,10 @@ from bisect_hooks.core.names import BY_POSITION
 from bisect_hooks.core.settings import Settings
 from bisect_hooks.core.tap import HOST, Arrays, Tap
 from bisect_hooks.core.types import Drafts, Leftover, Request, Rows, Shard, Site
+from bisect_hooks.engines.torch.cache import cache_of_pass
+from bisect_hooks.engines.torch.drafted import rows_by_step
 from bisect_hooks.engines.torch.generation import Generation
-from bisect_hooks.engines.torch.loading import load_model
+from bisect_hooks.engines.torch.loading import load_draft
 
 
 def drafting_options(model: Any, settings: Settings) -> dict[str, Any]:
@@ -33,8 +35,7 @@ def drafting_options(model: Any, settings: Settings) -> dict[str, Any]:
         return {"prompt_lookup_num_tokens": settings["prompt_lookup"]}
     if "draft" not in settings:
         return {}
-    shared = {key: settings[key] for key in ("dtype", "device", "attention") if key in settings}
-    draft = load_model({"model": settings["draft"], **shared})[0]
+    draft = load_draft(settings)
     own, wanted = (each.get_input_embeddings().num_embeddings for each in (draft, model))
     if own != wanted:
         raise Refusal(
@@ -61,20 +62,16 @@ class _ByStep:
         arrays: Arrays = HOST,
         shard: Shard | None = None,
     ) -> Rows | None:
-        is_cache, start, given = site.tensor in BY_POSITION, 0, []
-        for step in self.steps:
-            stop = int(positions.searchsorted(self._last + step, "right"))
-            if stop > start:
-                rows = values[start:stop]
-                if step > self.certain and not is_cache:  # the model may go on to change it in place
-                    rows = rows.clone()
-                own = site._replace(step=step)
-                offer = partial(self._tap, own, positions[start:stop], rows, format, arrays, shard)
-                if step > self.certain:
-                    self._held.append((step, offer))
-                elif (result := offer()) is not None:
-                    given.append(result)
-            start = 0 if is_cache else stop  # each step sees the whole cache, up to its own position
+        given = []
+        for step, part in rows_by_step(site.tensor, positions, self._last, self.steps):
+            rows = values[part]
+            if step > self.certain and site.tensor not in BY_POSITION:
+                rows = rows.clone()  # the model may go on to change it in place
+            offer = partial(self._tap, site._replace(step=step), positions[part], rows, format, arrays, shard)
+            if step > self.certain:
+                self._held.append((step, offer))
+            elif (result := offer()) is not None:
+                given.append(result)
         if not given:
             return None
         places = np.concatenate([rows.positions for rows in given])
@@ -193,7 +190,7 @@ class Speculation(Generation):
         return self._own_choices[step]
 
     def _count_leftovers(self) -> None:
-        cache = self._output.get("past_key_values") or self._output.get("cache")
+        cache = cache_of_pass({}, self._output)
         layers = {index: layer for layer, index in reversed(self.cache_index.items())}
         for index, entry in enumerate(getattr(cache, "layers", ())):
             held = int(entry.get_seq_length()) if hasattr(entry, "get_seq_length") else 0

@@ -11,7 +11,8 @@ import torch
 # Buffers that a run rewrites in place (RoPE's frequencies) are tiny. Larger ones are tables and masks, which
 # a run replaces whole, so keeping the old object is enough.
 _LARGEST_COPIED = 1 << 16
-# transformers notes so that it has hooked a model's layers. The hooks stay, and without the note would be doubled.
+# With this, transformers notes that it has hooked a model's layers.
+# The hooks stay, and without the note would be doubled.
 _HAS_COLLECTORS = "_output_capturing_hooks_installed"
 
 
@@ -35,7 +36,10 @@ class Snapshot:
             if isinstance(container, dict) and _HAS_COLLECTORS in container:
                 content[_HAS_COLLECTORS] = container[_HAS_COLLECTORS]
             container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
+            if isinstance(container, list):
+                container.extend(content)
+            else:
+                container.update(content)
         for tensor, values in self._tensors:
             if not tensor.is_meta and not torch.equal(tensor, values):
                 tensor.detach().copy_(values)

@@ -13,10 +13,9 @@ from transformers.utils import ModelOutput
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import matches
+from bisect_hooks.engines.torch.arrays import HALF_FLOATS, cast_keeping_masks, is_float
 from bisect_hooks.engines.torch.layout import Layout, text_modules
 from bisect_hooks.engines.torch.state import substituted
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 def keep_in_float32(stack: ExitStack, model: Any, layout: Layout, patterns: Sequence[str]) -> None:
@@ -53,30 +52,29 @@ def _call_in_float32(
 ) -> Any:
     """The weights are widened only while it runs, since another module may share them."""
     narrow = {
-        tensor: tensor.data for tensor in (*module.parameters(), *module.buffers()) if tensor.dtype in _HALF
+        tensor: tensor.data
+        for tensor in (*module.parameters(), *module.buffers())
+        if tensor.dtype in HALF_FLOATS
     }
     given = (*args, *kwargs.values())
-    floats = [value for value in given if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    floats = [value for value in given if is_float(value)]
     device = next((tensor.device.type for tensor in (*floats, *narrow)), "cpu")
     try:
         for tensor, data in narrow.items():
             tensor.data = data.float()
         with torch.autocast(device, enabled=False):
-            wide = {key: _cast(value, _HALF, torch.float32) for key, value in kwargs.items()}
-            output = call(*_cast(args, _HALF, torch.float32), **wide)
+            wide = {key: _cast(value, HALF_FLOATS, torch.float32) for key, value in kwargs.items()}
+            output = call(*_cast(args, HALF_FLOATS, torch.float32), **wide)
     finally:
         for tensor, data in narrow.items():
             tensor.data = data
-    was_wide = not narrow and bool(floats) and all(tensor.dtype not in _HALF for tensor in floats)
+    was_wide = not narrow and bool(floats) and all(tensor.dtype not in HALF_FLOATS for tensor in floats)
     return _cast(output, (torch.float32,), dtype) if narrows and not was_wide else output
 
 
 def _cast(value: Any, formats: Sequence[torch.dtype], dtype: torch.dtype) -> Any:
     if isinstance(value, torch.Tensor):
-        if value.dtype not in formats:
-            return value
-        # A mask hides a position by its format's least value, which a float32 score could outweigh.
-        return value.to(dtype).masked_fill(value == torch.finfo(value.dtype).min, torch.finfo(dtype).min)
+        return cast_keeping_masks(value, dtype) if value.dtype in formats else value
     if type(value) in (tuple, list):
         return type(value)(_cast(item, formats, dtype) for item in value)
     if isinstance(value, ModelOutput):

@@ -20,12 +20,12 @@ from bisect_hooks.core.engine import (
 )
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.processed import Processed
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import Settings, tokenizer_path
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.towers import offer_input
 from bisect_hooks.core.types import Description, Request, Tokens, Watch
-from bisect_hooks.engines.batched.arguments import read_config, tokenizer_path
-from bisect_hooks.engines.batched.engine import BatchedEngine, Take, default_sampling, penalties
+from bisect_hooks.engines.batched.arguments import read_config
+from bisect_hooks.engines.batched.engine import BatchedEngine, Take, default_sampling, penalties, stop_ids
 from bisect_hooks.engines.torch.arrays import format_of
 from bisect_hooks.engines.vllm import loading
 from bisect_hooks.engines.vllm.adapter import ServedAdapter
@@ -73,9 +73,8 @@ class VllmEngine(BatchedEngine):
             for sequence, ids in enumerate(request.sequences):
                 if prompt := composite_of(request, sequence):
                     super().process(prompt, {})
-                    made = self._rendered[request.index, sequence] = on_ids(
-                        self._images.rendered(prompt), ids
-                    )
+                    made = on_ids(self._images.rendered(prompt), ids)
+                    self._rendered[request.index, sequence] = made
                     for key, pixels in pixels_of(made).items():
                         offer_input(tap, request.index, sequence, key, pixels)
         if self._rendered:
@@ -117,11 +116,9 @@ class VllmEngine(BatchedEngine):
         return adapt(self._llm.get_tokenizer())
 
     def _describe(self, settings: Settings, defaults: dict[str, Any]) -> Description:
-        model, cache, scheduler = (
-            self._config.model_config,
-            self._config.cache_config,
-            self._config.scheduler_config,
-        )
+        model = self._config.model_config
+        cache = self._config.cache_config
+        scheduler = self._config.scheduler_config
         chosen = defaults | {
             "dtype": format_of(model.dtype),
             "enforce_eager": model.enforce_eager,
@@ -148,5 +145,4 @@ class VllmEngine(BatchedEngine):
         model = self._config.model_config
         named = model.try_get_generation_config().get("eos_token_id")
         own = None if model.skip_tokenizer_init else self._llm.get_tokenizer().eos_token_id
-        ids = {own, *(named if isinstance(named, list) else [named])}
-        return tuple(sorted(token for token in ids if token is not None)) or None
+        return stop_ids(own, *named) if isinstance(named, list) else stop_ids(own, named)

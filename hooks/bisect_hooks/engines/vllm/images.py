@@ -10,11 +10,11 @@ import numpy as np
 import torch
 import vllm
 
-from bisect_hooks.core.engine import Composite
+from bisect_hooks.core.engine import Composite, media_of
 from bisect_hooks.core.errors import Refusal, first_line
 from bisect_hooks.core.processed import Processed, digests_of
-from bisect_hooks.core.types import Media, Tokens
-from bisect_hooks.core.wire import from_json
+from bisect_hooks.core.types import Tokens
+from bisect_hooks.engines.torch.arrays import is_float
 from bisect_hooks.engines.torch.processor import Processor
 from bisect_hooks.media.files import image_of
 
@@ -28,7 +28,7 @@ class Images:
         if quantization := self._loop.vllm_config.model_config.quantization:
             raise Refusal(f"The vllm engine takes no images with {quantization} weights. Give a text alone.")
         text = self._processor.text_of(prompt)
-        images = [image_of(from_json(Media, each)) for each in prompt["media"]]
+        images = [image_of(each) for each in media_of(prompt)]
         renderer = self._loop.renderer
         start = getattr(renderer.tokenizer, "bos_token", None)
         options = renderer.default_cmpl_tok_params
@@ -68,12 +68,12 @@ def pixels_of(made: dict[str, Any]) -> dict[str, np.ndarray]:
     items, arrays = [item.get_data() for item in made["mm_kwargs"]["image"]], {}
     for key in items[0]:
         parts = [item[key] for item in items]
-        if all(
-            isinstance(part, torch.Tensor) and part.is_floating_point() and part.ndim > 1 for part in parts
-        ):
-            by_image = parts[0].ndim == 3  # else the first axis already counts tiles or patches
-            if len({part.shape[not by_image :] for part in parts}) == 1:
-                arrays[key] = (torch.stack if by_image else torch.cat)(parts).float().numpy()
+        if not all(is_float(part) and part.ndim > 1 for part in parts):
+            continue
+        if parts[0].ndim == 3:  # else the first axis already counts tiles or patches
+            parts = [part[None] for part in parts]
+        if len({part.shape[1:] for part in parts}) == 1:
+            arrays[key] = torch.cat(parts).float().numpy()
     return arrays
 
 

@@ -11,9 +11,9 @@ import vllm
 from vllm.platforms import current_platform
 
 from bisect_hooks.core.errors import Refusal, first_line
-from bisect_hooks.core.settings import Settings
+from bisect_hooks.core.settings import Settings, tokenizer_path
 from bisect_hooks.core.spec import Spec
-from bisect_hooks.engines.batched.arguments import own_arguments, tokenizer_path
+from bisect_hooks.engines.batched.arguments import own_arguments
 from bisect_hooks.text.auto import has_vocabulary
 
 _EXTENSION = "bisect_hooks.engines.vllm.extension.Extension"

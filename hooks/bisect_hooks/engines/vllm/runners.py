@@ -17,7 +17,7 @@ from vllm.platforms import current_platform
 from bisect_hooks.core.names import STATES
 from bisect_hooks.engines.batched.paged import Pages
 from bisect_hooks.engines.batched.runner import Listener, Runner, Span, spans_of, wrap
-from bisect_hooks.engines.batched.storage import Storage, storage_of
+from bisect_hooks.engines.batched.storage import CacheStorage, cache_storage
 from bisect_hooks.engines.torch.state import substituted
 
 NAME = "bisect_name"  # in a prompt's `extra_args`, since vLLM changes the name that a request is given
@@ -81,9 +81,11 @@ class _VllmRunner(Runner):
     def is_attention(self, module: Any) -> bool:
         return type(module).__name__ == "Attention" and hasattr(module, "kv_cache")
 
-    def storage(self, attention: Any) -> Storage:
+    def storage(self, attention: Any) -> CacheStorage:
         scales = attention._k_scale, attention._v_scale
-        return storage_of(attention.kv_cache_dtype, attention.head_size, scales, current_platform.fp8_dtype())
+        return cache_storage(
+            attention.kv_cache_dtype, attention.head_size, scales, current_platform.fp8_dtype()
+        )
 
     def pages(self, attention: Any, span: Span) -> Pages | None:
         if attention not in self._groups:

@@ -6,7 +6,7 @@ import torch
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.engines.batched.paged import Pages
-from bisect_hooks.engines.batched.storage import storage_of
+from bisect_hooks.engines.batched.storage import cache_storage
 
 FLOAT8, BLOCKS, POSITIONS = torch.float8_e4m3fn, np.array([3, 1]), np.arange(20)
 HALVES = torch.randn(2, 4, 2, 16, 8, generator=torch.Generator().manual_seed(0))  # block, head, slot
@@ -14,7 +14,7 @@ WRITTEN = tuple(half[BLOCKS].transpose(1, 2).reshape(32, -1)[:20] for half in HA
 
 
 def read_back(cache, name, scales=(1.0, 1.0)):
-    pages = Pages(cache, BLOCKS, 16, storage_of(name, 8, scales, FLOAT8))
+    pages = Pages(cache, BLOCKS, 16, cache_storage(name, 8, scales, FLOAT8))
     layout = pages.find_layout(POSITIONS, WRITTEN)
     return layout and pages.read(layout, POSITIONS)
 
@@ -35,12 +35,12 @@ def read_back(cache, name, scales=(1.0, 1.0)):
     ],
 )
 def test_a_cache_is_held_to_the_bits_that_it_keeps(name, format):
-    assert storage_of(name, 64, (1.0, 1.0), FLOAT8).format == format
+    assert cache_storage(name, 64, (1.0, 1.0), FLOAT8).format == format
 
 
 def test_a_format_whose_name_says_nothing_is_refused():
     with pytest.raises(Refusal, match="cache in novel"):
-        storage_of("novel", 64, (1.0, 1.0), FLOAT8)
+        cache_storage("novel", 64, (1.0, 1.0), FLOAT8)
 
 
 def test_an_fp8_cache_is_read_with_its_layers_scales_and_with_no_others():

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 
 from benchmarks.accuracy import exports, graph_faults
@@ -40,6 +41,19 @@ def plant(tmp_path):
         """In the last node that could have the fault, and has this word in its name."""
         node = [name for name, _ in graph_faults.places(graph, fault) if word in name][-1]
         return graph_faults.planted(graph, fault, node, tmp_path / "faulty.onnx")
+
+    return run
+
+
+@pytest.fixture
+def of_fixed_size(tmp_path):
+    def run(graph, batch, length):
+        model = onnx.load(graph)
+        for given in model.graph.input:
+            for axis, size in zip(given.type.tensor_type.shape.dim, (batch, length)):
+                axis.dim_value = size
+        onnx.save(model, tmp_path / "fixed.onnx")
+        return tmp_path / "fixed.onnx"
 
     return run
 

@@ -1,7 +1,9 @@
 import pytest
 
 from benchmarks.accuracy import exports
+from benchmarks.accuracy.architectures import make_architecture
 from bisect_cli.case.types import Prompt
+from bisect_cli.errors import NoVerdict
 from tests.checkpoints import make_checkpoint
 from tests.conformance import LLAMA_TENSORS, check_engine
 from tests.fused_graphs import fused_llama
@@ -84,7 +86,47 @@ def test_a_decoder_with_no_cache_and_a_fused_projection_agrees(compare, tmp_path
     assert {"q", "k", "v", "attn", "act"} <= set(report.coverage.tensors)
 
 
+@pytest.fixture(scope="module")
+def uncached(llama, tmp_path_factory):
+    return exports.export_decoder(llama, tmp_path_factory.mktemp("graphs") / "uncached.onnx", cache=False)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_decoder_of_a_fixed_size_agrees(compare, llama, uncached, of_fixed_size, batch):
+    report = compare(llama, of_fixed_size(uncached, batch, 12), BATCH)
+    assert report.verdict == "agree", report.summary
+    assert {"q_rope", "attn", "out", "logits"} <= set(report.coverage.tensors)
+
+
+def test_a_prompt_past_a_fixed_length_is_refused(compare, llama, uncached, of_fixed_size):
+    with pytest.raises(NoVerdict, match="do not fit the 4 positions"):
+        compare(llama, of_fixed_size(uncached, 1, 4))
+
+
 def test_one_graph_is_compared_with_itself_at_another_level(compare, llama, llama_graph):
     a = {"engine": "onnx", "model": str(llama_graph), "optimization": "none", "checkpoint": str(llama)}
     report = compare(a, llama_graph)
     assert (report.verdict, report.coverage.referee) == ("agree", "the built-in decoder")
+
+
+@pytest.fixture(scope="module")
+def without_first_norm(tmp_path_factory):
+    """In int8, its first projections multiply the whole numbers of the table itself."""
+    folder = tmp_path_factory.mktemp("olmo2")
+    model = make_architecture(folder / "model", "olmo2")
+    return model, exports.in_int8(exports.export_decoder(model, folder / "olmo2.onnx"))
+
+
+def test_a_product_of_a_tables_whole_numbers_is_judged(compare, without_first_norm):
+    report = compare(*without_first_norm)
+    assert report.verdict == "agree", report.summary
+    assert {"q", "k", "v", "out"} <= set(report.coverage.tensors)
+
+
+def test_a_quantised_graph_whose_layers_are_not_made_out_is_not_blamed(
+    compare, without_first_norm, monkeypatch
+):
+    monkeypatch.setattr("bisect_hooks.engines.exported.decoding.find_layers", lambda *arguments: [])
+    report = compare(*without_first_norm, optimization="none")
+    assert report.verdict == "inconclusive", report.summary
+    assert any("layers were not made out" in note.message for note in report.not_checked)

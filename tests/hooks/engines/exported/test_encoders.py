@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from benchmarks.accuracy import exports
+from benchmarks.accuracy.architectures import make_architecture
 from bisect_cli.case.types import Prompt
 from bisect_hooks.engines.onnx.engine import OnnxRuntime
 
@@ -69,6 +70,13 @@ def test_a_wrong_node_is_found_with_no_names_to_go_by(compare, plant, bert, grap
     assert [(found.module, found.side) for found in report.findings] == [(f"encoder.layer.1.{module}", "b")]
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_an_encoder_of_a_fixed_size_agrees(compare, bert, graph, of_fixed_size, batch):
+    report = compare(bert, of_fixed_size(graph, batch, 12), BATCH)
+    assert report.verdict == "agree", report.summary
+    assert ("batch" in [note.kind for note in report.not_checked]) == (batch == 1)
+
+
 def test_a_graph_on_fixed_grids_is_judged_coarsely_and_says_so(compare, plant, bert, graph):
     report = compare(bert, exports.on_fixed_grids(plant(graph, "a matrix transposed", "key")))
     assert report.first.module == "encoder.layer.1.attention.self.key"
@@ -104,3 +112,20 @@ def test_a_reranker_gets_the_types_of_a_pair(compare, tmp_path):
     report = compare(folder, graph, [Prompt(text="where is it", pair="it is here")])
     assert (report.verdict, report.output) == ("agree", "score"), report.summary
     assert report.requests[0].a.text[:10] == report.requests[0].b.text[:10]
+
+
+def test_a_classifier_whose_logits_cancel_agrees_in_float16(compare, tmp_path):
+
+    ids = (5, 17, 33, 9)
+    folder = make_architecture(tmp_path / "model", "roberta", auto_class="AutoModelForSequenceClassification")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    with torch.no_grad():
+        head = model.classifier.out_proj
+        inputs = []
+        head.register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0][0]))
+        logits = model(torch.tensor([ids])).logits[0]
+        head.weight -= torch.outer(logits - 0.005, inputs[0] / inputs[0].square().sum())
+    model.save_pretrained(folder)
+    graph = exports.in_float16(exports.export_encoder(folder, tmp_path / "roberta.onnx"))
+    report = compare(folder, graph, [Prompt(token_ids=ids)])
+    assert report.verdict == "agree", report.summary

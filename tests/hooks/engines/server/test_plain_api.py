@@ -31,6 +31,16 @@ def test_a_healthy_server_agrees_on_log_probabilities(run, model, prompt):
     assert report.requests[0].a.tokens == report.requests[0].b.tokens
 
 
+def test_what_the_model_left_unused_is_said_beside_a_server(run, model, tmp_path):
+    own = shutil.copytree(model, tmp_path / "own")
+    (own / "custom_layers.py").write_text("")
+    with answering(Plain(model)) as server:
+        reports = {"A": run(own, server.url, steps=2), "B": run(server.url, own, steps=2)}
+    for letter, report in reports.items():
+        [message] = [note.message for note in report.not_checked if note.kind == "files"]
+        assert message.startswith(f"{letter}: ") and "custom_layers.py" in message
+
+
 def test_equal_tokens_alone_never_agree_but_unlikely_ones_diverge(run, model):
     with answering(Plain(model, logprobs=False)) as server:
         report = run(model, server.url, steps=4)

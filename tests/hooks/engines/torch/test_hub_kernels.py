@@ -37,3 +37,9 @@ def test_it_is_fetched_with_the_users_say_so(tiny, load_torch, fetched):
 def test_a_kernel_that_a_model_can_do_without_is_left_out_and_named(fetched):
     assert transformers_own.lazy_load_kernel("deep-gemm", {}) is None
     assert fetched == [] and "deep-gemm" in hub_kernels.notes()[0].message
+
+
+def test_a_draft_keeps_the_users_say_so(tiny, load_torch, fetched):
+    load_torch(tiny("llama"), draft=str(tiny("llama")), **{"engine_args.trust_remote_code": True})
+    transformers_own.lazy_load_kernel("deep-gemm", {})  # as a model does in its first pass
+    assert len(fetched) == 1 and hub_kernels.notes() == []

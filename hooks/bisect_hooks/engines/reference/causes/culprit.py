@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bisect_hooks.core.distance import distance, norms
+from bisect_hooks.core.distance import distance, norms, rms
 from bisect_hooks.core.measured import Reproduction
 from bisect_hooks.core.names import STATES
 from bisect_hooks.engines.reference.call import Call, Run
@@ -38,10 +38,17 @@ class Culprit:
     run: Run
     point: Point
     path: str  # of the blamed module
-    module: torch.nn.Module
     stretch: Stretch
     watcher: Any  # the decoder's AttentionWatcher; None in a tower
     positions: range  # of the pass under way
+
+    @property
+    def path_in_unit(self) -> str:
+        return self.path[len(self.call.unit.path) + 1 :]
+
+    @property
+    def module(self) -> torch.nn.Module:
+        return self.call.unit.module.get_submodule(self.path_in_unit)
 
     @property
     def is_finite(self) -> bool:
@@ -95,7 +102,7 @@ class Culprit:
             return ((self.point.given.values - values)[failing] / scale).astype(np.float64).ravel()
 
         logs, residuals = [0.0], [residual(self.point.expected)]
-        following = 0.5
+        following = 0.5  # the log of the next factor to try
         for _ in range(10):
             values = self.values_with(change_to(start * float(np.exp(following))))
             if values is None or not np.isfinite(values[failing]).all():
@@ -113,10 +120,6 @@ class Culprit:
             if abs(step) < 1e-5:
                 break
         return start * float(np.exp(following))
-
-
-def rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
 
 
 @contextmanager

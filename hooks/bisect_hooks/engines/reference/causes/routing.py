@@ -13,8 +13,13 @@ from bisect_hooks.core.measured import Reproduction
 from bisect_hooks.engines.reference.causes.culprit import Culprit, with_output
 
 _ADVICE = "Compare the router's code and settings with those of transformers."
-_SCORES = ("a softmax over all experts", "a sigmoid", "a softmax over the chosen experts")
-_BIAS = ("only to choose the experts", "nowhere", "in the weights too")
+# How the logits become scores, and where the bias is used, in the report's words.
+_SOFTMAX = "a softmax over all experts"
+_SIGMOID = "a sigmoid"
+_SOFTMAX_OF_CHOSEN = "a softmax over the chosen experts"
+_TO_CHOOSE = "only to choose the experts"
+_NOWHERE = "nowhere"
+_IN_WEIGHTS = "in the weights too"
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,12 @@ def causes(culprit: Culprit) -> Iterator[Reproduction]:
     """For a router that returns its choice and weights, as in transformers 5."""
     logits = culprit.run.points.get((culprit.point.key[0], "router"))
     block = culprit.call.unit.module
-    for router in [
+    if logits is None or len(logits.given.values) != len(culprit.positions):
+        return
+    routers = [
         module for _, module in culprit.parts() if is_routing(module) and not hasattr(module, "experts")
-    ]:
-        if logits is None or len(logits.given.values) != len(culprit.positions):
-            return
+    ]
+    for router in routers:
         owners = [router, *(module for module in block.modules() if router in module.children())]
         given = torch.tensor(logits.given.values)
         arrays = [
@@ -64,10 +70,11 @@ def causes(culprit: Culprit) -> Iterator[Reproduction]:
         biases = [array for name, array in arrays if "_bias" in name and array.numel() == given.shape[1]]
         factor = next((f for owner in owners if (f := getattr(owner, "routed_scaling_factor", None))), 1.0)
         ways = [
-            Routing(*way)
-            for way in itertools.product(
-                _SCORES, _BIAS[: 3 if biases else 1], (True, False), (True, False)[: 1 + (factor != 1)]
-            )
+            Routing(scores, use, normalised, scaled)
+            for scores in (_SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN)
+            for use in ([_TO_CHOOSE, _NOWHERE, _IN_WEIGHTS] if biases else [_TO_CHOOSE])
+            for normalised in (True, False)
+            for scaled in ([True] if factor == 1 else [True, False])
         ]
         bias = biases[0].flatten().float() if biases else torch.zeros(given.shape[1])
         yield from _other_ways(culprit, router, ways, given, bias, factor)
@@ -88,28 +95,31 @@ def _other_ways(
         return
     chosen, weights = (own[0][place].reshape(len(logits), -1) for place in places)
 
-    def routed(way: Routing) -> tuple[torch.Tensor, torch.Tensor]:
-        scores = {_SCORES[0]: logits.softmax(-1), _SCORES[1]: logits.sigmoid(), _SCORES[2]: logits}[
-            way.scores
-        ]
-        choice = (scores + bias * (way.bias != _BIAS[1])).topk(chosen.shape[1]).indices
-        if way.bias == _BIAS[0] and keeps_choice:
+    all_scores = {_SOFTMAX: logits.softmax(-1), _SIGMOID: logits.sigmoid(), _SOFTMAX_OF_CHOSEN: logits}
+
+    def routed(way: Routing, keeps_choice: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """`keeps_choice` takes the reference's own experts, which may be limited to groups."""
+        scores = all_scores[way.scores]
+        if way.bias == _TO_CHOOSE and keeps_choice:
             choice = chosen
-        shares = (scores + bias * (way.bias == _BIAS[2])).gather(1, choice)
-        shares = shares.softmax(-1) if way.scores == _SCORES[2] else shares
+        else:
+            choice = (scores if way.bias == _NOWHERE else scores + bias).topk(chosen.shape[1]).indices
+        shares = (scores + bias if way.bias == _IN_WEIGHTS else scores).gather(1, choice)
+        shares = shares.softmax(-1) if way.scores == _SOFTMAX_OF_CHOSEN else shares
         shares = shares / shares.sum(-1, keepdim=True) if way.normalised else shares
         return choice, shares * (factor if way.scaled else 1.0)
 
-    keeps_choice = True  # the reference's own, which may be limited to groups of experts
-    rights = [
-        way for way in ways if way.bias == _BIAS[0] and torch.allclose(routed(way)[1], weights, 1e-3, 1e-6)
-    ]
+    def is_right(way: Routing) -> bool:
+        _, shares = routed(way, keeps_choice=True)
+        return way.bias == _TO_CHOOSE and torch.allclose(shares, weights, rtol=1e-3, atol=1e-6)
+
+    rights = [way for way in ways if is_right(way)]
     if not rights:
         return
 
-    def replaced(way: Routing) -> Any:
+    def replaced(way: Routing, keeps_choice: bool) -> Any:
         values = list(own[0])
-        for place, new in zip(places, routed(way)):
+        for place, new in zip(places, routed(way, keeps_choice)):
             values[place] = new.reshape(values[place].shape)
         return with_output(router, lambda *_: tuple(values))
 
@@ -117,10 +127,9 @@ def _other_ways(
         (way for way in ways if way not in rights), key=lambda way: len(way.differences(rights[0]))
     )
     for way, keeps_choice in itertools.product(others, (True, False)):
-        if keeps_choice or way.bias == _BIAS[0]:
-            yield from culprit.test(
-                replaced(way), "routing", ", and ".join(way.differences(rights[0])), _ADVICE
-            )
+        if keeps_choice or way.bias == _TO_CHOOSE:
+            claim = ", and ".join(way.differences(rights[0]))
+            yield from culprit.test(replaced(way, keeps_choice), "routing", claim, _ADVICE)
 
 
 def _choice_and_weights(output: Any) -> tuple[int, int] | None:

@@ -12,19 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from bisect_hooks.core.distance import FLOOR, distance, norms, scales
+from bisect_hooks.core.distance import FLOOR, distance, norms, rms, scales
 from bisect_hooks.core.formats import roundoff
 from bisect_hooks.core.measured import Reproduction
-from bisect_hooks.core.names import PADDING
+from bisect_hooks.core.names import PADDING, is_within
 from bisect_hooks.core.types import Site
-from bisect_hooks.engines.reference.causes.culprit import NONSENSE, Culprit, rms
+from bisect_hooks.engines.reference.causes.culprit import NONSENSE, Culprit
 from bisect_hooks.modules.state import carried_state
 
 _ADVICE = "Check where the state is stored after a pass, and read before the next."
 WHOLE_MODULE_ROUNDINGS = 16  # in u: for a module that is run from its input alone
-Edit = Callable[
-    [torch.Tensor, int], torch.Tensor
-]  # of one array of a state, given with its offset in the state's row
+# It changes one array of a state, and is given that array's offset in the state's row.
+Edit = Callable[[torch.Tensor, int], torch.Tensor]
 
 
 def of_state(culprit: Culprit) -> Iterator[Reproduction]:
@@ -169,9 +168,7 @@ class _Alone:
                 yield
 
         culprit.values_with(noted())
-        inside = [
-            key for key, module in culprit.run.modules.items() if f"{module}.".startswith(f"{culprit.path}.")
-        ]
+        inside = [key for key, module in culprit.run.modules.items() if is_within(module, culprit.path)]
         outputs = [culprit.run.points[key] for key in inside if not key[1].endswith("_state")]
         usable = calls and outputs and (calls[0][0] or "hidden_states" in calls[0][1])
         return cls(culprit, list(calls[0][0]), calls[0][1], outputs[-1]) if usable else None
@@ -179,7 +176,7 @@ class _Alone:
     def padding(self) -> torch.Tensor | None:
         """[1, row, channel]: what stood before this sequence in the side's batch."""
         stretch, layer = self._culprit.stretch, self._culprit.call.unit
-        name = f"{self._culprit.path[len(layer.path) + 1 :]}:{PADDING}"
+        name = f"{self._culprit.path_in_unit}:{PADDING}"
         rows = stretch.trace.read(
             Site(stretch.request, stretch.sequence, stretch.steps.start, layer.layer, name)
         )
@@ -210,7 +207,9 @@ class _Alone:
 
     def _call(self, chunk: torch.Tensor) -> torch.Tensor:
         def without_masks(value: Any) -> Any:
-            return chunk if value is self.hidden else None if isinstance(value, torch.Tensor) else value
+            if value is self.hidden:
+                return chunk
+            return None if isinstance(value, torch.Tensor) else value
 
         kwargs = {key: without_masks(value) for key, value in self._kwargs.items()}
         output = self._culprit.module.forward(*map(without_masks, self._args), **kwargs)

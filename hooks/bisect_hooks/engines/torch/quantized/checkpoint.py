@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from bisect_hooks.core.errors import Refusal, first_line
+from bisect_hooks.core.files import read_json
 from bisect_hooks.core.model_files import tensor_sizes, weight_files
-from bisect_hooks.decoder.checkpoint import read_json
 from bisect_hooks.engines.torch.layout import is_other_modality
 
 # By `quant_method`: the packages with which transformers loads it.

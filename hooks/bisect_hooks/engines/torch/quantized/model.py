@@ -13,6 +13,8 @@ from torch import nn
 
 from bisect_hooks.core.errors import first_line
 from bisect_hooks.core.types import Note, Weight
+from bisect_hooks.engines.torch.arrays import PLAIN_FLOATS
+from bisect_hooks.engines.torch.layout import layer_of
 from bisect_hooks.engines.torch.quantized.checkpoint import Scaled, damaged, quantization_config
 from bisect_hooks.engines.torch.quantized.modules import Quantized, recognise
 from bisect_hooks.engines.torch.quantized.storage import PROBED, Storage, declared
@@ -60,10 +62,9 @@ class QuantizedModules:
     @contextmanager
     def as_plain(self, layer: int | None) -> Iterator[None]:
         """Meanwhile each of the layer's quantised modules has a plain weight, its bias, and nothing else."""
-        roots = [f"{path}." for path in self._layers]
         with ExitStack() as stack:
             for path, found in self.by_path.items():
-                if not path.startswith(tuple(roots)) if layer is None else path.startswith(roots[layer]):
+                if layer_of(path, self._layers) == layer:
                     stack.enter_context(_plain(self._model.get_submodule(path), self._values(path, found)))
             yield
 
@@ -82,15 +83,14 @@ class QuantizedModules:
             for key, owner in owners
         ]
 
-    def unread(self) -> bool:
-        plain = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-        parameters = self._model.named_parameters()
+    def _has_unread_weights(self) -> bool:
         return any(
-            p.dtype not in plain and path.rpartition(".")[0] not in self.by_path for path, p in parameters
+            parameter.dtype not in PLAIN_FLOATS and path.rpartition(".")[0] not in self.by_path
+            for path, parameter in self._model.named_parameters()
         )
 
     def notes(self) -> Iterator[Note]:
-        if self.unread():
+        if self._has_unread_weights():
             yield Note("weights", "Some weights that transformers keeps quantised were not read.")
         if any(found.probed for found in self.by_path.values()):
             yield PROBED

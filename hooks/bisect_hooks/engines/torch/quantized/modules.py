@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -13,12 +15,11 @@ import torch
 
 from bisect_hooks.core.formats import coarsest
 from bisect_hooks.core.types import CALIBRATED, NEAREST
-from bisect_hooks.engines.torch.arrays import format_of
+from bisect_hooks.engines.torch.arrays import PLAIN_FLOATS, format_of
 from bisect_hooks.engines.torch.quantized.storage import Storage, block_of, compressed_grid, grid
 
 _PROBE_ROWS = 1024
 _UNKNOWN = Storage("int4/row", CALIBRATED)  # about the coarsest that people ship
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def recognise(module: Any, dtype: torch.dtype, declared: Storage | None) -> Quan
 
 def _is_plain(tensor: Any) -> bool:
     is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
-    return tensor is not None and tensor.dtype in _FLOATS and not (is_subclass and _is_packed(tensor))
+    return tensor is not None and tensor.dtype in PLAIN_FLOATS and not (is_subclass and _is_packed(tensor))
 
 
 def _is_packed(tensor: Any) -> bool:
@@ -68,8 +69,8 @@ def _bitsandbytes_4(module: Any, dtype: torch.dtype) -> Quantized:
     if state is None:
         raise ValueError("it has no scales")
     size = module.in_features * module.out_features
-    _require_count("scales", state.absmax.numel(), -(-size // state.blocksize))
-    _require_count("bytes", module.weight.numel() * module.weight.element_size(), -(-size // 2))
+    _require_count("scales", state.absmax.numel(), math.ceil(size / state.blocksize))
+    _require_count("bytes", module.weight.numel() * module.weight.element_size(), math.ceil(size / 2))
     # Its blocks run on over the ends of the rows.
     group = "tensor" if module.in_features % state.blocksize else state.blocksize
     # On some CPUs the first pass packs the weight anew, for a kernel in bfloat16 that alone can read it.
@@ -108,9 +109,9 @@ def _torchao(weight: Any) -> Quantized:
     block = getattr(weight, "block_size", None) or weight.shape[-1]
     group = block_of((1, block) if isinstance(block, int) else block, weight.shape)
     inputs = getattr(weight, "act_quant_kwargs", None) or getattr(weight, "activation_quantization", None)
-    input_format = (
-        grid("fp" if kind == "fp" else "int", bits if kind == "fp" else 8, None) if inputs else None
-    )
+    input_format = None
+    if inputs:
+        input_format = grid("fp", bits, None) if kind == "fp" else grid("int", 8, None)
     before = getattr(weight, "act_pre_scale", None)  # AWQ's and SmoothQuant's, which multiplies the input
 
     def dequantize() -> torch.Tensor:
@@ -168,13 +169,33 @@ def _probed(module: Any, dtype: torch.dtype, storage: Storage) -> Quantized:
     return Quantized(storage, partial(_times_identity, module, dtype), probed=True)
 
 
+def identity_in_blocks(width: int, device: torch.device) -> Iterator[torch.Tensor]:
+    """The identity matrix, some rows at a time. A kernel that is given it puts out its weight."""
+    for ones in torch.arange(width, device=device).split(_PROBE_ROWS):
+        yield torch.nn.functional.one_hot(ones, width)
+
+
 def _times_identity(module: Any, dtype: torch.dtype) -> torch.Tensor:
     width, device = module.in_features, next(chain(module.parameters(), module.buffers())).device
     forward = partial(type(module).forward, module)  # past any hook or adapter
-    ones = torch.arange(width, device=device).split(_PROBE_ROWS)
-    columns = [forward(torch.nn.functional.one_hot(some, width).to(dtype)) for some in ones]
-    bias = forward(torch.zeros(1, width, dtype=dtype, device=device))
-    return (torch.cat(columns) - bias).T
+    with _without_bias(module):
+        columns = [forward(rows.to(dtype)) for rows in identity_in_blocks(width, device)]
+        packed_bias = forward(torch.zeros(1, width, dtype=dtype, device=device))
+    return (torch.cat(columns) - packed_bias).T
+
+
+@contextmanager
+def _without_bias(module: Any) -> Iterator[None]:
+    """In a narrow format, adding a bias and taking it off again would round a small weight away."""
+    bias = getattr(module, "bias", None)
+    if not isinstance(bias, torch.Tensor):
+        yield
+        return
+    values, bias.data = bias.data, torch.zeros_like(bias.data)
+    try:
+        yield
+    finally:
+        bias.data = values
 
 
 def _if_narrower(dtype: torch.dtype, *others: torch.dtype) -> str | None:

@@ -73,9 +73,8 @@ def declared(config: Mapping[str, Any]) -> Storage | None:
         if schemes:  # the config does not say how the weights were chosen
             return Storage(compressed_grid(min(schemes, key=lambda each: each["num_bits"])), CALIBRATED)
     bits = config.get("bits") or config.get("w_bit")
-    group = (
-        None if config.get("desc_act") else config.get("group_size")
-    )  # act-order scatters a group's columns
+    # With act-order, a group's columns lie all over the row.
+    group = None if config.get("desc_act") else config.get("group_size")
     return Storage(grid("int", bits, group), CALIBRATED) if type(bits) is int else None
 
 

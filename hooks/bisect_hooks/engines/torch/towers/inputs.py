@@ -25,9 +25,11 @@ class _Started(BaseException):
 
 
 def batch_of(request: int, texts: Sequence[Tokens]) -> Batch:
-    """A batch is never as wide as it is high, so that a table of positions against positions is taken for none."""
+    """A square batch gets a column of padding, or a table [position, position] would be read as one row a text."""
     width = max(map(len, texts), default=0)
-    return Batch(request, [len(tokens) for tokens in texts], width + (1 < len(texts) == width))
+    if width > 1 and width == len(texts):
+        width += 1
+    return Batch(request, [len(tokens) for tokens in texts], width)
 
 
 def padded_texts(
@@ -49,7 +51,8 @@ def as_arguments(inputs: Sequence[Inputs], width: int, model: Any) -> dict[str, 
         parts = [own[key] for own in inputs if key in own]
         if key.endswith("type_ids"):
             parts = [np.pad(part, ((0, 0), (0, max(width - part.shape[1], 0)))) for part in parts]
-        tensor = torch.tensor(np.concatenate(parts) if parts[1:] else parts[0], device=input_device(model))
+        joined = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        tensor = torch.tensor(joined, device=input_device(model))
         arguments[key] = tensor.to(model.dtype) if tensor.is_floating_point() else tensor
     return arguments
 

@@ -10,13 +10,13 @@ from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.towers import offer_input
 from bisect_hooks.core.types import Description, Watch, Weight
-from bisect_hooks.engines.torch.arrays import format_of
+from bisect_hooks.engines.torch.arrays import PLAIN_FLOATS, format_of
 from bisect_hooks.engines.torch.generation import Generation
 from bisect_hooks.engines.torch.towers.cross_cache import CrossCache
 from bisect_hooks.engines.torch.towers.inputs import Inputs, batch_of
 from bisect_hooks.engines.torch.towers.structure import Towers
 from bisect_hooks.engines.torch.towers.watcher import TowerWatcher
-from bisect_hooks.engines.torch.weights import PLAIN, weight_on_host
+from bisect_hooks.engines.torch.weights import weight_on_host
 
 
 def offer_inputs(tap: Tap, request: int, inputs: Sequence[Inputs]) -> None:
@@ -46,5 +46,5 @@ def tower_weights(towers: Towers) -> dict[str, Weight]:
     return {
         TOWER + path: Weight(weight_on_host(parameter), format_of(parameter.dtype), path)
         for path, parameter in towers.parameters().items()
-        if parameter.dtype in PLAIN and not parameter.is_meta and parameter.numel()
+        if parameter.dtype in PLAIN_FLOATS and not parameter.is_meta and parameter.numel()
     }

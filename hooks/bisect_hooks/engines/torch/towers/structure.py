@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import nn
 
-CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+from bisect_hooks.core.names import is_within
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,17 @@ class Towers:
         }
 
 
+def is_bare_container(module: nn.Module) -> bool:
+    """A list or table of modules that is never called itself."""
+    return isinstance(module, _CONTAINERS) and "forward" not in vars(type(module))
+
+
 def caller_of(path: str, modules: Mapping[str, nn.Module]) -> str:
     """The nearest module round this one that has code of its own."""
     path = path.rpartition(".")[0]
-    while isinstance(modules.get(path), CONTAINERS):
+    while isinstance(modules.get(path), _CONTAINERS):
         path = path.rpartition(".")[0]
     return path
-
-
-def is_within(path: str, outer: str) -> bool:
-    return not outer or f"{path}.".startswith(f"{outer}.")
 
 
 def has_encoder(model: Any) -> bool:
@@ -87,7 +90,7 @@ def tower_roots(model: Any) -> tuple[str, ...]:
     modules, head, table = dict(model.named_modules()), _head_of(model), _table_of(model)
     roots: list[str] = []
     for path, module in modules.items():
-        if is_within(decoder, path) or is_within(path, decoder) or isinstance(module, CONTAINERS):
+        if is_within(decoder, path) or is_within(path, decoder) or isinstance(module, _CONTAINERS):
             continue
         if (
             module is not table
@@ -118,21 +121,23 @@ def find_towers(model: Any, generates: bool) -> Towers:
 
 
 def _parts(modules: Mapping[str, nn.Module], root: str) -> Iterator[Part]:
-    stack: str | None = None
-    unit: Part | None = None
+    stack: str | None = None  # the path of the latest list of layers
+    unit: Part | None = None  # that the modules now being listed lie in
     for path, module in modules.items():
         if not is_within(path, root) or "parametrizations" in path.split("."):
             continue
         if unit and not is_within(path, unit.path):
             unit = None
-        if isinstance(module, CONTAINERS) and "forward" not in vars(type(module)):
-            stack = path if unit is None and _is_stack(module) else stack
+        if is_bare_container(module):
+            if unit is None and _is_stack(module):
+                stack = path
         elif unit is not None:
             if not isinstance(module, nn.Dropout | nn.Identity) or module.training:
                 yield Part(
                     path, module, caller_of(path, modules), unit.path, unit.layer, unit.in_convolutions
                 )
         elif path.rpartition(".")[0] != stack and (not path or any(map(_is_stack, module.modules()))):
+            # It holds layers, which are the units.
             yield Part(path, module, caller_of(path, modules), None, None, _has_convolutions(module))
         else:
             outer, _, name = path.rpartition(".")

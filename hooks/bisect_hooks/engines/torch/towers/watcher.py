@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -17,15 +16,15 @@ from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.tap import Tap
 from bisect_hooks.core.towers import tower_site
 from bisect_hooks.core.types import Description, Origin
-from bisect_hooks.engines.torch.arguments import judged_arguments
-from bisect_hooks.engines.torch.arrays import TORCH, from_host, version_of, writable_copy
+from bisect_hooks.engines.torch.aliases import SeenTensors
+from bisect_hooks.engines.torch.arguments import as_call, judged_arguments
+from bisect_hooks.engines.torch.arrays import TORCH, from_host, writable_copy
 from bisect_hooks.engines.torch.origins import source_of
 from bisect_hooks.engines.torch.towers.structure import Part, Towers
 
-MOST_ROWS = (
-    512  # of a point inside a layer; of more, a sample is kept. A layer's output is kept at every row.
-)
-SAMPLE, ENDS = 192, 8
+# Of a point inside a layer that has more rows, a sample is kept. A layer's output is kept at every row.
+MOST_ROWS = 512
+SAMPLE, ENDS = 192, 8  # rows that are spread evenly, and rows at either end
 MOST_TILED_ROWS = 4096  # over all tiles of a layer's input; of more, only some tiles are kept
 LEAST_TILE = 64  # rows
 _DECODER_INPUTS = ("inputs_embeds", "encoder_hidden_states")
@@ -36,9 +35,8 @@ class Batch:
     """Whose rows a tensor holds."""
 
     request: int
-    lengths: Sequence[
-        int
-    ] = ()  # [sequence], of several texts, padded on the right. Else all is one sequence's.
+    # [sequence], of several texts that are padded on the right. With fewer than two, all rows are one sequence's.
+    lengths: Sequence[int] = ()
     width: int = 0
     first: int = 0  # the number of the first sequence
 
@@ -53,7 +51,9 @@ class TowerWatcher:
         self._towers, self._tap, self._batch, self._asked_tiles = towers, tap, batch, tiles
         self._origins, self._aliases = description.origins, description.aliases
         self._modules = {part.path: part.module for part in towers.parts}
-        self._seen: dict[tuple[int, bool], tuple[weakref.ref, int, str, bool]] = {}
+        # The rows of a tensor whose channels come first are others than those of the same tensor read plainly.
+        self._seen_plain, self._seen_channels_first = SeenTensors(), SeenTensors()
+        self._sampled: set[str] = set()  # the points of which not all rows were offered
         self.parts: dict[str, Part] = {}  # by the name of each point that has turned up
         self.calls: Counter[str] = Counter()  # of each module that has returned, by path
         self.running: list[Part] = []
@@ -82,14 +82,19 @@ class TowerWatcher:
         if not tensor.is_floating_point() or tensor.ndim < 2 or not tensor.numel():
             return tensor
         convolves = isinstance(part.module, torch.nn.modules.conv._ConvNd)
-        moved = tensor.ndim > 2 and (convolves or (tensor.ndim == 4 and part.in_convolutions))
+        channels_first = tensor.ndim > 2 and (convolves or (tensor.ndim == 4 and part.in_convolutions))
+        seen = self._seen_channels_first if channels_first else self._seen_plain
         inner = part.layer is not None and part.unit != part.path
+
+        def channels_last(each: torch.Tensor) -> torch.Tensor:
+            return each.movedim(1, -1) if channels_first else each
+
         self._note(part, name, is_input)
-        if self._is_alias(name, tensor, moved, inner):
+        if self._is_alias(name, seen.name_of(tensor), inner):
             return tensor
-        result, whole = tensor, True
-        for sequence, index in self._sequences(tensor.movedim(1, -1) if moved else tensor):
-            own = (tensor.movedim(1, -1) if moved else tensor)[index]
+        result = tensor
+        for sequence, index in self._sequences(channels_last(tensor)):
+            own = channels_last(tensor)[index]
             if (chosen := self._rows(own, inner)) is None:
                 return tensor
             rows, positions = chosen
@@ -101,8 +106,10 @@ class TowerWatcher:
                 result = writable_copy(tensor) if result is tensor else result
                 values = values.clone()
                 values[rows[positions.searchsorted(given.positions)]] = from_host(given.values, tensor)
-                (result.movedim(1, -1) if moved else result)[index] = values.view(own.shape)
-            self._seen[id(result), moved] = weakref.ref(result), version_of(result), name, whole
+                channels_last(result)[index] = values.view(own.shape)
+            seen.add(result, name)
+            if not whole:
+                self._sampled.add(name)
         return result
 
     def _before(self, part: Part, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -116,7 +123,7 @@ class TowerWatcher:
         for place, (number, key) in enumerate(arguments.items()):
             name = self.name_of(part, f":input.{key}" if place else ":input")
             values[number] = self.offer(part, name, values[number], is_input=True)
-        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :]))
+        return as_call(values, args, kwargs)
 
     def _after(self, part: Part, module: Any, args: tuple[Any, ...], output: Any) -> Any:
         if part.reads_encoder:
@@ -159,11 +166,9 @@ class TowerWatcher:
         elif name not in self._origins:
             self._origins[name] = Origin(part.path, source_of(part.module), part.path)
 
-    def _is_alias(self, name: str, tensor: torch.Tensor, moved: bool, inner: bool) -> bool:
-        """Whether it is the very array of an earlier point, which has all the rows that this one needs."""
-        reference, version, earlier, whole = self._seen.get((id(tensor), moved), (None, 0, "", False))
-        same = reference is not None and reference() is tensor and version == version_of(tensor)
-        if not same or self._tap.replaces or not (whole or inner):
+    def _is_alias(self, name: str, earlier: str | None, inner: bool) -> bool:
+        """`earlier` is a point that had the very same tensor. It must have all the rows that this one needs."""
+        if earlier is None or self._tap.replaces or (earlier in self._sampled and not inner):
             return False
         return self._aliases.setdefault(name, earlier) == earlier
 
