@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
@@ -18,6 +18,17 @@ Blame = Literal["a", "b", "both"]
 
 MOST_TILES, MOST_PATCHES = 4, 6400  # in a picture of a fault, and in each of its tiles
 
+_T = TypeVar("_T")
+_ADDED = object()
+# A field that older reports of the same schema number lack. It is always written, but never required.
+Added = Annotated[_T, _ADDED]
+
+
+def _without_added(schema: dict[str, Any], model: type[BaseModel]) -> None:
+    for name, field in model.model_fields.items():
+        if _ADDED in field.metadata and name in schema.get("required", ()):
+            schema["required"].remove(name)
+
 
 class Model(BaseModel):
     model_config = ConfigDict(
@@ -25,6 +36,7 @@ class Model(BaseModel):
         validate_by_name=True,
         serialize_by_alias=True,
         json_schema_serialization_defaults_required=True,
+        json_schema_extra=_without_added,
         use_attribute_docstrings=True,
     )
 
@@ -131,14 +143,14 @@ class Finding(Model):
     """Null where a value is not finite, or where no distance applies."""
     threshold: Number = None
     method: Method
-    module: str | None = None
+    module: Added[str | None] = None
     """The innermost module whose own code or state is at fault, by its path in transformers."""
-    tower: str | None = None
+    tower: Added[str | None] = None
     """In an encoder or another tower: the path of its stack of layers, or "" outside one. Null in the decoder.
 
     `position` then counts that tower's rows: its tokens, patches or frames.
     """
-    line: CulpritLine | None = None
+    line: Added[CulpritLine | None] = None
     names: Names = Names()
     sources: Names = Names()
     """Each engine's file and line."""
@@ -155,7 +167,7 @@ class Finding(Model):
     shape: str | None = None
     """How the error lies over heads, channels and positions."""
     detail: Detail | None = None
-    patches: Patches | None = None
+    patches: Added[Patches | None] = None
     """Only for a request's first finding in a vision tower."""
     rank: int | None = None
     """The process that is wrong, for a side that runs as several."""
@@ -177,7 +189,7 @@ class Cost(Model):
     tensor: str
     format: str
     error: Number
-    kl: Number = None
+    kl: Added[Number] = None
     """An estimate of the KL that this error alone causes, in the first request. Null where none was made."""
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from bisect_cli.judge.results import (
+    Added,
     Cause,
     Cost,
     Difference,
@@ -37,23 +38,23 @@ class Impact(Model):
     top1_agreement: Number = None
     max_kl: Number = None
     """The limit that `kl` was held to."""
-    cosine: Number = None
+    cosine: Added[Number] = None
     """Between the sides' embeddings, where it is least. Only for a model with no decoder."""
-    same_order: bool | None = None
+    same_order: Added[bool | None] = None
     """Whether the sides rank the requests alike: by score, or by the likeness of each embedding to the first."""
     costs: list[Cost] = []
-    costliest: Widening | None = None
+    costliest: Added[Widening | None] = None
     """Of a divergence with no faulty operation: the module whose rounding costs most."""
 
 
 class Coverage(Model):
-    depth: Literal["layers", "logprobs", "tokens"] | None = None
+    depth: Added[Literal["layers", "logprobs", "tokens"] | None] = None
     """How deep the sides were compared. Null where nothing was, and in reports of the first release."""
     referee: str | None = None
     tensors: list[str] = []
     """Names of the tensors that were compared, in at least one layer."""
     layers: int = 0
-    towers: dict[str, int] = {}
+    towers: Added[dict[str, int]] = {}
     """The stacks of encoders and other towers that were compared, each with its number of layers."""
     compared: int = 0
     """Tensors compared, counting each layer's."""
@@ -61,11 +62,11 @@ class Coverage(Model):
     cache: bool = False
     rows: list[tuple[int, int]] | None = None
     """Prompt positions checked in full, as ranges of first and last. Null: all of them."""
-    requests: int | None = None
+    requests: Added[int | None] = None
     """How many requests had their layers checked. Null: all of them. The others' logits were compared."""
-    conventions: list[str] = []
+    conventions: Added[list[str]] = []
     """Tensors and weights that a side lays out in a way of its own, which was shown to change nothing."""
-    replies: list[str] = []
+    replies: Added[list[str]] = []
     """For a server: what its replies were compared with, and how often, in phrases."""
     unpaired: dict[str, list[str]] = {}
     """For each side, its tensors with no partner."""
@@ -114,7 +115,7 @@ class Step(Model):
 
 class RequestReport(Model):
     token_ids: list[int] = []
-    files: list[str] = []
+    files: Added[list[str]] = []
     """The names of its images and sounds."""
     a: Generation = Generation()
     b: Generation = Generation()
@@ -190,7 +191,7 @@ class Search(Model):
     versions: dict[str, Boundary] = {}
     keep_float32: list[str] = []
     """The fewest operations found that must stay in float32, as the setting of that name takes them."""
-    kl_in_float32: Number = None
+    kl_in_float32: Added[Number] = None
     """The KL that remains with them."""
     runs: int = 0
     summary: list[str] = []
@@ -222,13 +223,13 @@ class Report(Model):
     summary: str = ""
     """The verdict in one sentence."""
     error: Error | None = None
-    output: str = "text"
+    output: Added[str] = "text"
     """What the model gives: text, or with no decoder an embedding, a label, a score, labels or features."""
     first: Finding | None = None
     causes: list[Cause] = []
     findings: list[Finding] = []
-    failures: Failures | None = None
-    shared_fault: Finding | None = None
+    failures: Added[Failures | None] = None
+    shared_fault: Added[Finding | None] = None
     """The first error that both sides make alike, compared with the referee. It does not change the verdict."""
     confirmation: list[Trial] = []
     impact: Impact = Impact()
@@ -245,7 +246,7 @@ class Report(Model):
     hardware: str | None = None
     plan: Plan | None = None
     search: Search | None = None
-    shrink: Shrink | None = None
+    shrink: Added[Shrink | None] = None
     rerun: Literal["same", "another", "gone"] | None = None
     """For a bundle that was run again: whether its fault came back."""
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 import bisect_cli
@@ -62,6 +63,12 @@ def test_a_bundle_runs_again_to_the_same_fault():
 def test_a_report_is_read_whole():
     text = (FILES / "report.json").read_text(encoding="utf-8")
     assert_contains(bisect_cli.Report.model_validate_json(text).model_dump(mode="json"), json.loads(text))
+
+
+def test_a_report_fits_todays_json_schema():
+    schema = json.loads((MODEL.parents[1] / "docs" / "report.schema.json").read_text(encoding="utf-8"))
+    report = json.loads((FILES / "report.json").read_text(encoding="utf-8"))
+    assert [error.message for error in jsonschema.Draft202012Validator(schema).iter_errors(report)] == []
 
 
 @pytest.mark.parametrize("name", ["report.json", "bundle.zip", "overflow"])
