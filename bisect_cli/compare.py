@@ -19,7 +19,7 @@ from bisect_cli.explain.lone_inputs import with_lone_inputs
 from bisect_cli.explain.outcome import Outcome
 from bisect_cli.explain.survey import Survey
 from bisect_cli.explain.towers import with_tower_faults
-from bisect_cli.judge.outputs import DEFAULT_MAX_KL
+from bisect_cli.judge.outputs import kl_limit
 from bisect_cli.judge.verdict import Demands, decide
 from bisect_cli.progress import Progress, silent
 from bisect_cli.recording import symptom
@@ -179,7 +179,7 @@ def _demands(options: Options, passes: Passes, traces: Traces, referee: Referee,
     return Demands(
         requests=len(passes.work.lines),
         layers=max(layer_count(referee.spec or passes.b.description.spec, traces.a, traces.b), 1),
-        max_kl=DEFAULT_MAX_KL if options.max_kl is None else options.max_kl,
+        max_kl=kl_limit(options.max_kl),
         ignore=options.ignore,
         require=options.require,
         rows=rows,

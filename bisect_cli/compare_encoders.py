@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect_cli.case.types import Case
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refused
 from bisect_cli.explain import witness
 from bisect_cli.explain.encoder_outcome import EncoderOutcome
 from bisect_cli.explain.encoder_outputs import swapped_labels
@@ -12,7 +12,7 @@ from bisect_cli.explain.findings import tokenizer_faults
 from bisect_cli.explain.towers import with_tower_faults
 from bisect_cli.judge.encoders import decide_for_encoders
 from bisect_cli.judge.evidence import Evidence
-from bisect_cli.judge.outputs import DEFAULT_MAX_KL
+from bisect_cli.judge.outputs import kl_limit
 from bisect_cli.judge.verdict import Demands
 from bisect_cli.recording.passes import Passes
 from bisect_cli.recording.sources import Sources
@@ -26,10 +26,9 @@ AT_ONCE, ROWS_AT_ONCE = 8, 2048  # requests and tokens in one pass
 def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
     options = case.options
     if "text" in (passes.a.description.gives, passes.b.description.gives):
-        raise NoVerdict(
+        raise refused(
             "A and B are different models: one has a decoder, and the other has none. "
-            "Compare two configurations or conversions of one model.",
-            refused=True,
+            "Compare two configurations or conversions of one model."
         )
     survey, done = EncoderSurvey(sources, passes, options), 0
     for work in passes.all.split(AT_ONCE, ROWS_AT_ONCE):
@@ -49,7 +48,7 @@ def compare_encoders(sources: Sources, passes: Passes, case: Case) -> Report:
     demands = Demands(
         requests=len(passes.all.lines),
         layers=0,
-        max_kl=DEFAULT_MAX_KL if options.max_kl is None else options.max_kl,
+        max_kl=kl_limit(options.max_kl),
         ignore=options.ignore,
         require=options.require,
     )

@@ -18,6 +18,11 @@ LOGPROB_LIMIT = 1.0  # nats, for a trace with nothing else: honest 16-bit and 8-
 LEAST_LEFT = 1e-4  # a log-probability printed as 0.0000 may leave this much for the other tokens
 
 
+def kl_limit(asked: float | None) -> float:
+    """`asked` is the user's --max-kl."""
+    return DEFAULT_MAX_KL if asked is None else asked
+
+
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import NoVerdict, refused
 from bisect_cli.judge.weights import compare_fingerprints
 from bisect_hooks.core.formats import integer_format
 from bisect_hooks.core.manifest import Manifest
@@ -32,17 +32,16 @@ def require_known_tokens(spec: Spec, trace: Trace) -> None:
                 why = f"{len(fed) - 1} positions, and the referee's model has {spec.context}"
             else:
                 continue
-            raise NoVerdict(f"{trace.path} has {why}. Name its own model with --referee.", refused=True)
+            raise refused(f"{trace.path} has {why}. Name its own model with --referee.")
 
 
 def require_whole_checkpoint(a: Description) -> None:
     """Only weights that B alone leaves unloaded are a finding."""
     if a.unloaded:
         more = f" and {len(a.unloaded) - 1} more" if a.unloaded[1:] else ""
-        raise NoVerdict(
+        raise refused(
             f"A's checkpoint lacks the weight {a.unloaded[0]}{more}, which transformers would fill at random. "
-            "Use a whole checkpoint, with its own config.",
-            refused=True,
+            "Use a whole checkpoint, with its own config."
         )
 
 
@@ -66,4 +65,4 @@ def require_common_weights(a: Manifest, b: Manifest) -> None:
 
 def _different(why: str) -> NoVerdict:
     advice = "Compare two configurations or conversions of one model."
-    return NoVerdict(f"A and B are different models: {why}. {advice}", refused=True)
+    return refused(f"A and B are different models: {why}. {advice}")

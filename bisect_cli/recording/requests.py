@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_cli.case.types import DEFAULT_STEPS, Prompt
-from bisect_cli.errors import CaseError, NoVerdict
+from bisect_cli.errors import CaseError, NoVerdict, refused
 from bisect_cli.judge.recorded import Line
 from bisect_cli.recording.sources import Source
 from bisect_cli.recording.texts import arbitrary_ids, natural_text
@@ -95,7 +95,7 @@ def work_for(prompts: Sequence[Prompt], ids: Sequence[Tokens], steps: int | None
     batches: dict[object, list[int]] = {}
     for number, prompt in enumerate(prompts):
         if not ids[number]:
-            raise NoVerdict(f"Request {number} has no tokens. Give a prompt that is not empty.", refused=True)
+            raise refused(f"Request {number} has no tokens. Give a prompt that is not empty.")
         batches.setdefault(number if prompt.batch is None else prompt.batch, []).append(number)
     requests, lines = [], []
     for index, numbers in enumerate(batches.values()):
@@ -182,5 +182,5 @@ def _natural(source: Source, length: int) -> Tokens:
     if source.runner.pieces([0]) is not None:
         return source.runner.encode([natural_text(length)])[0][:length]
     if source.description.spec is None:
-        raise NoVerdict("The model has no tokenizer and no known vocabulary. Give --token-ids.", refused=True)
+        raise refused("The model has no tokenizer and no known vocabulary. Give --token-ids.")
     return arbitrary_ids(length, source.description.spec.vocab)

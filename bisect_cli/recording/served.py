@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bisect_cli.case.types import Prompt
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refused
 from bisect_cli.judge.logprobs import listing, shared_steps
 from bisect_cli.judge.served import Followed
 from bisect_cli.recording import requests
@@ -51,9 +51,8 @@ def sent_to(server: Server, prompt: Prompt, ids: Tokens | None = None, text: str
         written = text or ""
     own = server.tokenize(written)
     if own == ():
-        raise NoVerdict(
-            f"Of one request, {server.description.noun} makes no tokens. Give a prompt that is not empty.",
-            refused=True,
+        raise refused(
+            f"Of one request, {server.description.noun} makes no tokens. Give a prompt that is not empty."
         )
     return Sent(own if own and takes_ids else written, own)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bisect_cli.case.types import Side
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import NoVerdict, refused
 from bisect_cli.recording.passes import Passes, Traces
 from bisect_cli.recording.sources import Source, Sources
 from bisect_cli.referee.decoder import DecoderReferee
@@ -56,7 +56,7 @@ def choose_referee(sources: Sources, a: Source, b: Source, trace_a: Trace, named
             return DecoderReferee.on_checkpoint(Checkpoint(resolve(named)))
         except Refusal as error:
             if known:
-                raise NoVerdict(f"The referee cannot be used. {error}", refused=True) from None
+                raise refused(f"The referee cannot be used. {error}") from None
             return _reference(sources, resolve(named), {}, a, b)
     if not has_towers and a.checkpoint:
         return DecoderReferee.on_checkpoint(a.checkpoint)
@@ -121,9 +121,7 @@ def reference_source(
         # Only a name, which the reference looks up among transformers' own.
         settings["model_class"] = str(classes[0])
     if not side.live and any(_SETS_A_SIZE.search(key) for key in settings):
-        raise NoVerdict(
-            "the trace overrides a size of its model; name its checkpoint with --referee", refused=True
-        )
+        raise refused("the trace overrides a size of its model; name its checkpoint with --referee")
     if (
         b.live
         and b.folder == folder

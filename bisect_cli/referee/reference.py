@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refused
 from bisect_cli.judge.faults import FaultContext
 from bisect_cli.judge.recorded import Line, Pair, Recorded, stage_of
 from bisect_cli.judge.replayed import Replayed, Replayer, SideWeights
@@ -52,12 +52,12 @@ class ReferenceReferee(Referee):
     def prepare(self, passes: Passes, traces: Traces) -> None:
         for trace in (traces.a, traces.b):
             if trace.manifest.watch.positions is not None and "out" not in trace.manifest.watch.whole:
-                raise NoVerdict("a side lacks most rows of its layers' outputs; use --rows all", refused=True)
+                raise refused("a side lacks most rows of its layers' outputs; use --rows all")
 
         self._adapted = adapted_names(traces)
         own, sized = self._side and self._side.description, self.spec
         if own and own.updates and own.spec and sized and own.spec.vocab != sized.vocab:
-            raise NoVerdict("the adapter changes the size of the vocabulary", refused=True)
+            raise refused("the adapter changes the size of the vocabulary")
 
         def replay(side: Letter, stepwise: bool | None) -> Trace:
             passes.progress(f"Replaying {side.upper()}", None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refused
 from bisect_cli.judge.folds import refolded
 from bisect_cli.judge.groups import compare_groups
 from bisect_cli.judge.replayed import SideWeights
@@ -126,10 +126,9 @@ class TrueWeights:
     def _refold(self, side: SideWeights, source: Source, spec: Spec | None) -> None:
         failing = [name for name, found in side.distances.items() if found.failing]
         if failing and not source.live:
-            raise NoVerdict(
+            raise refused(
                 f"{source.side.trace} is of a checkpoint that may be calibrated, whose weights only their values "
-                "can judge. Give the checkpoint itself.",
-                refused=True,
+                "can judge. Give the checkpoint itself."
             )
         offset, head_dim = (spec.norm_offset, spec.head_dim) if spec else (0.0, 0)
 

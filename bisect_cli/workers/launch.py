@@ -16,7 +16,7 @@ from typing import Any
 
 from bisect_cli.cache_root import COMPILED, cache_root
 from bisect_cli.case.secrets import REDACTED
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import refused
 from bisect_cli.progress import Progress
 from bisect_cli.version import __version__
 from bisect_cli.workers.adapters import with_base
@@ -93,9 +93,8 @@ def _interpreter(given: str | None) -> str:
     ):
         if found := shutil.which(candidate):
             return os.path.abspath(found)  # a venv's python is a link, and following it leaves the venv
-    raise NoVerdict(
-        f"There is no interpreter at {given}. Set python= to one, or to a virtual environment's folder.",
-        refused=True,
+    raise refused(
+        f"There is no interpreter at {given}. Set python= to one, or to a virtual environment's folder."
     )
 
 

@@ -20,7 +20,7 @@ from packaging.utils import canonicalize_name
 
 from bisect_cli.cache_root import RELEASES, cache_root
 from bisect_cli.case.requirements import parse_requirements
-from bisect_cli.errors import NoVerdict
+from bisect_cli.errors import NoVerdict, refused
 from bisect_cli.progress import Progress
 from bisect_cli.workers.cache import RunFolder, full_disk, needing_space
 from bisect_cli.workers.indexes import uv_pip
@@ -72,7 +72,7 @@ def _probe(python: str, environment: Mapping[str, str], folder: Path) -> _Base:
         )
         prefix, version, found = json.loads(result.stdout.splitlines()[-1])
     except (OSError, ValueError, IndexError):
-        raise NoVerdict(f"{python} cannot list its packages. Check python=.", refused=True) from None
+        raise refused(f"{python} cannot list its packages. Check python=.") from None
     first = {str(canonicalize_name(name)): (release, direct) for name, release, direct in reversed(found)}
     unpublished = sorted(name for name, (release, direct) in first.items() if direct or "+" in release)
     return _Base(prefix, version, {name: release for name, (release, _) in first.items()}, unpublished)
@@ -143,9 +143,8 @@ class _Builder:
             raise full_disk()
         if "No solution found" in said:
             reason = said[max(said.find("Because"), 0) :].partition(" hint:")[0][:400]
-            raise NoVerdict(
-                f"No releases fit requires={self._requires}. Check the names and versions. uv says: {reason}",
-                refused=True,
+            raise refused(
+                f"No releases fit requires={self._requires}. Check the names and versions. uv says: {reason}"
             )
         raise NoVerdict(
             f"requires={self._requires} could not be installed. Check the network and your package index, or "

@@ -12,7 +12,7 @@ from bisect_cli.case.secrets import redact
 from bisect_cli.case.types import Side
 from bisect_cli.explain.served_outcome import Answered, ServedOutcome
 from bisect_cli.judge.logprobs import listed_kl
-from bisect_cli.judge.outputs import DEFAULT_MAX_KL, WIDEST_TIE
+from bisect_cli.judge.outputs import WIDEST_TIE, kl_limit
 from bisect_cli.judge.results import Difference, Finding, Parting
 from bisect_cli.judge.served import Followed
 from bisect_cli.recording.served import Model
@@ -38,11 +38,10 @@ def write_served_report(outcome: ServedOutcome) -> Report:
     findings = [_placed(outcome, finding, requests[finding.request]) for finding in outcome.findings]
     divergences = [step.kl for request in requests for step in request.steps if step.kl is not None]
     same = [a.token == b.token for one in outcome.followed for a, b in _generated(one)]
-    max_kl = outcome.case.options.max_kl
     impact = Impact(
         kl=float(np.mean(divergences)) if divergences else None,
         top1_agreement=float(np.mean(same)) if same else None,
-        max_kl=DEFAULT_MAX_KL if max_kl is None else max_kl,
+        max_kl=kl_limit(outcome.case.options.max_kl),
     )
     verdict, sentence, causes = words.verdict(outcome, findings, impact)
     trusted = outcome.trusted or outcome.server

@@ -9,5 +9,10 @@ from typing import Any
 
 def source_of(function: Callable[..., Any]) -> str | None:
     """`file:line`, inside any decorators. None for a function that is not written in Python."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    return place_of(inspect.unwrap(function))
+
+
+def place_of(function: Callable[..., Any]) -> str | None:
+    """The same for this very function, though it may wrap another, as a patch does."""
+    code = getattr(function, "__code__", None)
     return None if code is None else f"{code.co_filename}:{code.co_firstlineno}"

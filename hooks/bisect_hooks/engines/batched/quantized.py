@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from bisect_hooks.core.types import NEAREST
+from bisect_hooks.engines.torch.quantized.modules import identity_in_blocks
 from bisect_hooks.engines.torch.quantized.storage import Storage, declared, declared_inputs
 
-_PROBE_ROWS = 1024
 _FIXED_RANGES = {"int8": (-128, 127), "fp8": (-448, 448)}  # in units of the input's scale
 _EXACT_IN_BOTH = 64  # of those units
 
@@ -42,10 +42,8 @@ def times_identity(module: Any) -> torch.Tensor:
     # Negative, since int8 kernels for a CPU without VNNI add 128 to their input, and saturate on large products.
     height = -(_EXACT_IN_BOTH * _input_scale(module) or 1.0)
     columns = [
-        module.quant_method.apply(
-            module, (height * torch.nn.functional.one_hot(ones, width)).to(module.params_dtype)
-        )
-        for ones in torch.arange(width, device=device).split(_PROBE_ROWS)
+        module.quant_method.apply(module, (height * rows).to(module.params_dtype))
+        for rows in identity_in_blocks(width, device)
     ]
     return (torch.cat(columns).T.float() / height).to(module.params_dtype).contiguous()
 

@@ -9,6 +9,7 @@ import torch
 
 from bisect_hooks.core.errors import Refusal
 from bisect_hooks.core.names import BY_HEAD, CACHES, IN_LAYER, STATES, label
+from bisect_hooks.core.source import place_of
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Operation, Origin, Shard
 from bisect_hooks.engines.batched.lora import is_wrapper
@@ -142,6 +143,6 @@ class Structure:
 
     def _source(self, module: Any) -> str | None:
         """The library's shared layers say nothing of a model."""
-        code, home = getattr(type(module).forward, "__code__", None), type(module).__module__
+        home = type(module).__module__
         shared = home.startswith("torch.") or (home.startswith(f"{self._package}.") and ".layers." in home)
-        return None if code is None or shared else f"{code.co_filename}:{code.co_firstlineno}"
+        return None if shared else place_of(type(module).forward)

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from bisect_hooks.core.names import CACHES, label
+from bisect_hooks.core.source import place_of
 from bisect_hooks.core.types import Origin
 from bisect_hooks.engines.torch.layout import Layout, text_modules
 from bisect_hooks.engines.torch.towers.structure import caller_of
@@ -87,4 +88,4 @@ def _source(callables: Sequence[Any]) -> str | None:
     """A patch's code if there is any among these, else the first of transformers' own."""
     innermost = [function for each in callables for function in list(wrapped_functions(each))[-1:]]
     found = _patched(callables) + [function for function in innermost if _package(function) == "transformers"]
-    return f"{found[0].__code__.co_filename}:{found[0].__code__.co_firstlineno}" if found else None
+    return place_of(found[0]) if found else None
