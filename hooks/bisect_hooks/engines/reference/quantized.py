@@ -22,7 +22,7 @@ from torch import nn
 from bisect_hooks.core.formats import coarsest, integer_format, quantization_step, widen
 from bisect_hooks.core.names import TOWER
 from bisect_hooks.core.trace import Trace
-from bisect_hooks.core.types import Weight
+from bisect_hooks.core.types import Fingerprint, Weight
 from bisect_hooks.engines.reference.by_name import holding_by_name
 from bisect_hooks.engines.reference.deferred import without_copying
 from bisect_hooks.engines.reference.layer_files import layer_file
@@ -65,17 +65,20 @@ class HeldWeights:
         return coarsest(held.input_format or "float32" for held in self._prints.get(layer, {}).values())
 
     def unknown_format(self, layer: int | None) -> str:
-        """That of a layer's quantised weights, if their values could not be had, as from a recording."""
-        formats = (held.format for held in self._prints.get(layer, {}).values())
-        return "float32" if self._folder else coarsest(filter(integer_format, formats))
+        """The coarsest rounding of a layer's weights that the reference does not repeat."""
+        return coarsest(map(self._unrepeated, self._prints.get(layer, {}).values()))
 
     def rounding_of(self, tensor: str) -> str:
         """For a tensor outside the layers: the coarsest rounding by its weight that the reference does not repeat."""
         held = self._prints.get(None, {}).get(tensor)
         if held is None:
             return "float32"
+        return coarsest([held.input_format or "float32", self._unrepeated(held)])
+
+    def _unrepeated(self, held: Fingerprint) -> str:
+        """The reference has the checkpoint's floats, and the quantised values of a side that is no recording."""
         repeated = self._folder if integer_format(held.format) else held.format in self._stored.formats
-        return coarsest([held.input_format or "float32", "float32" if repeated else held.format])
+        return "float32" if repeated else held.format
 
     def in_place(self, layer: int | None, module: nn.Module) -> AbstractContextManager[None]:
         if self._runs_torch and (weights := self._weights(layer, module)):

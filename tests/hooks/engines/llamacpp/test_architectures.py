@@ -70,6 +70,14 @@ def test_a_recurrent_model_agrees_down_to_its_projections_and_state(against_chec
     )
 
 
+def test_a_float16_file_is_allowed_the_rounding_of_its_weights_as_well_as_of_their_inputs(against_checkpoint):
+    report = against_checkpoint("mamba", "F16")
+    products = [t for layer in report.map.layers for t in layer.tensors if t.tensor == "mixer.in_proj"]
+    assert report.verdict == "agree", report.summary
+    assert len(products) == 4
+    assert all(4.5 < product.threshold / product.error < 8 for product in products), products
+
+
 def test_a_wrong_decay_is_found_in_the_weight_that_the_checkpoint_stores_as_a_logarithm(against_checkpoint):
     first = against_checkpoint("mamba", scaled="blk.2.ssm_a").first
     assert (first.layer, first.module) == (2, "backbone.layers.2.mixer")
