@@ -24,6 +24,7 @@ _SMALL_SECTIONS = {
     "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 }
 _FOURTH_SEES_ALL = {"layer_types": [*["sliding_attention"] * 3, "full_attention"]}
+_YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 32.0, "original_max_position_embeddings": 4096}
 # By kind and type: what the tiny config needs so that llama.cpp, which has no key for these, means the same model.
 TYPES: dict[str, dict[str, dict[str, Any]]] = {
     "dense": {
@@ -32,10 +33,13 @@ TYPES: dict[str, dict[str, dict[str, Any]]] = {
         "phi": _NO_GROUPS | {"intermediate_size": 256},
         "smollm3": {"no_rope_layers": [1, 1, 1, 0]},
         "cohere2": _FOURTH_SEES_ALL,
+        "exaone4": {"sliding_window": None, "layer_types": ["full_attention"] * 4},
     },
     "mixture": {
         **{name: {} for name in ("granitemoe", "glm4_moe", "qwen2_moe")},
         "olmoe": _NO_GROUPS,
+        "afmoe": _FOURTH_SEES_ALL | {"mup_enabled": True, "route_norm": True, "score_func": "sigmoid"},
+        "gpt_oss": {"rope_parameters": _YARN | {"truncate": True}},
         "deepseek_v2": {"n_group": 1},
         "deepseek_v3": {"scoring_func": "sigmoid"},
         "llama4_text": {
@@ -63,6 +67,11 @@ MISTAKES = (
     ("qwen3_next", "rope.freq_base", 5e5, 1, "q_rope"),
     ("mamba2", "attention.layer_norm_rms_epsilon", 1e-3, 0, "norm"),
 )
+# Faults of llama.cpp itself, each read in its source, with the config that shows it. docs/engines/llamacpp.md has them.
+OWN_FAULTS = {
+    "gpt_oss": ({"rope_parameters": _YARN | {"truncate": False}}, 0),
+    "bamba": ({"attn_rotary_emb": 8}, 1),
+}
 
 
 def trials(context: Context) -> Iterator[Trial]:
@@ -72,7 +81,10 @@ def trials(context: Context) -> Iterator[Trial]:
     folder = context.folder / f"gguf-architectures-{context.seed}"
     every = [(kind, name) for kind, types in TYPES.items() for name in types]
     chosen = sorted(context.random("types").sample(every, min(context.count(len(every)), len(every))))
-    _convert(folder, [make_architecture(folder / n, n, context.seed, **TYPES[kind][n]) for kind, n in chosen])
+    checkpoints = [make_architecture(folder / n, n, context.seed, **TYPES[kind][n]) for kind, n in chosen]
+    for name, (config, _) in OWN_FAULTS.items():
+        checkpoints.append(make_architecture(folder / f"{name}-faulty", name, context.seed, **config))
+    _convert(folder, checkpoints)
 
     def against(name: str, type: str, **settings: Any) -> Any:
         file = folder / f"{name}.gguf"
@@ -83,6 +95,11 @@ def trials(context: Context) -> Iterator[Trial]:
 
     for kind, name in chosen:
         yield Trial(f"{name}, F32", kind, against(name, "F32"), format="F32", baselines=False)
+    for name, (_, layer) in OWN_FAULTS.items():
+        truth = fault_at(Place(("prefill",), layer, ("q_rope",), causes=("rope",)))
+        yield Trial(
+            name, "llama.cpp's faults", against(f"{name}-faulty", "F32"), truth, "F32", baselines=False
+        )
     for name, key, value, layer, tensor in MISTAKES:
         if any(name == other for _, other in chosen):
             place = Place(
@@ -95,8 +112,8 @@ def trials(context: Context) -> Iterator[Trial]:
         try:
             both = against(name, type)
         except subprocess.CalledProcessError:
-            print(f"  not made: llama-quantize fails on {name} in {type}, so it is F16", file=sys.stderr)
-            type, both = "F16", against(name, "F16")
+            print(f"  not made: llama-quantize fails on {name} in {type}", file=sys.stderr)
+            continue
         yield Trial(f"{name}, {type}", f"{kind}, rounded", both, format=type, baselines=False)
 
 
