@@ -10,6 +10,8 @@ from benchmarks.accuracy.context import case, trusted
 from benchmarks.accuracy.local import LocalPool
 from bisect_cli.case.types import Prompt
 from bisect_cli.compare import compare_in
+from bisect_hooks.core.formats import roundoff
+from bisect_hooks.engines.reference.points import MARGIN
 from examples.llamacpp.make_gguf import Conversion, permute, write
 from tests import ggufs
 
@@ -72,10 +74,12 @@ def test_a_recurrent_model_agrees_down_to_its_projections_and_state(against_chec
 
 def test_a_float16_file_is_allowed_the_rounding_of_its_weights_as_well_as_of_their_inputs(against_checkpoint):
     report = against_checkpoint("mamba", "F16")
-    products = [t for layer in report.map.layers for t in layer.tensors if t.tensor == "mixer.in_proj"]
+    allowed = [
+        t.threshold for layer in report.map.layers for t in layer.tensors if t.tensor == "mixer.in_proj"
+    ]
     assert report.verdict == "agree", report.summary
-    assert len(products) == 4
-    assert all(4.5 < product.threshold / product.error < 8 for product in products), products
+    # One operand that is moved by up to u moves a product by u / sqrt(3), and two by sqrt(2) times that.
+    assert np.mean(allowed) == pytest.approx(MARGIN * roundoff("float16") * (2 / 3) ** 0.5, rel=0.15)
 
 
 def test_a_wrong_decay_is_found_in_the_weight_that_the_checkpoint_stores_as_a_logarithm(against_checkpoint):
