@@ -5,7 +5,8 @@ CI = False
 PINNED = "maxtext==0.2.2 jax==0.11.1 jaxlib==0.11.1 flax==0.12.9 tokamax==0.0.14 qwix==0.1.8"
 OTHERS = (
     "aqtp omegaconf pydantic safetensors pathwaysutils jinja2 huggingface_hub transformers grain tiktoken "
-    "sentencepiece pillow drjax sympy tensorflow-cpu"
+    "sentencepiece pillow drjax sympy tensorflow-cpu "
+    "numpy<2.6"  # with a later one, TensorFlow fails on import
 )
 
 
