@@ -27,14 +27,13 @@ import numpy as np
 
 from bisect_cli.judge.rows import Compared
 from bisect_hooks.core.arithmetic import split_roundings
-from bisect_hooks.core.distance import CEILING, FLOOR, distance, norms, scales
+from bisect_hooks.core.distance import CEILING, COARSE_CEILING, FLOOR, distance, norms, scales
 from bisect_hooks.core.formats import coarsest, has_ties, integer_format, roundoff
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
 from bisect_hooks.core.types import Description
 from bisect_hooks.decoder.referee import Grid, Replay
 
-COARSE_CEILING = 0.5  # for attention in a format whose own roundings pass CEILING, such as 4-bit integers
 ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
 # A rounding costs 0.42 u on average and u at worst, which only a row held by a few channels can come near. So a
 # row that is spread over many gets this, in an operation that rounds no factor common to the whole row.

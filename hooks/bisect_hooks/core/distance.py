@@ -8,6 +8,7 @@ from bisect_hooks.core.row_blocks import block_by_block
 
 FLOOR = 2e-5  # healthy float32 stays near 1e-6; the exact GELU in place of the tanh form gives 2e-4
 CEILING = 0.1  # honest bfloat16 attention reaches 0.063; real precision bugs start at 0.23
+COARSE_CEILING = 0.5  # where operands are rounded to 8 bits or fewer, which by itself can pass CEILING
 
 
 @block_by_block

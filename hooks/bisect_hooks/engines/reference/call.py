@@ -38,6 +38,7 @@ class Run:
     points: dict[Key, Point] = field(default_factory=dict)
     values: dict[Key, np.ndarray] = field(default_factory=dict)  # of a twin, which makes no points of its own
     after_choice: set[Key] = field(default_factory=set)
+    after_coarse_rounding: set[Key] = field(default_factory=set)
     # The twin's first overflow, by each point that follows it.
     overflows: dict[Key, Overflow] = field(default_factory=dict)
     modules: dict[Key, str] = field(default_factory=dict)  # the path of the module that makes each point
@@ -51,6 +52,8 @@ class Run:
         self.values[key] = values
         if self.twin.scores:
             self.after_choice.add(key)
+        if self.twin.rounded_coarsely:
+            self.after_coarse_rounding.add(key)
         if self.twin.overflow:
             self.overflows[key] = self.twin.overflow
 
@@ -138,6 +141,8 @@ class Call:
         self.twins.append(drawn)
         for key, point in run.points.items():
             if key in drawn.values and drawn.values[key].shape == point.expected.shape:
+                if key in drawn.after_coarse_rounding:
+                    point.allow_coarse_rounding()
                 after_choice = key in drawn.after_choice and key[1] not in STATES
                 point.add_twin(drawn.values[key], after_choice, contrary=earlier is not None)
         _settle_choices(run)

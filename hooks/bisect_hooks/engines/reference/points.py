@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bisect_hooks.core.distance import CEILING, distance, median
+from bisect_hooks.core.distance import CEILING, COARSE_CEILING, distance, median
 from bisect_hooks.engines.reference.side import Given
 
 Key = tuple[int | None, str]  # layer and tensor
@@ -61,6 +61,10 @@ class Point:
     def decide(self, positions: np.ndarray) -> None:
         """At these positions the side made the reference's own choice, so a near-tie excuses nothing."""
         self._undecided &= ~np.isin(self.given.positions, positions)
+
+    def allow_coarse_rounding(self) -> None:
+        """The twins' errors may then count for more. They still have to be measured."""
+        self._ceiling = max(self._ceiling, COARSE_CEILING)
 
     def add_twin(self, values: np.ndarray, after_choice: bool, contrary: bool) -> None:
         """A twin that overflows says nothing. One that chooses otherwise shows a row in which either way is honest."""

@@ -108,6 +108,7 @@ class Twin(TorchDispatchMode):
         self.scores: list[torch.Tensor] = []  # of each choice that was made, such as a router's
         self.overflow: Overflow | None = None
         self.stays_wide = False
+        self.rounded_coarsely = False  # it has rounded an operand to 8 bits or fewer
         self.attending = False  # its batched products are now those of attention
 
     def in_float32(self, u: float | None = None) -> Twin:
@@ -209,6 +210,7 @@ class Twin(TorchDispatchMode):
             return tensor
         if format == "tf32":
             return self._in_tf32(tensor)
+        self.rounded_coarsely |= bool(integer_format(format)) or roundoff(format) > roundoff("bfloat16")
         size = tensor.abs()
         if grid := integer_format(format):  # a step is a share of the largest value in its group
             group = grid[1] if grid[1] and tensor.shape[-1] % grid[1] == 0 else tensor.shape[-1]

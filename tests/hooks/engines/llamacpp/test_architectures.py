@@ -16,12 +16,18 @@ from examples.llamacpp.make_gguf import Conversion, permute, write
 from tests import ggufs
 
 pytestmark = pytest.mark.environment
+HEAD = 32  # channels: a quantised cache needs a whole block
 SIZES = {"block_count": 4, "embedding_length": 64, "context_length": 256, "vocab_size": 128}
 # By type: what its config is given, and its file's metadata.
 MODELS = {
     "granite": (
-        {"attention_multiplier": 0.25, "rms_norm_eps": 1e-5},
-        {"feed_forward_length": 96, "attention.head_count": 4, "attention.head_count_kv": 2}
+        {
+            "attention_multiplier": 0.25,
+            "rms_norm_eps": 1e-5,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        },
+        {"feed_forward_length": 96, "attention.head_count": 2, "attention.head_count_kv": 1}
         | {"attention.scale": 0.25, "logit_scale": 1.0},
     ),
     "mamba": (
@@ -36,7 +42,7 @@ def converted(folder, kind):
     names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], 4), {}
     for path, values in load_file(folder / "model.safetensors").items():
         if path.endswith(("q_proj.weight", "k_proj.weight")):
-            values = permute(values, len(values) // 16)
+            values = permute(values, len(values) // HEAD)
         values = -np.exp(values) if path.endswith("A_log") else values.squeeze()
         tensors[names.get_name(path, (".weight", ".bias"))] = values
     own = SIZES | MODELS[kind][1] | {"attention.layer_norm_rms_epsilon": 1e-5}
@@ -91,6 +97,14 @@ def test_a_quantised_file_with_permuted_queries_and_keys_agrees(against_checkpoi
     report = against_checkpoint("granite", "Q4_0")
     assert report.verdict == "agree", report.summary
     assert {"q", "k_rope", "attn", "up"} <= set(report.coverage.tensors)
+
+
+def test_a_cache_of_four_bits_agrees_and_a_wrong_scale_under_it_does_not(against_checkpoint):
+    cache = {"cache_type_k": "q4_0", "cache_type_v": "q4_0", "flash_attn": True}
+    report = against_checkpoint("granite", **cache)
+    assert report.verdict == "agree", report.summary
+    first = against_checkpoint("granite", **cache, **{"config.attention.scale": 1.0}).first
+    assert (first.layer, first.tensor) == (0, "attn")
 
 
 def test_a_fault_far_smaller_than_the_weights_rounding_is_found(against_checkpoint):
