@@ -89,6 +89,7 @@ class Replay:
         self._state_formats: dict[Key, str] = {}
         self._run: Run | None = None
         self._unit: Member | None = None
+        self._before_layers = True
         self.failed = False
 
     def attach(self, generation: Generation, watcher: AttentionWatcher) -> None:
@@ -105,6 +106,8 @@ class Replay:
         shard: Shard | None = None,
     ) -> Rows | None:
         key, run = (site.layer, site.tensor), self._run
+        if run and run.twin and site.tensor == "attn":
+            run.twin.attending = False  # a batched product that follows is with weights, such as the experts'
         if site.tensor in BY_POSITION or (run and (run.silent or site.tensor in run.left_out)):
             return None
         if site.tensor in STATES and self._spans_steps():
@@ -138,6 +141,8 @@ class Replay:
             return function(*args, **kwargs)
         around = Surroundings(self._begin, self._new_twin, self._in_side_format, self._generation.offered)
         self._unit, self._given = unit, {}
+        if unit.layer is not None or isinstance(unit.module, torch.nn.Embedding):
+            self._before_layers = unit.layer is None
         try:
             call = Call(unit, function, args, kwargs, around)
             run = self._first_run(call)
@@ -205,8 +210,7 @@ class Replay:
         scale = np.maximum(lengths, max(learned.usual_norms.get(key, 0.0), 1e-30))
         # A state that is kept narrower than the model is a fault, and must not set its own allowance.
         made_in = self._side.dtype if key[1] in STATES else given.format
-        by_weight = self._held.rounding_of(key[1]) if key[0] is None else "float32"
-        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in, by_weight]))
+        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in, *self._weight_roundings(key)]))
         floor = np.full(
             len(scale), max(u * (LEAST_ROUNDINGS if self._is_inside(key) else OUTER_ROUNDINGS), FLOOR)
         )
@@ -216,6 +220,13 @@ class Replay:
             floor += roundoff(self._side.angles) * given.positions  # an angle is a rounded product
         usual, in_full = learned.usual_errors.get(key, 0.0), self._stretch.in_full(given.positions)
         return Point(key, given, expected, scale, floor, whole_numbers, usual, in_full)
+
+    def _weight_roundings(self, key: Key) -> list[str]:
+        """Outside the layers. A side may not show its table's own output, so that rounding counts up to the first."""
+        if key[0] is not None:
+            return []
+        tensors = [key[1], "embed"] if self._before_layers else [key[1]]
+        return [self._held.rounding_of(tensor) for tensor in tensors]
 
     def _device_error(self, key: Key, u: float) -> float:
         """What the side's device may add at a point that has no twin."""

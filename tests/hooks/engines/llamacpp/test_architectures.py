@@ -35,19 +35,45 @@ MODELS = {
         {"feed_forward_length": 0, "attention.head_count": 0, "ssm.conv_kernel": 4}
         | {"ssm.inner_size": 128, "ssm.state_size": 8, "ssm.time_step_rank": 16},
     ),
+    "bloom": (
+        {"n_head": 1},  # then q, k and v lie in the same order in both files
+        {"feed_forward_length": 256, "attention.head_count": 1, "attention.layer_norm_epsilon": 1e-5},
+    ),
+    "llama4_text": (
+        {"attention_chunk_size": 8192, "no_rope_layers": [1, 1, 1, 0]}
+        | {"layer_types": [*["chunked_attention"] * 3, "full_attention"]},
+        {"feed_forward_length": 96, "attention.head_count": 4, "attention.head_count_kv": 2}
+        | {"rope.freq_base": 5e5, "expert_count": 8, "expert_used_count": 2}
+        | {"interleave_moe_layer_step": 1, "expert_feed_forward_length": 96},
+    ),
 }
 
 
+def with_experts_apart(weights):
+    for path, values in weights.items():
+        holder, _, name = path.rpartition(".")
+        if not holder.endswith("experts"):
+            yield path, values
+            continue
+        parts = name.removesuffix("_proj").split("_")
+        for part, matrices in zip(parts, np.split(values.swapaxes(1, 2), len(parts), axis=1)):
+            yield f"{holder}.{part}_proj.weight", np.ascontiguousarray(matrices)
+
+
 def converted(folder, kind):
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], 4), {}
-    for path, values in load_file(folder / "model.safetensors").items():
-        if path.endswith(("q_proj.weight", "k_proj.weight")):
+    architecture = kind.removesuffix("_text")
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 4), {}
+    for path, values in with_experts_apart(load_file(folder / "model.safetensors")):
+        path = path.removeprefix("transformer.")
+        if kind == "granite" and path.endswith(("q_proj.weight", "k_proj.weight")):
             values = permute(values, len(values) // HEAD)
         values = -np.exp(values) if path.endswith("A_log") else values.squeeze()
         tensors[names.get_name(path, (".weight", ".bias"))] = values
     own = SIZES | MODELS[kind][1] | {"attention.layer_norm_rms_epsilon": 1e-5}
-    metadata = {f"{kind}.{key}": value for key, value in own.items()} | {"tokenizer.ggml.model": "none"}
-    return Conversion(kind, metadata, tensors)
+    metadata = {f"{architecture}.{key}": value for key, value in own.items()} | {
+        "tokenizer.ggml.model": "none"
+    }
+    return Conversion(architecture, metadata, tensors)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +112,18 @@ def test_a_float16_file_is_allowed_the_rounding_of_its_weights_as_well_as_of_the
     assert report.verdict == "agree", report.summary
     # One operand that is moved by up to u moves a product by u / sqrt(3), and two by sqrt(2) times that.
     assert np.mean(allowed) == pytest.approx(MARGIN * roundoff("float16") * (2 / 3) ** 0.5, rel=0.15)
+
+
+def test_a_norm_before_the_layers_is_allowed_the_rounding_of_the_table(against_checkpoint):
+    report = against_checkpoint("bloom", "F16")
+    assert report.verdict == "agree", report.summary
+    assert "transformer.word_embeddings_layernorm" in report.coverage.tensors
+
+
+def test_experts_that_are_one_batched_product_are_allowed_the_rounding_of_their_inputs(against_checkpoint):
+    report = against_checkpoint("llama4_text", "Q8_0")
+    assert report.verdict == "agree", report.summary
+    assert max(layer.worst for layer in report.map.layers) < 0.7
 
 
 def test_a_wrong_decay_is_found_in_the_weight_that_the_checkpoint_stores_as_a_logarithm(against_checkpoint):
