@@ -31,6 +31,7 @@ from bisect_hooks.core.distance import CEILING, COARSE_CEILING, FLOOR, distance,
 from bisect_hooks.core.formats import coarsest, has_ties, integer_format, roundoff
 from bisect_hooks.core.names import LINEARS, NORMS
 from bisect_hooks.core.spec import Spec
+from bisect_hooks.core.storage import FLOAT16_GRAIN
 from bisect_hooks.core.types import Description
 from bisect_hooks.decoder.referee import Grid, Replay
 
@@ -40,7 +41,6 @@ ROUNDINGS = 4  # in u; the worst honest row of a single operation is 1.9
 SPREAD_ROUNDINGS = 1.7
 BLOCK_ROUNDINGS = 8  # for a whole expert block (2.6), or a module of an architecture that we do not know
 APPROXIMATIONS = 2  # times a function's own error: in GELU, 1 + tanh can cancel
-FLOAT16_GRAIN = 2.0**-24  # the step between float16's subnormals
 UNKNOWN_SENSITIVITY = 8.0  # of attention to its scores, where it cannot be worked out
 
 _ROUNDED_BY_CHANNEL = ("q", "k", "v", "attn_out", "gate", "up", "mlp_out", "q_rope", "k_rope", "attn")

@@ -9,10 +9,10 @@ import numpy as np
 from bisect_cli.judge.allowance import BLOCK_ROUNDINGS, ROUNDINGS
 from bisect_cli.judge.drift import FIRST_ROUNDINGS, GROSS, JUMP
 from bisect_cli.judge.rows import Compared
-from bisect_cli.judge.weights import storage_error
 from bisect_hooks.core.distance import FLOOR, distance, median, norms, scales
 from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.history import History
+from bisect_hooks.core.storage import storage_error
 from bisect_hooks.core.types import Rows
 
 Part = tuple[np.ndarray, ...]  # steps, positions, expected, actual, scale and allowances of some rows

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bisect_cli.judge.rows import Compared
-from bisect_cli.judge.weights import FLOAT8_STEP, QUANTIZER_MARGIN, Distance
+from bisect_cli.judge.weights import Distance
 from bisect_hooks.core.distance import FLOOR, median
 from bisect_hooks.core.formats import integer_format, widen
+from bisect_hooks.core.storage import FLOAT8_STEP, QUANTIZER_MARGIN
 from bisect_hooks.core.types import Weight
 
 # In steps, as a root mean square. Rounding to the nearest step cannot pass 0.5, and a zero point that is

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_cli.judge.allowance import FLOAT16_GRAIN
 from bisect_cli.judge.rows import Compared
 from bisect_hooks.core.distance import FLOOR, distance, median, norms
-from bisect_hooks.core.formats import integer_format, quantization_step, roundoff, widen
+from bisect_hooks.core.formats import integer_format, roundoff, widen
 from bisect_hooks.core.names import NORMS
+from bisect_hooks.core.storage import QUANTIZER_MARGIN, CommonFactor, storage_error
 from bisect_hooks.core.types import Fingerprint, Weight
 
 SAME_SKETCH = 1e-5  # two float32 sums of the same numbers, in another order, differ by about 1e-6
-# Rounding to a grid costs step/sqrt(12) on average. Three times that leaves room for short rows and for
-# quantisers that clip or calibrate; swapped nibbles in int4 cost five times more again.
-QUANTIZER_MARGIN = 3 / 12**0.5
 CALIBRATION_MARGIN = 1.5  # of the allowance. GPTQ takes a few rows of SmolLM2 to 5, and those need inputs
-FLOAT8_STEP = 2.0**-3  # of a value
 SKETCH_MARGIN = 2.0  # a sketch only estimates a distance
 _BLOCK = 1 << 22
 
@@ -29,7 +25,7 @@ class Distance:
 
     error: float  # over the whole tensor
     worst: Compared | None = None  # the row that is furthest over its allowance; its position is its index
-    allowance: float = FLOOR  # for the whole tensor, where only fingerprints were compared
+    allowance: float = FLOOR  # for the whole tensor, where no row is to blame
     # The rows that fail, if all do so only as calibration might make them.
     scattered: np.ndarray | None = None
 
@@ -45,17 +41,6 @@ class Distance:
         return bool((self.worst.errors > CALIBRATION_MARGIN * self.worst.allowances).any())
 
 
-def storage_error(values: np.ndarray, format: str) -> np.ndarray:
-    """[row]: the norm of the largest error that storing `values` in `format` honestly gives."""
-    integer = integer_format(format)
-    if format.startswith("fp8"):
-        return QUANTIZER_MARGIN * FLOAT8_STEP * norms(values)
-    if integer is not None:
-        return QUANTIZER_MARGIN * norms(quantization_step(values, *integer))
-    subnormal = FLOAT16_GRAIN * values.shape[1] ** 0.5 if format == "float16" else 0.0
-    return 2 * roundoff(format) * norms(values) + subnormal  # twice: some converters truncate
-
-
 def compare_weight(
     layer: int | None, name: str, reference: Weight, weight: Weight, norm_offset: float
 ) -> Distance:
@@ -66,12 +51,13 @@ def compare_weight(
         w.values.reshape(-1, w.values.shape[-1] if w.values.ndim else 1) for w in (reference, weight)
     )
     step = max(_BLOCK // expected.shape[1], 1)
-    lengths, gaps, honest = np.zeros((3, len(expected)))
+    lengths, own_lengths, gaps, honest = np.zeros((4, len(expected)))
     for start in range(0, len(expected), step):
         rows = slice(start, start + step)
         block = widen(expected[rows]) + offset
         with np.errstate(all="ignore"):
-            lengths[rows], gaps[rows] = norms(block), norms(widen(actual[rows]) + offset - block)
+            own = widen(actual[rows]) + offset
+            lengths[rows], own_lengths[rows], gaps[rows] = norms(block), norms(own), norms(own - block)
         honest[rows] = storage_error(block, weight.format)
         if reference.format != weight.format and integer_format(reference.format):
             honest[rows] += storage_error(block, reference.format)
@@ -82,20 +68,31 @@ def compare_weight(
     pair = widen(expected[row]) + offset, widen(actual[row]) + offset
     errors = distance(*pair, scale[row])
     worst = Compared(layer, name, 0 * row, row, *pair, scale[row], errors, allowances[row], weight.format)
-    return Distance(
-        float(np.linalg.norm(gaps) / max(float(np.linalg.norm(np.nan_to_num(lengths))), 1e-30)), worst
-    )
+    error = float(np.linalg.norm(gaps) / max(float(np.linalg.norm(np.nan_to_num(lengths))), 1e-30))
+    if not worst.failing.any() and integer_format(weight.format) and len(expected) > 1:
+        factor = CommonFactor.of(lengths, own_lengths, gaps)
+        if factor.failing:
+            return Distance(error, allowance=factor.allowed)
+    return Distance(error, worst)
 
 
-def has_same_values(reference: Weight, weight: Weight, in_order: bool = False) -> bool:
-    """Up to rounding and an added constant, and unless `in_order`, in any order."""
+def has_same_values(reference: Weight, weight: Weight) -> bool:
+    """Up to rounding and an added constant, in any order."""
     if reference.values.size != weight.values.size:
         return False
     expected, actual = (widen(w.values).reshape(1, -1) for w in (reference, weight))
     honest = storage_error(actual, weight.format)[0] + FLOOR * norms(actual)[0]
-    if not in_order:
-        expected, actual = np.sort(expected), np.sort(actual)
+    expected, actual = np.sort(expected), np.sort(actual)
     return bool(norms((actual - actual.mean()) - (expected - expected.mean()))[0] <= honest)
+
+
+def is_shifted(reference: Weight, weight: Weight) -> bool:
+    """One added constant is most of the difference, and with it every row is as near as it should be."""
+    expected = widen(reference.values)
+    difference = widen(weight.values) - expected
+    shifted = replace(reference, values=expected + difference.mean())
+    is_most = abs(difference.mean()) > difference.std()
+    return bool(is_most) and not compare_weight(None, "", shifted, weight, 0.0).failing
 
 
 def sketch_distance(expected: np.ndarray | Fingerprint, actual: Fingerprint) -> float:

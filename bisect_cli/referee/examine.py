@@ -17,9 +17,10 @@ from bisect_cli.judge.modules import made_by_weights
 from bisect_cli.judge.recorded import Pair
 from bisect_cli.judge.replayed import Replayed, SideWeights
 from bisect_cli.judge.results import Blame, Cause, Finding, Letter, Names
+from bisect_cli.judge.rows import Compared
 from bisect_cli.judge.sequence import SequenceJudge
 from bisect_cli.judge.stray_logit import replayed_strays
-from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints, has_same_values
+from bisect_cli.judge.weights import SAME_SKETCH, Distance, compare_fingerprints, has_same_values, is_shifted
 from bisect_cli.progress import Progress
 from bisect_cli.recording.sources import Source
 from bisect_cli.referee.costs import add_costs, input_of
@@ -199,21 +200,30 @@ def _is_stored_otherwise(
         return False
     if not has_same_values(truth, own):
         return False
-    if own.values.shape != truth.values.shape or has_same_values(truth, own, in_order=True):
+    if own.values.shape != truth.values.shape or is_shifted(truth, own):
         return True
-    made = [
+    return _all_pass(_made_by(name, truth, replays))
+
+
+def _made_by(name: str, truth: Weight, replays: Sequence[Replayed | None]) -> list[Compared]:
+    return [
         replay.contexts[tensor].compared
         for replay in filter(None, replays)
         for tensor in made_by_weights([truth.name], replay.modules) or {name.removesuffix(".bias")}
         if tensor in replay.contexts
     ]
-    return bool(made) and not any(rows.failing.any() for rows in made)
+
+
+def _all_pass(tensors: Sequence[Compared]) -> bool:
+    return bool(tensors) and not any(rows.failing.any() for rows in tensors)
 
 
 def _is_laid_out_otherwise(name: str, weights: SideWeights, replays: Sequence[Replayed | None]) -> bool:
-    """The weight is nothing like the reference's, yet its layer computes what it should."""
+    """The weight is nothing like the reference's, yet its own tensor, or its whole layer, is as it should be."""
     tensors = [context.compared for replay in replays if replay for context in replay.contexts.values()]
-    passes = bool(tensors) and not any(rows.failing.any() for rows in tensors)
+    passes = _all_pass(tensors) or (
+        name in weights.due and _all_pass(_made_by(name, weights.due[name], replays))
+    )
     # A run uses only some experts and some embeddings, so it cannot vouch for the others.
     partly_used = len(weights.fingerprints[name].shape) > 2 or name.startswith("embed")
     return (

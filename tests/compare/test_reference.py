@@ -173,6 +173,19 @@ def test_a_fault_at_one_position_of_a_long_prompt_is_found(run, lab, monkeypatch
     assert (first.module, first.position) == ("model.layers.2.conv.in_proj", 101)
 
 
+def test_one_narrow_weight_does_not_loosen_the_other_products_of_its_layer(run, lab):
+    patch = """
+        import torch
+        layer = model.model.layers[1]
+        narrow = layer.self_attn.o_proj
+        narrow.weight.data = narrow.weight.data.bfloat16()
+        narrow.forward = lambda x: torch.nn.functional.linear(x, narrow.weight.float())
+        layer.mlp.up_proj.register_forward_hook(lambda m, i, out: out * 1.004)
+    """
+    report = run("granite", {"patch": lab.patch(patch)})
+    assert (1, "up") in [(found.layer, found.tensor) for found in report.findings]
+
+
 def test_a_constant_that_is_folded_elsewhere_is_no_fault(run, lab):
     folded = """
         attention = model.model.layers[1].self_attn

@@ -14,10 +14,10 @@ from bisect_cli.judge.causes.precision import roundings
 from bisect_cli.judge.faults import WeightContext
 from bisect_cli.judge.results import Cause, Finding
 from bisect_cli.judge.rows import Compared
-from bisect_cli.judge.weights import storage_error
 from bisect_hooks.core.distance import FLOOR, distance, median, norms, scales
 from bisect_hooks.core.formats import integer_format, widen
 from bisect_hooks.core.names import NORMS
+from bisect_hooks.core.storage import storage_error
 from bisect_hooks.core.types import Weight
 
 _CONVERT = "Convert or load the model again, and check how this tensor is mapped."

@@ -59,7 +59,8 @@ def _without_scale(name: str) -> str:
 
 
 def coarsest(names: Iterable[str]) -> str:
-    return max(names, key=roundoff, default="float32")
+    """Of two with the same roundoff, a grid is coarser than a float: its step goes by its group's peak."""
+    return max(names, key=lambda name: (roundoff(name), name not in FLOATS), default="float32")
 
 
 def widen(values: np.ndarray) -> np.ndarray:

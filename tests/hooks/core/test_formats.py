@@ -37,3 +37,4 @@ def test_formats_are_known_by_name_and_ordered_by_roundoff():
         *[False] * 3,
     ]
     assert (coarsest(["float16", "bfloat16", "float32"]), coarsest([])) == ("bfloat16", "float32")
+    assert coarsest(["bfloat16", "int8/32"]) == coarsest(["int8/32", "bfloat16"]) == "int8/32"

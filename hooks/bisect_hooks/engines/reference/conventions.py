@@ -18,6 +18,7 @@ from bisect_hooks.engines.reference.points import Key, Point
 
 GROSS = 0.05  # in the median row
 NEARER = 0.9  # of the error before
+BEARING = 0.3  # of a tensor's error: if going on from it moves a later one this far, it bears on that one
 _LONGEST = 4  # points
 _NEVER = ("embed", "out", "logits")
 
@@ -40,35 +41,46 @@ def _where_the_rest_passes(call: Call, run: Run, foreign: bool, faulty: Collecti
     if not suspects or (len(failing) == 1 and not foreign):
         return run
 
-    def failing_without(tensors: set[str]) -> dict[str, Point]:
+    def without(tensors: set[str]) -> Run:
         trial = call.run({*run.left_out, *tensors})
         call.measure(trial)
-        return {key[1]: trial.points[key] for key in trial.failing()}
+        return trial
 
     with call.aside():
-        if not foreign and failing_without({tensor for _, tensor in run.points} - set(_NEVER)):
+        if not foreign and without({tensor for _, tensor in run.points} - set(_NEVER)).failing():
             return run  # the layer is wrong however its inside is read
-        still = failing_without(set(suspects))
+        rest = without(set(suspects))
         # A convention may last through several points, such as a factor from a projection to the attention kernel.
         for _ in range(_LONGEST):
-            further = [tensor for tensor, point in still.items() if _may_be_convention(point, foreign)]
+            further = [key[1] for key in rest.failing() if _may_be_convention(rest.points[key], foreign)]
             if not further:
                 break
             suspects += further
-            still = failing_without(set(suspects))
+            rest = without(set(suspects))
         conventions = set(suspects)
-        for tensor in [tensor for _, tensor in run.points if tensor in suspects]:
-            with_it = failing_without(conventions - {tensor})
-            spoils_others = bool(with_it.keys() - {tensor} - still.keys())
-            has_no_bearing = foreign and with_it.keys() == {tensor} and not still
-            if not spoils_others and not has_no_bearing:
-                conventions.remove(tensor)
-                still = with_it
+        for key in [key for key in run.points if key[1] in suspects]:
+            with_it = without(conventions - {key[1]})
+            spoils_others = bool(set(with_it.failing()) - {key} - set(rest.failing()))
+            if not spoils_others and not (foreign and _has_no_bearing(key, with_it, rest)):
+                conventions.remove(key[1])
+                rest = with_it
     if not conventions:
         return run
     run = call.run({*run.left_out, *conventions})
     call.measure(run)
     return run
+
+
+def _has_no_bearing(key: Key, with_it: Run, rest: Run) -> bool:
+    """That the rest passes either way is not enough: a coarse format lets it pass with a fault's effect in it."""
+    if with_it.failing() != [key] or rest.failing():
+        return False
+    moves = [
+        median(point.errors_of(with_it.points[other].expected))
+        for other, point in rest.points.items()
+        if other in with_it.points and with_it.points[other].expected.shape == point.expected.shape
+    ]
+    return max(moves, default=0.0) < BEARING * max(median(with_it.points[key].errors), GROSS)
 
 
 def _beside_a_fault(call: Call, run: Run, faulty: Collection[str]) -> Run:

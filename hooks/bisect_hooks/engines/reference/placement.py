@@ -1,8 +1,8 @@
 """Finds where a side's dequantised weights belong in the reference, so that it can compute with them.
 
 They are placed by their values, row by row. So it does not matter what the side calls a weight, nor whether it has
-stacked, split, fused, transposed or permuted it. A row that is further from the checkpoint's than its format
-explains is never used: the reference must not inherit a fault.
+stacked, split, fused, transposed or permuted it. The reference must not inherit a fault, so a matrix is left out
+if the weights stage would fail it. For a fused matrix, which that stage cannot compare, this is the only check.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from bisect_hooks.core.distance import median, norms
 from bisect_hooks.core.formats import integer_format, quantization_step, widen
+from bisect_hooks.core.storage import CommonFactor, storage_error
 from bisect_hooks.core.types import Weight
 from bisect_hooks.engines.reference.deferred import without_copying
 
@@ -58,12 +60,17 @@ def place(weight: Weight, parameters: Mapping[Any, torch.Tensor]) -> Iterator[Pl
         limit = min(step / max(float(np.linalg.norm(matrix[:_BLOCK])), 1e-30), _FURTHEST)
         rows = without_copying(matrix)
         for turned, transposed in product((False, True), repeat=2):
-            found = _place(rows.T if turned else rows, parameters, transposed, limit)
-            if found:
-                yield found
+            if found := _place(rows.T if turned else rows, parameters, transposed, limit):
+                placements = [found]
                 break
         else:
-            yield from _place_fused(rows, parameters, limit)
+            placements, turned = _place_fused(rows, parameters, limit), False
+        for each in placements:
+            true = _matrices(parameters[each.parameter], each.transposed)[each.matrix][each.index]
+            pair = (each.rows.T, true.T) if turned else (each.rows, true)
+            # A known quantiser may have calibrated. The weights stage judges its work group by group.
+            if weight.quantizer or _is_only_rounded(*pair, weight.format):
+                yield each
 
 
 def with_placements(stored: torch.Tensor, placements: list[Placement]) -> torch.Tensor:
@@ -85,7 +92,7 @@ def _place(
 ) -> Placement | None:
     probes = rows[:, :_COLUMNS].norm(dim=1).topk(min(_PROBES, len(rows))).indices
     home = _home_of(rows[probes], parameters, transposed, limit)
-    if home is None:
+    if home is None or len(rows) > len(home.values):
         return None
     first = max(home.row - int(probes[0]), 0)
     index: Any = slice(first, first + len(rows))
@@ -97,29 +104,34 @@ def _place(
 
 
 def _place_fused(rows: torch.Tensor, parameters: Mapping[Any, torch.Tensor], limit: float) -> list[Placement]:
-    """The rows come from several matrices, in any order. Either all of them are placed, or none."""
+    """The rows come from several matrices, in any order."""
     lengths = rows[:, :_COLUMNS].norm(dim=1)
     homes: list[_Home] = []
     gaps = torch.full_like(lengths, torch.inf)
     owners, places = torch.zeros((2, len(rows)), dtype=torch.long)  # [row]: which home, and the row there
-    furthest = int(lengths.argmax())
-    while len(homes) < _MOST_FUSED and gaps[furthest] > limit * lengths[furthest]:
-        home = _home_of(rows[furthest : furthest + 1], parameters, False, limit)
+    for _ in range(_MOST_FUSED):
+        excess = gaps - limit * lengths
+        left = ((excess > 0) & (lengths > 0)).nonzero()[:, 0]
+        if not len(left):
+            break
+        # The furthest row may be a wrong one, which must not end the search for the other parts.
+        probes = [left[excess[left].argmax()], *left[:: max(len(left) // _PROBES, 1)], left[-1]]
+        found = (_home_of(rows[row : row + 1], parameters, False, limit) for row in probes)
+        home = next(filter(None, found), None)
         if home is None:
             break
         new_gaps, new_places = _nearest(rows, home.values)
         nearer = new_gaps < gaps
         gaps[nearer], owners[nearer], places[nearer] = new_gaps[nearer], len(homes), new_places[nearer]
         homes.append(home)
-        furthest = int((gaps - limit * lengths).argmax())
+    strays = gaps > 2 * limit * lengths.clamp(min=lengths.median())
     placements = []
     for number, home in enumerate(homes):
-        own = owners == number
-        if not own.any():
-            continue
-        if not _is_near(rows[own], home.values[places[own]], limit):
-            return []
-        placements.append(Placement(home.parameter, False, home.matrix, places[own], rows[own]))
+        own = (owners == number) & ~strays
+        # A row that is near none is wrong, and may be from any matrix that now lacks one.
+        lacks_rows = bool(strays.any()) and int(own.sum()) < len(home.values)
+        if own.any() and not lacks_rows and _is_near(rows[own], home.values[places[own]], limit):
+            placements.append(Placement(home.parameter, False, home.matrix, places[own], rows[own]))
     return placements
 
 
@@ -164,3 +176,14 @@ def _is_near(rows: torch.Tensor, own: torch.Tensor, limit: float) -> bool:
         (gaps <= 2 * limit * lengths.clamp(min=lengths.median())).all()
         and gaps.norm() <= limit * lengths.norm()
     )
+
+
+def _is_only_rounded(rows: torch.Tensor, true: torch.Tensor, format: str) -> bool:
+    """Both lie as the side stores them, since a format's groups run along the rows."""
+    blocks = []
+    for own_block, true_block in zip(rows.split(_BLOCK), true.split(_BLOCK)):
+        own, due = own_block.numpy(), true_block.float().numpy()
+        blocks.append([norms(due), norms(own), norms(own - due), storage_error(due, format)])
+    true_lengths, lengths, gaps, honest = (np.concatenate(each) for each in zip(*blocks))
+    is_scaled = len(rows) > 1 and CommonFactor.of(true_lengths, lengths, gaps).failing
+    return bool((gaps <= np.maximum(honest, median(honest))).all()) and not is_scaled

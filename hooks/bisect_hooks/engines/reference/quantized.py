@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -41,8 +43,16 @@ class HeldWeights:
         return coarsest(held.input_format or "float32" for held in self._prints.get(layer, {}).values())
 
     def unknown_format(self, layer: int | None) -> str:
-        """The coarsest rounding of a layer's weights that the reference does not repeat."""
-        return coarsest(map(self._unrepeated, self._prints.get(layer, {}).values()))
+        """The coarsest rounding of a layer's weights that the reference does not repeat.
+
+        It loosens every product of the layer, so a float format counts only if it holds most of the values.
+        """
+        sizes: Counter[str] = Counter()
+        for held in self._prints.get(layer, {}).values():
+            sizes[self._unrepeated(held)] += math.prod(held.shape)
+        return coarsest(
+            name for name, size in sizes.items() if integer_format(name) or 2 * size > sizes.total()
+        )
 
     def rounding_of(self, tensor: str) -> str:
         """For a tensor outside the layers: the coarsest rounding by its weight that the reference does not repeat."""

@@ -210,23 +210,20 @@ class Replay:
         scale = np.maximum(lengths, max(learned.usual_norms.get(key, 0.0), 1e-30))
         # A state that is kept narrower than the model is a fault, and must not set its own allowance.
         made_in = self._side.dtype if key[1] in STATES else given.format
-        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in, *self._weight_roundings(key)]))
+        weight = self._held.rounding_of(key[1]) if key[0] is None else "float32"
+        u = roundoff(coarsest([self._side.dtype, self._side.matmul, made_in, weight]))
         floor = np.full(
             len(scale), max(u * (LEAST_ROUNDINGS if self._is_inside(key) else OUTER_ROUNDINGS), FLOOR)
         )
+        if key[0] is None and self._before_layers:
+            # A side may not show its table's own output, so that rounding counts up to the first layer.
+            floor = np.maximum(floor, OUTER_ROUNDINGS * roundoff(self._held.rounding_of("embed")))
         if not self._is_inside(key):
             floor += self._device_error(key, u)
         if key[1] in _ROTATED:
             floor += roundoff(self._side.angles) * given.positions  # an angle is a rounded product
         usual, in_full = learned.usual_errors.get(key, 0.0), self._stretch.in_full(given.positions)
         return Point(key, given, expected, scale, floor, whole_numbers, usual, in_full)
-
-    def _weight_roundings(self, key: Key) -> list[str]:
-        """Outside the layers. A side may not show its table's own output, so that rounding counts up to the first."""
-        if key[0] is not None:
-            return []
-        tensors = [key[1], "embed"] if self._before_layers else [key[1]]
-        return [self._held.rounding_of(tensor) for tensor in tensors]
 
     def _device_error(self, key: Key, u: float) -> float:
         """What the side's device may add at a point that has no twin."""

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import bisect_cli
 from benchmarks.accuracy.architectures import make_architecture
 from benchmarks.accuracy.context import case, trusted
 from benchmarks.accuracy.local import LocalPool
-from bisect_cli.case.types import Prompt
+from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
 from bisect_hooks.core.formats import roundoff
 from bisect_hooks.engines.reference.points import MARGIN
@@ -76,21 +77,39 @@ def converted(folder, kind):
     return Conversion(architecture, metadata, tensors)
 
 
+def scaled(name, factor=1.5, rows=slice(None)):
+    def change(tensors):
+        tensors[name] = tensors[name].copy()
+        tensors[name][rows] *= np.float32(factor)
+
+    return change
+
+
+def fuse(tensors):
+    for layer in range(4):
+        parts = [tensors.pop(f"blk.{layer}.attn_{part}.weight") for part in "qkv"]
+        tensors[f"blk.{layer}.attn_qkv.weight"] = np.concatenate(parts)
+
+
 @pytest.fixture(scope="module")
 def against_checkpoint(tmp_path_factory):
     root = tmp_path_factory.mktemp("architectures")
     folders = {kind: make_architecture(root / kind, kind, **config) for kind, (config, _) in MODELS.items()}
 
-    def run(kind, type="F32", scaled=None, **settings):
+    def run(kind, type="F32", change=None, recorded=False, **settings):
         conversion, folder = converted(folders[kind], kind), tmp_path_factory.mktemp(kind)
-        if scaled:
-            conversion.tensors[scaled] = conversion.tensors[scaled] * np.float32(1.5)
+        if change:
+            change(conversion.tensors)
         file = write(conversion, folder / "model.gguf", "F32")
         if type != "F32":
             file = ggufs.quantize_file(file, folder / "quantised.gguf", type)
         pool.begin(None)
-        prompts = [Prompt(token_ids=tuple(range(5, 17)))]
-        return compare_in(pool, case(trusted(str(folders[kind])), ggufs.side(file, **settings), prompts, 2))
+        ids, b = tuple(range(5, 17)), ggufs.side(file, **settings)
+        both = case(trusted(str(folders[kind])), b, [Prompt(token_ids=ids)], 2)
+        if recorded:
+            bisect_cli.record(b, folder / "b.trace", prompts=[list(ids)], steps=2)
+            both = Case(both.a, Side("b", {}, folder / "b.trace"), (), Options())
+        return compare_in(pool, both)
 
     with LocalPool() as pool:
         yield run
@@ -127,7 +146,7 @@ def test_experts_that_are_one_batched_product_are_allowed_the_rounding_of_their_
 
 
 def test_a_wrong_decay_is_found_in_the_weight_that_the_checkpoint_stores_as_a_logarithm(against_checkpoint):
-    first = against_checkpoint("mamba", scaled="blk.2.ssm_a").first
+    first = against_checkpoint("mamba", change=scaled("blk.2.ssm_a")).first
     assert (first.layer, first.module) == (2, "backbone.layers.2.mixer")
 
 
@@ -151,5 +170,41 @@ def test_a_fault_far_smaller_than_the_weights_rounding_is_found(against_checkpoi
 
 
 def test_the_reference_does_not_inherit_a_wrong_quantised_weight(against_checkpoint):
-    first = against_checkpoint("granite", "Q8_0", scaled="blk.1.ffn_up.weight").first
+    first = against_checkpoint("granite", "Q8_0", change=scaled("blk.1.ffn_up.weight")).first
     assert (first.stage, first.layer, first.tensor) == ("weights", 1, "up")
+
+
+@pytest.mark.parametrize(("factor", "rows"), [(0, slice(3, 4)), (2.2, slice(3, 4)), (1.15, slice(None))])
+def test_a_wrong_row_or_factor_is_not_taken_for_another_way_of_storing(against_checkpoint, factor, rows):
+    report = against_checkpoint("granite", "Q4_0", scaled("blk.1.attn_output.weight", factor, rows))
+    assert [(found.stage, found.layer, found.tensor) for found in report.findings] == [
+        ("weights", 1, "attn_out")
+    ]
+
+
+@pytest.mark.parametrize(("factor", "rows"), [(0.6, slice(4)), (1.15, slice(None))])
+def test_a_wrong_part_of_a_fused_matrix_is_found_at_the_next_tensor_that_is_shown(
+    against_checkpoint, factor, rows
+):
+    def change(tensors):
+        scaled("blk.1.attn_v.weight", factor, rows)(tensors)
+        fuse(tensors)
+
+    report = against_checkpoint("granite", "Q4_0", change)
+    assert [(found.layer, found.tensor) for found in report.findings] == [(1, "attn")]
+
+
+def test_a_fused_matrix_agrees(against_checkpoint):
+    report = against_checkpoint("granite", "Q4_0", fuse)
+    assert report.verdict == "agree", report.summary
+
+
+@pytest.mark.parametrize("kind", ["granite", "bloom"])
+def test_a_recording_of_a_quantised_file_agrees(against_checkpoint, kind):
+    report = against_checkpoint(kind, "Q4_0", recorded=True)
+    assert report.verdict == "agree", report.summary
+
+
+def test_a_fault_in_a_quantised_recording_is_not_taken_for_a_convention(against_checkpoint):
+    report = against_checkpoint("granite", "Q4_0", recorded=True, **{"config.attention.scale": 0.3})
+    assert [(found.layer, found.tensor) for found in report.findings] == [(0, "attn")]

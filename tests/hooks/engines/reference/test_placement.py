@@ -51,6 +51,26 @@ def test_a_matrix_that_fuses_several_of_the_checkpoints_is_placed_in_each(format
         assert np.array_equal(values, round_to(PARTS[each.parameter], format))
 
 
-def test_a_fused_matrix_with_one_wrong_part_is_not_placed():
-    fused = np.concatenate([PARTS["qkv"], 1.1 * PARTS["gate"]])
-    assert not list(place(Weight(round_to(fused, "int8/32"), "int8/32"), APART))
+def placed(*parts, format="int4/32"):
+    return {each.parameter for each in place(Weight(round_to(np.concatenate(parts), format), format), APART)}
+
+
+def with_row_times(values, factor):
+    values = values.copy()
+    values[3] *= factor
+    return values
+
+
+def test_a_few_small_rows_are_not_taken_for_those_of_a_large_part():
+    assert placed(PARTS["qkv"], PARTS["decay"], format="int3/16") == {"qkv", "decay"}
+
+
+@pytest.mark.parametrize("spoil", [lambda w: 1.2 * w, lambda w: 3 * w, lambda w: with_row_times(w, 1.6)])
+def test_only_the_wrong_part_of_a_fused_matrix_is_left_out(spoil):
+    assert placed(PARTS["qkv"], spoil(PARTS["gate"]), PARTS["decay"]) == {"qkv", "decay"}
+    assert placed(spoil(PARTS["qkv"]), PARTS["gate"], PARTS["decay"]) == {"gate", "decay"}
+
+
+def test_a_wrong_row_is_not_placed_though_every_column_is_near():
+    assert placed(PARTS["gate"]) == {"gate"}
+    assert not placed(with_row_times(PARTS["gate"], 0))
