@@ -50,6 +50,7 @@ class Choices:
     logits: Mapping[int, np.ndarray]  # by step
     stop_ids: Tokens | None
     fed: Tokens = ()  # by step: the token whose log-probability `output` has
+    format: str = "float32"  # of the logits
 
 
 def parting(a: Choices, b: Choices, steps: int) -> Parting | None:

@@ -91,7 +91,8 @@ class Recorded:
         table = self.table(None, "logits")
         logits = _RowsByStep(table) if table else {}
         place = self.line.request, self.line.sequence
-        return Choices(self.trace.output(*place), logits, self.description.stop_ids, self.trace.fed(*place))
+        output, fed = self.trace.output(*place), self.trace.fed(*place)
+        return Choices(output, logits, self.description.stop_ids, fed, table.format if table else "float32")
 
     def _cache_table(self, layer: int, cache: str) -> Table | None:
         """Each entry as it was first read. What happens to it later is for the exact check to find."""

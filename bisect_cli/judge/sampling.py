@@ -15,12 +15,13 @@ import numpy as np
 from bisect_cli.judge.outputs import NEAR_TIE, noise
 from bisect_cli.judge.recorded import Pair, Recorded
 from bisect_cli.judge.results import Blame, Cause, Finding, Letter
-from bisect_hooks.core.formats import roundoff
+from bisect_hooks.core.formats import coarsest, roundoff
 from bisect_hooks.core.sampling import RARE, acting, process
 from bisect_hooks.core.types import Description, ModelFiles
 
 # With logits this close, a tie behind processors that we cannot see comes about once in ten thousand steps.
 SAME_LOGITS = 1e-4
+SCORE_ROUNDINGS = 4  # in u: each of two scores may be rounded as a logit, and again after a penalty
 # Libraries honestly differ in how they print a special token or an id that they lack, and in the spaces round it.
 _SPECIAL = r"\u2047|<(?!0x)[^<>]*>|\[/?[A-Z_]+\]"
 _NEXT_CHARACTER = re.compile(rf"((?:\s|{_SPECIAL})*+)(\S|\Z)")
@@ -143,10 +144,17 @@ def _passed_over(sides: Pair, side: Letter, generation: Generation) -> dict[int,
     for step in _common_steps(sides):
         scores, token = _scores(own, step, generation), own.choices.output.tokens[step]
         gap = float(scores.max()) - float(scores[token]) if token < len(scores) else 0.0
-        tie = NEAR_TIE * noise(sides.a.choices.logits[step], sides.b.choices.logits[step]) if gap else 0.0
-        if gap > max(tie, SAME_LOGITS) and gap > _logprob_rounding(scores, own.description.dtype):
+        if gap > SAME_LOGITS and gap > _widest_tie(sides, own, step, scores):
             gaps[step] = gap
     return gaps
+
+
+def _widest_tie(sides: Pair, own: Recorded, step: int, scores: np.ndarray) -> float:
+    """A side chooses from its own logits, so only its own rounding excuses it, however far the other side is."""
+    format = coarsest([own.description.dtype, own.choices.format])
+    rounding = SCORE_ROUNDINGS * roundoff(format) * abs(float(scores.max()))
+    between_sides = NEAR_TIE * noise(sides.a.choices.logits[step], sides.b.choices.logits[step])
+    return max(min(rounding, between_sides), _logprob_rounding(scores, own.description.dtype))
 
 
 def _logprob_rounding(scores: np.ndarray, format: str) -> float:

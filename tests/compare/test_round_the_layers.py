@@ -8,6 +8,7 @@ import pytest
 from bisect_cli.case.types import Prompt
 from bisect_cli.errors import NoVerdict
 from bisect_hooks.core.errors import Refusal
+from bisect_hooks.core.formats import widen
 from bisect_hooks.core.tensorfile import TensorFile, write_tensors
 from tests.chat_models import TEMPLATE, edit, edited_copy, make_chat_model
 
@@ -72,6 +73,22 @@ def test_two_penalties_differ_whether_or_not_they_are_declared(lab, model):
         [{**TORCH, "patch": lab.patch(wrap.format(penalty))} for penalty in (1.6, 5.0)],
     ):
         assert lab.run(*sides, both=on(model), prompts=LONG, steps=12).first.stage == "sampling"
+
+
+def test_the_other_sides_rounding_does_not_excuse_the_choice_of_a_close_second(lab, model, copy):
+    best = lab.run(b=TORCH, both=on(model)).requests[0].a.tokens[0]
+
+    def with_a_close_second(arrays):
+        arrays = {key: widen(values) for key, values in arrays.items()}
+        arrays["lm_head.weight"][-1] = 0.9995 * arrays["lm_head.weight"][best]
+        return arrays
+
+    both, b = on(rewrite_weights(copy(GENERATION), with_a_close_second)), {**TORCH, "dtype": "bfloat16"}
+    assert lab.run(TORCH, b, both=both, steps=1).verdict == "agree"
+    hidden = f"import functools\nmodel.generate = functools.partial(model.generate, suppress_tokens=[{best}])"
+    report = lab.run({**TORCH, "patch": lab.patch(hidden)}, b, both=both, steps=1)
+    assert report.verdict == "diverge"
+    assert (report.first.stage, report.first.side) == ("sampling", "a")
 
 
 def test_a_side_with_no_end_of_text_is_named_where_the_other_stops(lab, model, copy):
