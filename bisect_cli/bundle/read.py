@@ -182,6 +182,12 @@ def _names_a_table_file(settings: dict[str, Any]) -> bool:
     return any(entry.key in ("names", "names.") for entry in entries(settings))
 
 
+def _way_to_supply(missing: str) -> str:
+    if code := re.search("The (patch|entry) file", missing):
+        return f"Ask the bundle's author for it, and give it as {code[1]}=FILE.py:FUNCTION with -a or -b."
+    return "Set yours, as in -s model=PATH."
+
+
 def open_case(arguments: Arguments) -> tuple[Case, Bundle | None]:
     """As `build_case`, where a side may also be a bundle."""
     bundles = {side: Bundle(str(source)) for side in "ab" if is_bundle(source := getattr(arguments, side))}
@@ -192,10 +198,8 @@ def open_case(arguments: Arguments) -> tuple[Case, Bundle | None]:
         message = str(error)
         for side, file in files.items():
             if str(file) in message and "does not exist" in message:
-                message = (
-                    message.partition("does not exist")[0]
-                    + "does not exist here. Set yours, as in -s model=PATH."
-                )
+                missing = message.partition("does not exist")[0]
+                message = f"{missing}does not exist here. {_way_to_supply(missing)}"
             message = message.replace(str(file), str(bundles[side].path))
         raise CaseError(message) from None
     if bundles and case.a.settings == case.b.settings and case.options.steps == 1:

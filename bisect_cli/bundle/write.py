@@ -63,7 +63,7 @@ culprit/                  the faulty operation, as arrays for numpy.load. expect
                           and its earlier tensors on those rows, and for attention the keys and values by position.
                           weights/ has the operation's own weight. Of a wrong weight, the first rows are given.
 shrunk/                   after `shrink`: the small checkpoint, which `run THIS.zip` uses, and code/reproduce.py, which
-                          shows the fault without bisect-cli
+                          runs both sides without bisect-cli
 code/                     the patch or entry files that the case names. Read them before you add --trust.
 """
 
@@ -98,11 +98,16 @@ class Bundler:
 
     def pack(self, case: Case, report: Report) -> bytes:
         prompts = _prompts(case, report)
-        files, left_out, remark = _report_and_inputs(case, report, prompts), [], ""
+        files, left_out = _report_and_inputs(case, report, prompts), []
+        remarks = code_left_out(case, report)
+        if report.shrink:
+            remarks += [
+                shareable(note.message, case) for note in report.shrink.notes if note.kind == "script"
+            ]
         if self._arrays is None:
-            remark = "This kind of comparison keeps no traces and no culprit's arrays."
+            remarks.append("This kind of comparison keeps no traces and no culprit's arrays.")
         elif (self._arrays.case, self._arrays.first) != (with_lenders(case), report.first):
-            remark = (
+            remarks.append(
                 "There are no traces and no culprit's arrays: the fault did not come back to be recorded."
             )
         else:
@@ -116,7 +121,7 @@ class Bundler:
         spare = [folder for folder in _SPARE if any(name.startswith(f"{folder}/") for name in files)]
         while True:
             files[CASE] = _case_file(case, report, prompts, has_checkpoint(files))
-            data = _zipped({"README.txt": _readme(files, left_out, remark), **files})
+            data = _zipped({"README.txt": _readme(files, left_out, remarks), **files})
             if len(data) < MAX_BYTES:
                 return data
             if not spare:
@@ -127,6 +132,17 @@ class Bundler:
             folder = spare.pop(0)
             files = {name: content for name, content in files.items() if not name.startswith(f"{folder}/")}
             left_out.append(folder)
+
+
+def code_left_out(case: Case, report: Report) -> list[str]:
+    """A sentence for each file. A trace may be a stranger's, and must not get any file of ours into a bundle."""
+    return [
+        f"Side {side.name.upper()} is a trace, so its {key} file is not in the bundle. "
+        "Share it too, or the case cannot be run again."
+        for side, shown in ((case.a, report.sides.a), (case.b, report.sides.b))
+        for key in ("patch", "entry")
+        if side.trace and FUNCTION.fullmatch(str(shown.settings.get(key, "")))
+    ]
 
 
 def _report_and_inputs(case: Case, report: Report, prompts: Sequence[Prompt]) -> dict[str, bytes]:
@@ -146,11 +162,11 @@ def _case_file(case: Case, report: Report, prompts: Sequence[Prompt], with_check
     return json.dumps(document, indent=1).encode()
 
 
-def _readme(files: Mapping[str, bytes], left_out: Sequence[str], remark: str) -> bytes:
+def _readme(files: Mapping[str, bytes], left_out: Sequence[str], remarks: Sequence[str]) -> bytes:
     text = _README.format(holds=holds(files))
     if left_out:
         text += f"\nLeft out, for its size: {', '.join(left_out)}\n"
-    if remark:
+    for remark in remarks:
         text += f"\n{remark}\n"
     return text.encode()
 

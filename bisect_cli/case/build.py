@@ -30,7 +30,8 @@ def build_case(arguments: Arguments) -> Case:
         if b.trace or b.file or not any(entry.key in ("model", "entry") for entry in b.entries):
             raise CaseError(
                 f"{a.trace} is a trace, which cannot be run again. Give a model, a file of settings or another "
-                "trace as side B, or look at it with `bisect-cli show`."
+                "trace as side B, or look at it with `bisect-cli show`. To judge it against its checkpoint, "
+                "use `bisect-cli run MODEL TRACE -a engine=reference`."
             )
     if a.trace and b.trace and shared:
         raise CaseError(f"Both sides are traces, so {shared[0].key} cannot be set. Record them again.")

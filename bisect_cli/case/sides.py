@@ -84,9 +84,10 @@ def build_side(draft: Draft, others: Sequence[EngineInfo]) -> tuple[Side, list[t
     if trace := draft.trace:
         for entry in draft.entries:
             if entry.key != "model" and not entry.shared:
-                raise entry.error(
-                    f"Side {label} is a trace, so its {entry.key} cannot be set. Record it again."
-                )
+                way_out = "Record it again."
+                if (label, entry.key) == ("A", "engine"):
+                    way_out = "Record it again, or if it is the suspect, give it last: `run MODEL TRACE`."
+                raise entry.error(f"Side {label} is a trace, so its {entry.key} cannot be set. {way_out}")
         return Side(draft.name, trace=existing("The trace", trace, Path.cwd())), []
 
     settings, winners = resolve(draft.entries, [*others, *_engines_of_file(draft)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -60,6 +61,9 @@ def shrink_command(
         case, report = shrink_case(
             case, out, random_weights, progress, _tell, bundler.gather if bundler else None
         )
+    if output.bundle and report.verdict == "agree":
+        _tell(f"{output.bundle} is not written, since there is no fault to put in it.")
+        output, bundler = replace(output, bundle=None), None
     return _deliver(invocation, case, report, output, bundler)
 
 
@@ -106,14 +110,22 @@ def _deliver(
     print_report(report, console(stderr=takes_stdout(output)), output.verbose)
     write_outputs(invocation, report, output, partial(bundler.pack, case, report) if bundler else None)
     if output.bundle:
-        written = Bundle(output.bundle)
-        _tell(f"Wrote {output.bundle} ({size(written.path.stat().st_size)}). {holds(written.names)}")
-        if report.shrink and report.shrink.folder:
-            if not has_checkpoint(written.names):
-                _tell(f"The checkpoint is too large for a bundle. Share {report.shrink.folder} beside it.")
-            elif not report.shrink.random_weights:
-                _tell("The shrunk checkpoint holds a part of YOUR weights.")
+        _describe_bundle(output.bundle, case, report)
     return 0 if case.options.dry_run and report.error is None else report.exit_status
+
+
+def _describe_bundle(path: str, case: Case, report: Report) -> None:
+    from bisect_cli.bundle.write import code_left_out
+
+    written = Bundle(path)
+    _tell(f"Wrote {path} ({size(written.path.stat().st_size)}). {holds(written.names)}")
+    for sentence in code_left_out(case, report):
+        _tell(sentence)
+    if report.shrink and report.shrink.folder:
+        if not has_checkpoint(written.names):
+            _tell(f"The checkpoint is too large for a bundle. Share {report.shrink.folder} beside it.")
+        elif not report.shrink.random_weights:
+            _tell("The shrunk checkpoint holds a part of YOUR weights.")
 
 
 def _tell(line: str) -> None:

@@ -64,6 +64,8 @@ def setting(value: object) -> str:
 
 
 def size(count: int) -> str:
+    if 0 < count < 1e6:
+        return f"{max(count / 1e3, 1):.0f} kB"
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 

@@ -146,7 +146,8 @@ class Course:
                 message = f"Not each of the {len(best)} layers was shown to be needed."
                 self.notes.append(Note(kind="layers", message=message))
         if len(best) < depth:
-            self.summary.append(f"Of {counted(depth, 'layer')}, it keeps {len(best)}: {spans(runs(best))}.")
+            which = f"{'layer' if len(best) == 1 else 'layers'} {spans(runs(best))}"
+            self.summary.append(f"Of {counted(depth, 'layer')}, it keeps {len(best)} ({which}).")
         else:
             self.summary.append(f"No fewer than the {depth} layers were found to show the fault.")
         is_patched = any("patch" in side.settings for side in (self.case.a, self.case.b))

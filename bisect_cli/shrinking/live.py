@@ -90,7 +90,7 @@ def shrink_in(
         random_weights=course.is_random,
         runs=len(trials.log),
         summary=[
-            f"{folder} has the same fault in {_size(after)} of {weights}, from {_size(before)}.",
+            f"{folder} has the same fault in {size(after)} of {weights}, from {size(before)}.",
             *course.summary,
             *([] if about_script else [f"{SCRIPT} was run, and shows the difference without bisect-cli."]),
         ],
@@ -107,10 +107,6 @@ def _about_script(pool: Pool, case: Case, report: Report, folder: Path, progress
     pool.keep_only([])  # the script needs the sides' devices
     progress(f"Running {SCRIPT}", None)
     return shortfall(pool, case, folder)
-
-
-def _size(count: int) -> str:
-    return size(count) if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
 def _nothing_to_follow(report: Report) -> str | None:

@@ -49,6 +49,12 @@ def test_a_rerun_is_the_same_fault_another_or_gone(bundle):
     assert [Bundle(bundle()).rerun(report) for report in reports] == ["same", "another", "gone", None]
 
 
+def test_a_missing_patch_is_not_taken_for_a_missing_model(bundle):
+    path = bundle(CASE | {"b": {"model": "org/model", "patch": "~/gone.py:f"}})
+    with pytest.raises(CaseError, match="does not exist here. Ask the bundle's author .* patch=FILE"):
+        open_case(Arguments(path, trust=True))
+
+
 def test_code_in_a_bundle_needs_trust(bundle):
     path = bundle(CASE | {"b": {"model": "org/model", "patch": "~/gone.py:f"}}, {"code/b_patch.py": "f = 1"})
     with pytest.raises(CaseError, match=r"bug\.zip has settings that run code.*--trust"):

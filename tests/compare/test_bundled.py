@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 
 from bisect_cli.bundle.write import Bundler
-from bisect_cli.case.types import Case, Options, Prompt
+from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.compare import compare_in
+from bisect_cli.progress import silent
+from bisect_cli.recording.one_side import record_side
 from bisect_cli.report.build.report import write_report
 
 
@@ -46,3 +48,11 @@ def test_another_run_s_arrays_are_left_out_and_the_bundle_says_so(lab, case):
     archive = packed(lab, case, lambda outcome: replace(outcome, case=replace(case, prompts=())))
     assert "culprit/actual.npy" not in archive.namelist()
     assert b"There are no traces" in archive.read("README.txt")
+
+
+def test_the_patch_that_a_trace_names_stays_out_and_the_bundle_says_so(lab, case, tmp_path):
+    record_side(case.b, case.prompts, case.options, tmp_path / "b.trace", None, silent)
+    recorded = replace(case, b=Side("b", trace=tmp_path / "b.trace"), prompts=())
+    archive = packed(lab, recorded, lambda outcome: outcome)
+    assert not any(name.startswith("code/") for name in archive.namelist())
+    assert b"its patch file is not in the bundle" in archive.read("README.txt")

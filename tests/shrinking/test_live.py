@@ -1,6 +1,8 @@
 """Whole shrinks on the real engines. The tests assert how small the answer is."""
 
+import io
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,10 +13,11 @@ from pathlib import Path
 import pytest
 
 from bisect_cli.bundle.read import open_case
+from bisect_cli.bundle.write import Bundler
 from bisect_cli.case.build import Arguments, build_case
 from bisect_cli.case.types import Case, Options, Prompt, Side
 from bisect_cli.cli.main import invoke
-from bisect_cli.judge.results import Cause, Finding
+from bisect_cli.judge.results import Cause, Finding, Note
 from bisect_cli.progress import silent
 from bisect_cli.report.likeness import first_of_its_kind
 from bisect_cli.report.model import Report
@@ -69,6 +72,21 @@ def test_the_script_shows_the_fault_without_bisect_cli(mixture):
     assert "was run, and shows the difference" in mixture[2].shrink.summary[-1]
 
 
+def test_the_script_asks_for_side_a_before_side_b(mixture, tmp_path):
+    shutil.copytree(mixture[0] / "code", tmp_path / "code")
+    done = subprocess.run(
+        [sys.executable, tmp_path / "code/reproduce.py", "b"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr.partition(":")[0]) == (2, "Run side a first")
+
+
+def test_a_bundle_warns_of_a_script_that_shows_nothing(mixture):
+    _, case, report = mixture
+    shrink = report.shrink.model_copy(update={"notes": [Note(kind="script", message="It shows nothing.")]})
+    packed = Bundler().pack(case, report.model_copy(update={"shrink": shrink}))
+    assert b"It shows nothing." in zipfile.ZipFile(io.BytesIO(packed)).read("README.txt")
+
+
 @pytest.mark.parametrize(
     "code, said",
     [
@@ -118,6 +136,16 @@ def test_a_patch_that_needs_its_layer_is_pointed_out(lab, tmp_path, monkeypatch)
 def test_sides_that_agree_write_nothing(lab, tmp_path):
     _, report = shrink(lab, tmp_path / "small", lab.model(), {"attention": "sdpa"})
     assert (report.exit_status, report.shrink.folder, list(tmp_path.iterdir())) == (0, None, [])
+
+
+def test_sides_that_agree_leave_an_earlier_bundle_alone(lab, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bisect_cli.workers.pool.Pool", lambda *_: nullcontext(lab.pool))
+    lab.pool.begin(None)
+    Path("bug.zip").write_bytes(b"an earlier bundle")
+    words = ["-s", "engine=torch", "-b", "attention=eager", "--token-ids", "5,117", "--steps", "1"]
+    assert invoke(["shrink", lab.model(), *words, "-o", "small", "--bundle", "bug.zip"]) == 0
+    assert Path("bug.zip").read_bytes() == b"an earlier bundle"
 
 
 @pytest.mark.parametrize(
