@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 # Arguments that layers share. They are no points: a wrong table is the fault of the first module that uses it.
-_TABLES = re.compile(r"mask|position|bias|alibi|cos$|sin$|freq|rope|rotary|past|cache")
+_TABLES = re.compile(r"mask|position|distance|bias|alibi|cos$|sin$|freq|rope|rotary|past|cache")
 
 
 def judged_arguments(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[int, str]:
