@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.accuracy import suites
 
 # Work on the tool with a seed under 100. If a miss on this one leads to a change, replace it.
-HELD_OUT_SEED = 424
+HELD_OUT_SEED = 425
 
 
 def main() -> None:

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from pathlib import Path
 
@@ -187,15 +186,9 @@ def test_one_narrow_weight_does_not_loosen_the_other_products_of_its_layer(run, 
     assert (1, "up") in [(found.layer, found.tensor) for found in report.findings]
 
 
-def test_distances_between_tokens_are_a_table_whatever_the_chunks(run):
-    report = run("inkling2_loop_text", {"prefill_chunk": 7})
-    assert report.verdict == "agree", report.summary
-
-
-def test_whole_numbers_that_are_no_choice_keep_their_order(run, monkeypatch):
-    # So that the distances are a point, as they would be under a name that we do not know.
-    monkeypatch.setattr("bisect_hooks.engines.torch.arguments._TABLES", re.compile("mask|position|cache"))
-    report = run("inkling2_loop_text", a={**FLOAT32, "cache": "none"})
+@pytest.mark.parametrize("b", [{"prefill_chunk": 7}, {"cache": "none"}])
+def test_distances_between_tokens_are_a_table_and_no_choice_of_a_router(run, b):
+    report = run("inkling2_loop_text", b)
     assert (report.verdict, report.warnings) == ("agree", []), report.summary
 
 

@@ -85,12 +85,10 @@ class MemberWatcher:
         tensors = {n: values[n] for n in names if isinstance(values[n], torch.Tensor)}
         if member.layer is None:
             tensors = {n: tensor for n, tensor in tensors.items() if tensor.is_floating_point()}
-        orders: dict[int, torch.Tensor] = {}
         if isinstance(member.module, torch.nn.Conv1d):  # its tokens lie along the last axis
             offered = {n: tensor.transpose(1, 2) for n, tensor in tensors.items() if tensor.ndim == 3}
         else:
-            orders = _orders_of_choice(tensors)
-            offered = tensors | {n: tensors[n].gather(-1, order) for n, order in orders.items()}
+            offered = _in_order_of_choice(tensors)
         is_norm = "norm" in type(member.module).__name__.lower() and "expert" not in member.name
         results = {
             n: self._generation.offer_any(member.layer, names[n], tensor, is_norm)
@@ -102,22 +100,22 @@ class MemberWatcher:
                     self._generation.remember(member.layer, names[n], tensors[n])
             return False
         for n, result in results.items():
-            if n in orders:  # whole numbers may be no choice at all, such as the distances between tokens
-                result = result.gather(-1, orders[n].argsort(-1))
             values[n] = result.transpose(1, 2) if isinstance(member.module, torch.nn.Conv1d) else result
         return True
 
 
-def _orders_of_choice(tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+def _in_order_of_choice(tensors: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
     """The order in which a top-k lists its choices means nothing, so they and their weights are sorted."""
     choices = [
         n for n, t in tensors.items() if t.dtype in (torch.int32, torch.int64) and t.ndim and t.shape[-1] > 1
     ]
     if len(choices) != 1:
-        return {}
+        return tensors
     [chosen] = choices
     alike = [n for n, t in tensors.items() if t.is_floating_point() and t.shape == tensors[chosen].shape]
     # An expert may be listed twice, and its weights then settle the order.
     by_weight = tensors[alike[-1] if alike else chosen].argsort(-1)
-    by_index = tensors[chosen].gather(-1, by_weight).argsort(dim=-1, stable=True)
-    return dict.fromkeys([chosen, *alike[-1:]], by_weight.gather(-1, by_index))
+    indices, by_index = tensors[chosen].gather(-1, by_weight).sort(dim=-1, stable=True)
+    order = by_weight.gather(-1, by_index)
+    weights = {n: tensors[n].gather(-1, order) for n in alike[-1:]}
+    return {**tensors, chosen: indices, **weights}
