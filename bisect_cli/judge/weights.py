@@ -51,13 +51,16 @@ def compare_weight(
         w.values.reshape(-1, w.values.shape[-1] if w.values.ndim else 1) for w in (reference, weight)
     )
     step = max(_BLOCK // expected.shape[1], 1)
+    is_quantised = integer_format(weight.format) is not None
     lengths, own_lengths, gaps, honest = np.zeros((4, len(expected)))
     for start in range(0, len(expected), step):
         rows = slice(start, start + step)
         block = widen(expected[rows]) + offset
         with np.errstate(all="ignore"):
             own = widen(actual[rows]) + offset
-            lengths[rows], own_lengths[rows], gaps[rows] = norms(block), norms(own), norms(own - block)
+            lengths[rows], gaps[rows] = norms(block), norms(own - block)
+            if is_quantised:
+                own_lengths[rows] = norms(own)
         honest[rows] = storage_error(block, weight.format)
         if reference.format != weight.format and integer_format(reference.format):
             honest[rows] += storage_error(block, reference.format)
@@ -69,7 +72,7 @@ def compare_weight(
     errors = distance(*pair, scale[row])
     worst = Compared(layer, name, 0 * row, row, *pair, scale[row], errors, allowances[row], weight.format)
     error = float(np.linalg.norm(gaps) / max(float(np.linalg.norm(np.nan_to_num(lengths))), 1e-30))
-    if not worst.failing.any() and integer_format(weight.format) and len(expected) > 1:
+    if is_quantised and not worst.failing.any():
         factor = CommonFactor.of(lengths, own_lengths, gaps)
         if factor.failing:
             return Distance(error, allowance=factor.allowed)
@@ -90,9 +93,11 @@ def is_shifted(reference: Weight, weight: Weight) -> bool:
     """One added constant is most of the difference, and with it every row is as near as it should be."""
     expected = widen(reference.values)
     difference = widen(weight.values) - expected
-    shifted = replace(reference, values=expected + difference.mean())
-    is_most = abs(difference.mean()) > difference.std()
-    return bool(is_most) and not compare_weight(None, "", shifted, weight, 0.0).failing
+    shift = difference.mean()
+    if not abs(shift) > difference.std():
+        return False
+    shifted = replace(reference, values=expected + shift)
+    return not compare_weight(None, "", shifted, weight, 0.0).failing
 
 
 def sketch_distance(expected: np.ndarray | Fingerprint, actual: Fingerprint) -> float:

@@ -41,9 +41,9 @@ class CommonFactor:
 
     @classmethod
     def of(cls, true_lengths: np.ndarray, lengths: np.ndarray, gaps: np.ndarray) -> CommonFactor:
-        """From the norms of the true rows, of the stored rows, and of their differences."""
+        """From the norms of the true rows, of the stored rows, and of their differences. One row has none."""
         true, stored, error = (float(np.square(each).sum()) for each in (true_lengths, lengths, gaps))
-        if not 0 < true < np.inf:
+        if len(lengths) < 2 or not 0 < true < np.inf:
             return cls(0.0, SCALE_ROUNDING)
         size = abs(stored - true - error) / (2 * true)
         scatter = max(error / true - size**2, 0.0) ** 0.5

@@ -65,11 +65,13 @@ def place(weight: Weight, parameters: Mapping[Any, torch.Tensor]) -> Iterator[Pl
                 break
         else:
             placements, turned = _place_fused(rows, parameters, limit), False
+        if weight.quantizer:  # it may have calibrated. The weights stage judges its work group by group.
+            yield from placements
+            continue
         for each in placements:
             true = _matrices(parameters[each.parameter], each.transposed)[each.matrix][each.index]
             pair = (each.rows.T, true.T) if turned else (each.rows, true)
-            # A known quantiser may have calibrated. The weights stage judges its work group by group.
-            if weight.quantizer or _is_only_rounded(*pair, weight.format):
+            if _is_only_rounded(*pair, weight.format):
                 yield each
 
 
@@ -185,5 +187,5 @@ def _is_only_rounded(rows: torch.Tensor, true: torch.Tensor, format: str) -> boo
         own, due = own_block.numpy(), true_block.float().numpy()
         blocks.append([norms(due), norms(own), norms(own - due), storage_error(due, format)])
     true_lengths, lengths, gaps, honest = (np.concatenate(each) for each in zip(*blocks))
-    is_scaled = len(rows) > 1 and CommonFactor.of(true_lengths, lengths, gaps).failing
+    is_scaled = CommonFactor.of(true_lengths, lengths, gaps).failing
     return bool((gaps <= np.maximum(honest, median(honest))).all()) and not is_scaled
